@@ -1,0 +1,1 @@
+"""What `import bertjax` offers."""

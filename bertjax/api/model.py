@@ -1,0 +1,170 @@
+"""`bertjax.load` and the model that it gives."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bertjax.api.inputs import check_batch, padded_batch
+from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.errors import BertjaxError, some
+from bertjax.core.initialize import fill_missing
+from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core.run_config import ComputeConfig, DataConfig, RunConfig, read_run_config
+from bertjax.core.schema import POOLER, Params, heads_in, validate
+from bertjax.core.settings import dotted
+from bertjax.core.task import Featurizer, Record, Task
+from bertjax.core.tokenizer import Text, Tokenizer
+from bertjax.data.records import records_from
+from bertjax.formats import native
+from bertjax.formats.detect import read_checkpoint
+from bertjax.inference import predictor
+from bertjax.inference.runner import Runner
+from bertjax.nn.bert import Bert
+from bertjax.nn.compute import choose_compute
+from bertjax.parallel import compilation_cache
+from bertjax.parallel.mesh import make_mesh
+from bertjax.tasks.registry import find_task, restore_task, store_task
+
+PathName = str | os.PathLike[str]
+_PADDED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """An encoder, its heads and its tokenizer. It never changes: `dataclasses.replace` gives a changed copy."""
+
+    config: ModelConfig
+    params: Params = field(repr=False)
+    tokenizer: Tokenizer | None = field(default=None, repr=False)
+    task: Task | None = None
+    pooling: Pooling = Pooling()
+    max_length: int | None = None
+    compute: ComputeConfig = ComputeConfig()
+
+    def __call__(self, input_ids: Array, attention_mask: Array = None, token_type_ids: Array = None) -> Outputs:
+        """Every head's outputs for padded `[rows, length]` arrays."""
+        return self.apply(self.params, padded_batch(self.config, input_ids, attention_mask, token_type_ids))
+
+    def apply(self, params: Params, batch: Batch | Mapping[str, Array], *, dropout_key: Array = None) -> Outputs:
+        """The pure function, to `jit`, `grad`, `vmap` or `pmap`.
+
+        `batch` is a packed `Batch`, or a mapping with `input_ids` and, optionally, `attention_mask` and
+        `token_type_ids`. Dropout is on when there is a `dropout_key`.
+        """
+        if isinstance(batch, Batch):
+            check_batch(self.config, batch)
+        elif isinstance(batch, Mapping) and "input_ids" in batch:
+            batch = padded_batch(self.config, *(batch.get(key) for key in _PADDED_KEYS))
+        else:
+            raise BertjaxError(f"batch must be a bertjax.Batch or a mapping with the keys {some(_PADDED_KEYS)}")
+        # XLA cannot split a kernel over devices, and the caller's arrays may be sharded in any way.
+        attention = "xla" if self.compute.attention == "auto" else self.compute.attention
+        settings = dataclasses.replace(self.compute, attention=attention)
+        compute = choose_compute(settings, self.config, batch.token_ids.shape[-1], jax.local_devices()[0])
+        return _forward(Bert(self.config, heads_in(params), compute), params, batch, dropout_key)
+
+    def predict(self, texts: Iterable[Text], *, max_length: int | None = None) -> list[Mapping[str, Any]]:
+        """The task's answer for each text or pair of texts."""
+        return list(self._predict(records_from(texts), _data_config(max_length)))
+
+    def embed(self, texts: Iterable[Text], *, max_length: int | None = None) -> np.ndarray:
+        """One float32 vector a text, pooled as `self.pooling` says."""
+        blocks = self._embed(records_from(texts), _data_config(max_length))
+        return np.concatenate([np.zeros((0, self.config.hidden_size), np.float32), *blocks])
+
+    def evaluate(self, files: PathName | Sequence[PathName], overrides: Mapping[str, Any] | None = None) -> dict[str, float]:
+        """The task's metrics on labelled files. `overrides` are config keys, such as `{"data.label": "intent"}`."""
+        run = read_run_config(overrides, {"data.eval": files})
+        task, featurizer = self._task_with_heads(), self._featurizer(run.data)
+        dataset = task.dataset(run.data.eval, run, featurizer)
+        predictor.report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
+        return predictor.evaluate(self._runner, self._placed_params, task, dataset)
+
+    def save(self, folder: PathName) -> None:
+        """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
+        params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)
+        validate(params, self.config, "the model")
+        stored = Checkpoint(self.config, params, self.tokenizer, store_task(self.task), self.pooling, self.max_length)
+        native.write(stored, Path(folder).expanduser())
+
+    def _predict(self, records: Iterable[Record], data: DataConfig) -> Iterator[Mapping[str, Any]]:
+        task = self._task_with_heads()
+        return predictor.predict(self._runner, self._placed_params, task, records, self._featurizer(data))
+
+    def _embed(self, records: Iterable[Record], data: DataConfig) -> Iterator[np.ndarray]:
+        return predictor.embed(self._runner, self._placed_params, self.pooling, records, self._featurizer(data))
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        return Runner(self.config, self.compute, make_mesh(jax.local_devices()))
+
+    @functools.cached_property
+    def _placed_params(self) -> Params:
+        return self._runner.place(self.params)
+
+    def _featurizer(self, data: DataConfig) -> Featurizer:
+        if self.tokenizer is None:
+            raise BertjaxError("the model has no tokenizer; set tokenizer.source to a vocab.txt, folder or Hub name")
+        limit = length_limit(self.config, self.max_length, data.max_length)
+        return Featurizer(self.tokenizer, self.config, limit, data.pack)
+
+    def _task_with_heads(self) -> Task:
+        if self.task is None:
+            raise BertjaxError("the model has no head to predict with; train it on a task first, or use embed")
+        if missing := [head.name for head in self.task.heads if head not in heads_in(self.params)]:
+            raise BertjaxError(f"the model has no {missing[-1]} head; train it with task={self.task.name} first")
+        return self.task
+
+
+def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
+    """Open a Hub name or a folder; or make fresh weights from a preset (`tiny` to `large`) or a config file.
+
+    `overrides` are config keys, such as `{"compute.dtype": "float32"}` or `{"tokenizer.lowercase": False}`.
+    """
+    run = read_run_config(overrides)
+    compilation_cache.enable()
+    checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
+    params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
+    return Model(
+        checkpoint.config,
+        jax.device_put(params),
+        checkpoint.tokenizer,
+        _choose_task(checkpoint, run, overrides or {}),
+        checkpoint.pooling,
+        run.data.max_length or checkpoint.max_length,
+        run.compute,
+    )
+
+
+def _choose_task(checkpoint: Checkpoint, run: RunConfig, overrides: Mapping[str, Any]) -> Task | None:
+    """The model's own task, unless another is asked for, with any keys of the task's own section on top."""
+    stored = checkpoint.task
+    if run.task is not None and (stored is None or stored.get("name") != run.task):
+        stored = {"name": find_task(run.task).name}
+    if stored is None:
+        return None
+    section = f"{stored.get('name')}."
+    given = {key.removeprefix(section): value for key, value in dotted(overrides).items() if key.startswith(section)}
+    return restore_task(stored | given)
+
+
+def _data_config(max_length: int | None) -> DataConfig:
+    return DataConfig() if max_length is None else read_run_config({"data.max_length": max_length}).data
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(bert: Bert, params: Params, batch: Batch, dropout_key: Array) -> Any:
+    seed = None if dropout_key is None else jax.random.bits(dropout_key, (), jnp.uint32)
+    if batch.token_ids.ndim == 2:
+        return bert.apply({"params": params}, batch, seed)
+    one_row = jax.tree.map(lambda x: x[None], batch)
+    return jax.tree.map(lambda x: x[0], bert.apply({"params": params}, one_row, seed))

@@ -1,0 +1,99 @@
+"""From a run's config to the model, task and data that it trains."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+from jax.sharding import Mesh
+
+from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.errors import BertjaxError, some
+from bertjax.core.initialize import fill_missing
+from bertjax.core.model_config import ModelConfig
+from bertjax.core.notices import notice, status
+from bertjax.core.run_config import RunConfig
+from bertjax.core.schema import POOLER, Params, heads_in, with_heads
+from bertjax.core.task import Dataset, Featurizer, Task
+from bertjax.data.vocabulary import train_wordpiece
+from bertjax.formats.detect import read_checkpoint
+from bertjax.inference.predictor import report_truncation
+from bertjax.nn.bert import Bert
+from bertjax.nn.compute import choose_compute
+from bertjax.parallel.mesh import first_device
+from bertjax.tasks.registry import TASKS, find_task, restore_task
+from bertjax.training.reporting import summarize
+from bertjax.training.step import Trainer
+
+_DEFAULT_EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class Setup:
+    run: RunConfig
+    start: Checkpoint
+    task: Task
+    featurizer: Featurizer
+    """Its config has the run's dropout rates, which the saved model does not keep"""
+
+    @classmethod
+    def read(cls, run: RunConfig) -> Self:
+        if run.task is None:
+            raise BertjaxError(f"task is not set; choose from {some(TASKS, len(TASKS))}")
+        kind = find_task(run.task)
+        if run.model is None:
+            raise BertjaxError("model is not set; give a Hub name, a folder, or a preset from 'tiny' to 'large'")
+        if not run.data.train:
+            raise BertjaxError("data.train is not set; give the file to train on")
+        if "-" in run.data.train:
+            raise BertjaxError("data.train cannot be standard input: training reads it more than once")
+        start = read_checkpoint(run.model, run.architecture, run.tokenizer)
+        task = kind.for_run(run, restore_task(start.task))
+        if start.tokenizer is None:
+            start = _with_new_vocabulary(start, task, run)
+        assert start.tokenizer is not None
+        limit = length_limit(start.config, start.max_length, run.data.max_length)
+        return cls(run, start, task, Featurizer(start.tokenizer, training_config(start.config, run), limit, run.data.pack))
+
+    def dataset(self, files: tuple[str, ...], role: str) -> Dataset:
+        dataset = self.task.dataset(files, self.run, self.featurizer)
+        status(f"{role} data: {summarize(dataset.summary())}")
+        report_truncation(dataset.summary().get("truncated", 0), f"{role} examples", self.featurizer)
+        return dataset
+
+    def steps(self, dataset: Dataset) -> int:
+        train = self.run.train
+        return train.steps or max(dataset.steps_in(train.epochs or _DEFAULT_EPOCHS, train.batch_size), 1)
+
+    def initial_params(self) -> Params:
+        """The checkpoint's encoder under the task's heads. Those that it lacks, or has for other labels, start fresh."""
+        start, train = self.start, self.run.train
+        is_same_task = restore_task(start.task) == self.task
+        reusable = tuple(head for head in self.task.heads if is_same_task or not head.outputs)
+        kept = with_heads(start.params, reusable) if start.params else {}
+        if kept and (fresh := [head.name for head in self.task.heads if head not in heads_in(kept)]):
+            notice(f"these heads start with fresh weights, as {self.run.model} has none that fit: {some(fresh)}")
+        return fill_missing(kept, start.config, self.task.heads, train.seed, train.init)
+
+    def final_params(self, trained: Params) -> Params:
+        """A pooler that the task did not use is carried through, so that later fine-tuning still finds it."""
+        carried = with_heads(self.start.params, (POOLER,)).get("heads", {}) if self.start.params else {}
+        return trained | {"heads": carried | trained["heads"]}
+
+
+def training_config(config: ModelConfig, run: RunConfig) -> ModelConfig:
+    return config if run.train.dropout is None else config.with_dropout(run.train.dropout)
+
+
+def make_trainer(run: RunConfig, config: ModelConfig, task: Task, length: int, steps: int, mesh: Mesh) -> Trainer:
+    compute = choose_compute(run.compute, config, length, first_device(mesh))
+    return Trainer(Bert(config, task.heads, compute), task, run.train, steps, mesh)
+
+
+def _with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Checkpoint:
+    if start.params:
+        raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
+    lowercase = run.tokenizer.lowercase is not False
+    tokenizer = train_wordpiece(lambda: task.texts(run.data.train, run), start.config.vocab_size, lowercase)
+    status(f"trained a {'lower-case' if lowercase else 'cased'} WordPiece vocabulary of {tokenizer.vocab_size:,} tokens")
+    config = dataclasses.replace(start.config, vocab_size=tokenizer.vocab_size)
+    return dataclasses.replace(start, config=config, tokenizer=tokenizer)

@@ -1,0 +1,76 @@
+"""Parse the command line, run one verb, and turn a user's mistake into one line."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from bertjax.cli import verbs
+from bertjax.core.errors import BertjaxError
+from bertjax.core.settings import Typed
+
+_SETTING = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BertjaxError(f"{message}; see `{self.prog} --help`")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = _parse(sys.argv[1:] if arguments is None else arguments)
+        options.run(options)
+        sys.stdout.flush()
+    except BertjaxError as error:
+        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `bertjax predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """`key=value` pairs may stand anywhere. Write ./a=b for a path that looks like one."""
+    pairs = [_SETTING.fullmatch(argument) for argument in arguments]
+    options = _build_parser().parse_args([word for word, pair in zip(arguments, pairs, strict=True) if not pair])
+    options.overrides = {pair[1]: Typed(pair[2]) for pair in pairs if pair}
+    return options
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="bertjax", description="BERT in JAX and Flax, built for TPU speed.")
+    parser.add_argument("--version", action="version", version=f"bertjax {_version()}")
+    commands = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
+
+    def verb(name: str, run: Callable[[argparse.Namespace], None], *, on_files: bool) -> argparse.ArgumentParser:
+        epilog = "Any number of key=value arguments set config keys, as in data.max_length=64."
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog)
+        command.set_defaults(run=run)
+        if on_files:
+            command.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+            command.add_argument("file", metavar="FILE", help="CSV, TSV, JSON, JSON Lines or text; - is standard input")
+        else:
+            command.add_argument("config", metavar="CONFIG.toml", nargs="?")
+        return command
+
+    as_json = {"action": "store_true", "help": "print one JSON object"}
+    verb("train", verbs.train, on_files=False).add_argument("--json", **as_json)  # type: ignore[arg-type]
+    verb("eval", verbs.evaluate, on_files=True).add_argument("--json", **as_json)  # type: ignore[arg-type]
+    verb("predict", verbs.predict, on_files=True)
+    verb("embed", verbs.embed, on_files=True).add_argument("-o", "--output", metavar="OUT.npy", required=True)
+    return parser
+
+
+def _version() -> str:
+    try:
+        return metadata.version("bertjax")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -1,0 +1,82 @@
+"""One short function a verb. Each imports what it needs, so that `--help` and a mistyped key never wait for JAX."""
+
+import json
+import shlex
+import shutil
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bertjax.core.notices import notice, status
+from bertjax.core.run_config import RunConfig, read_run_config
+
+
+def train(options: Namespace) -> None:
+    """Pretrain or fine-tune; run again with the same output, it resumes."""
+    run = read_run_config(options.config, options.overrides)
+    from bertjax.api.training import run_training
+
+    trained = run_training(run)
+    _show(trained.results if options.json else trained.results["eval"], options.json)
+    text = "The cat sat on the [MASK]." if run.task == "pretrain" else "Where is my parcel? It should be here by now."
+    command = f"echo {shlex.quote(text)} | {_program()} predict {shlex.quote(str(trained.folder))} -"
+    status(f"Saved the model in {trained.folder}. Try it:\n  {command}")
+
+
+def evaluate(options: Namespace) -> None:
+    """Score a model on a labelled file."""
+    _read_settings(options)
+    from bertjax.api.model import load
+
+    _show(load(options.model, options.overrides).evaluate(options.file, options.overrides), options.json)
+
+
+def predict(options: Namespace) -> None:
+    """Print one JSON line for each record: a label, or the tokens that fill its masks."""
+    run = _read_settings(options)
+    from bertjax.api.model import load
+    from bertjax.data.records import read_records
+
+    records = read_records([options.file], run.data, labelled=False)
+    for answer in load(options.model, options.overrides)._predict(records, run.data):
+        print(json.dumps(answer, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
+
+
+def embed(options: Namespace) -> None:
+    """Write one vector for each record to a NumPy file."""
+    run = _read_settings(options)
+    from bertjax.api.model import load
+    from bertjax.data.records import read_records
+    from bertjax.data.vectors import write_vectors
+
+    model = load(options.model, options.overrides)
+    blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
+    count = write_vectors(Path(options.output), blocks, model.config.hidden_size)
+    status(f"wrote {count:,} vectors of {model.config.hidden_size} numbers to {options.output}")
+
+
+def _read_settings(options: Namespace) -> RunConfig:
+    run = read_run_config(None, options.overrides)
+    if unused := [key for key in options.overrides if key.startswith(("train.", "data.train", "data.eval", "output", "model"))]:
+        notice(f"only `bertjax train` uses {', '.join(unused)}")
+    return run
+
+
+def _show(results: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(results))
+        return
+    width = max(map(len, results), default=0)
+    for name, value in results.items():
+        print(f"{name:{width}}  {value:.4f}" if isinstance(value, float) else f"{name:{width}}  {value}")
+
+
+def _program() -> str:
+    """How to run this bertjax from the user's shell, whose virtual environment may not be active."""
+    script = shutil.which("bertjax")
+    if script and Path(script).parent == Path(sys.executable).parent:
+        return "bertjax"
+    python = Path(sys.executable)
+    return f"{shlex.quote(str(python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python))} -m bertjax"

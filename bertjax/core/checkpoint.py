@@ -1,0 +1,29 @@
+"""A model as plain data, whatever format it came from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bertjax.core.errors import BertjaxError
+from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core.schema import Params
+from bertjax.core.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    config: ModelConfig
+    params: Params
+    """Empty for a preset or a bare config file"""
+    tokenizer: Tokenizer | None = None
+    task: dict[str, Any] | None = None
+    """The task's `name` and fields"""
+    pooling: Pooling = Pooling()
+    max_length: int | None = None
+    """Where texts are cut by default, if sooner than the position table ends"""
+
+
+def length_limit(config: ModelConfig, saved: int | None, asked: int | None) -> int:
+    """The most tokens that a sequence may have."""
+    if asked is not None and asked > config.max_positions:
+        raise BertjaxError(f"data.max_length is {asked}, but the model has only {config.max_positions} positions")
+    return asked or min(saved or config.max_positions, config.max_positions)

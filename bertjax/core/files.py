@@ -1,0 +1,73 @@
+"""Small reads with clear errors, and writes that appear whole or not at all."""
+
+import codecs
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bertjax.core.errors import BertjaxError
+
+
+@contextmanager
+def file_errors(action: str, path: object) -> Iterator[None]:
+    """Turn the operating system's complaint into one line that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise BertjaxError(f"cannot {action} {path}: {error.strerror or error}") from None
+
+
+def read_text(path: Path) -> str:
+    """The file's text with its line endings as they are."""
+    with file_errors("read", path):
+        content = path.read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BertjaxError(f"{path} is not UTF-8 text (byte {error.start})") from None
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise BertjaxError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise BertjaxError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def check_version(path: object, found: Any, newest: int) -> None:
+    if type(found) is not int or found < 1:
+        raise BertjaxError(f"{path} has no valid format version")
+    if found > newest:
+        raise BertjaxError(f"{path} has format version {found} and this bertjax reads up to {newest}; upgrade bertjax")
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """A path to create a file or folder at. It replaces `destination` only if the block succeeds."""
+    target = destination.resolve()
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft, previous = scratch / "new", scratch / "old"
+    with file_errors("write", destination):
+        scratch.mkdir(parents=True)
+        try:
+            yield draft
+            if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder that has files
+                target.rename(previous)
+            draft.replace(target)
+        finally:
+            if previous.exists() and not target.exists():
+                previous.rename(target)
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,66 @@
+"""What a model computes. How it is computed (dtype, kernels, mesh) belongs to the run."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from bertjax.core.errors import BertjaxError
+from bertjax.core.settings import Count, Positive, Rate
+
+# Never plain "gelu": frameworks disagree on which function that is.
+Activation = Literal["gelu_erf", "gelu_tanh", "relu"]
+NormPosition = Literal["post", "pre"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The architecture of a BERT encoder. The defaults are BERT-base."""
+
+    vocab_size: Count = 30522
+    hidden_size: Count = 768
+    num_layers: Count = 12
+    num_heads: Count = 12
+    intermediate_size: Count = 3072
+    max_positions: Count = 512
+    type_vocab_size: Count = 2
+    activation: Activation = "gelu_erf"
+    norm_epsilon: Positive = 1e-12
+    # "pre" is Megatron's layout: no norm on the embeddings, one before each sublayer and one at the end.
+    norm_position: NormPosition = "post"
+    dropout: Rate = 0.1
+    attention_dropout: Rate = 0.1
+    classifier_dropout: Rate = 0.1
+    init_std: Positive = 0.02
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % self.num_heads:
+            raise BertjaxError(f"hidden_size {self.hidden_size} is not a multiple of num_heads {self.num_heads}")
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_heads
+
+    def with_dropout(self, rate: float) -> Self:
+        return dataclasses.replace(self, dropout=rate, attention_dropout=rate, classifier_dropout=rate)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How token vectors become one vector a text."""
+
+    mode: Literal["mean", "cls", "max"] = "mean"
+    normalize: bool = False
+
+
+def _preset(layers: int, hidden: int) -> ModelConfig:
+    return ModelConfig(num_layers=layers, hidden_size=hidden, num_heads=hidden // 64, intermediate_size=4 * hidden)
+
+
+PRESETS = {
+    "tiny": _preset(2, 128),
+    "mini": _preset(4, 256),
+    "small": _preset(4, 512),
+    "medium": _preset(8, 512),
+    "base": _preset(12, 768),
+    "large": _preset(24, 1024),
+}

@@ -1,0 +1,148 @@
+"""Every key of a run's TOML file. docs/config.md says what each one does."""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from bertjax.core import settings
+from bertjax.core.errors import BertjaxError
+from bertjax.core.files import read_text
+from bertjax.core.model_config import Activation, ModelConfig, NormPosition
+from bertjax.core.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Seed, Share
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+InitScheme = Literal["plain", "depth_scaled"]
+SequenceLength = Annotated[int, Limit("of at least 5", lambda value: value >= 5)]  # a pair and its special tokens
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: tuple[str, ...] = ()
+    eval: tuple[str, ...] = ()
+    text: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+    max_length: SequenceLength | None = None
+    pack: bool = True
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: Positive | None = None
+    steps: Count | None = None
+    batch_size: Count = 32
+    accumulation: Count = 1
+    optimizer: Literal["adamw", "lamb"] = "adamw"
+    learning_rate: NonNegative = 5e-5
+    warmup: Share = 0.1
+    decay: Literal["linear", "cosine", "constant"] = "linear"
+    weight_decay: NonNegative = 0.01
+    beta1: Rate = 0.9
+    beta2: Rate = 0.999
+    epsilon: Positive = 1e-8
+    clip_norm: NonNegative = 1.0
+    dropout: Rate | None = None
+    freeze_encoder: bool = False
+    freeze_layers: Natural = 0
+    init: InitScheme = "plain"
+    seed: Seed = 0
+    parallel: Literal["shard_map", "pmap"] = "shard_map"
+    sharding: Literal["auto", "replicated", "optimizer", "fsdp"] = "auto"
+    shards: Count | None = None
+    log_every: Count = 10
+    eval_every: Natural = 0
+    checkpoint_every: Count = 500
+    keep_checkpoints: Count = 2
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise BertjaxError("train.epochs and train.steps are both set; keep one")
+        if self.parallel == "pmap" and self.sharding in ("optimizer", "fsdp"):
+            raise BertjaxError(f"train.sharding={self.sharding} needs train.parallel=shard_map")
+
+
+@dataclass(frozen=True)
+class PretrainConfig:
+    mask_rate: Annotated[float, Limit("between 0 and 1", lambda value: 0 < value < 1)] = 0.15
+    masking: Literal["token", "whole_word"] = "token"
+    next_sentence: bool = False
+    document_start: str | None = None
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    source: str | None = None
+    lowercase: bool | None = None
+
+
+@dataclass(frozen=True)
+class ComputeConfig:
+    dtype: Dtype = "auto"
+    attention: Literal["auto", "xla", "pallas"] = "auto"
+
+
+@dataclass(frozen=True)
+class ArchitectureOverrides:
+    """Changes to the `ModelConfig` that a preset or checkpoint gives."""
+
+    vocab_size: Count | None = None
+    hidden_size: Count | None = None
+    num_layers: Count | None = None
+    num_heads: Count | None = None
+    intermediate_size: Count | None = None
+    max_positions: Count | None = None
+    type_vocab_size: Count | None = None
+    activation: Activation | None = None
+    norm_epsilon: Positive | None = None
+    norm_position: NormPosition | None = None
+    dropout: Rate | None = None
+    attention_dropout: Rate | None = None
+    classifier_dropout: Rate | None = None
+    init_std: Positive | None = None
+
+    def apply(self, config: ModelConfig) -> ModelConfig:
+        return dataclasses.replace(config, **{key: value for key, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    task: str | None = None
+    model: str | None = None
+    output: str | None = None
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    pretrain: PretrainConfig = PretrainConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    architecture: ArchitectureOverrides = ArchitectureOverrides()
+    compute: ComputeConfig = ComputeConfig()
+
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+
+# Setting one of these replaces the other, so `train.steps=10` works on a file that gives epochs.
+_ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+
+def read_run_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> RunConfig:
+    """The config in a TOML file or a mapping, with dotted `overrides` on top."""
+    if source is None or isinstance(source, Mapping):
+        values = settings.dotted(source or {})
+    else:
+        values = _read_toml(Path(source))
+    changes = settings.dotted(overrides or {})
+    kept = {key: value for key, value in values.items() if _ALTERNATIVES.get(key) not in changes}
+    return settings.build(RunConfig, kept | changes)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        values = settings.dotted(tomllib.loads(text))
+        settings.build(RunConfig, values)  # here, so that the message can name the file
+    except (tomllib.TOMLDecodeError, BertjaxError) as error:
+        raise BertjaxError(f"{path}: {error}") from None
+    return values

@@ -1,0 +1,120 @@
+"""The one parameter tree: each tensor's name, shape and role.
+
+The tree is `{"encoder": ..., "heads": {name: ...}}`, the same on disk, in memory and in the optimizer. Kernels are
+`[in, out]`. Validation, fresh weights, weight decay and sharding are all driven from here.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from bertjax.core.errors import BertjaxError, some
+from bertjax.core.model_config import ModelConfig
+
+Params = dict[str, Any]
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    role: Literal["kernel", "embedding", "scale", "bias"]
+
+
+class Head(NamedTuple):
+    """A head by name. Only a head whose width the user picks has `outputs`."""
+
+    name: str
+    outputs: int = 0
+
+
+POOLER, MASKED_LM, NEXT_SENTENCE = Head("pooler"), Head("masked_lm"), Head("next_sentence")
+
+
+def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """The tree's leaves by their slash-joined names."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat.update({f"{key}/{name}": leaf for name, leaf in flatten(value).items()})
+        else:
+            flat[key] = value
+    return flat
+
+
+def unflatten(flat: Mapping[str, Any]) -> Params:
+    tree: Params = {}
+    for name, leaf in flat.items():
+        *parents, last = name.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[last] = leaf
+    return tree
+
+
+def schema(config: ModelConfig, heads: tuple[Head, ...] = ()) -> dict[str, Spec]:
+    """Every parameter of this encoder with these heads, by name."""
+    return flatten({"encoder": _encoder(config), "heads": {head.name: _head(config, head) for head in heads}})
+
+
+def heads_in(params: Params) -> tuple[Head, ...]:
+    """The heads that a parameter tree holds."""
+    return tuple(
+        Head(name, head["bias"].size if name == "classifier" and "bias" in head else 0)
+        for name, head in sorted(params.get("heads", {}).items())
+    )
+
+
+def with_heads(params: Params, heads: tuple[Head, ...]) -> Params:
+    """The encoder and those of `heads` that the tree holds."""
+    kept = {head.name: params["heads"][head.name] for head in heads_in(params) if head in heads}
+    return {"encoder": params["encoder"]} | ({"heads": kept} if kept else {})
+
+
+def validate(params: Params, config: ModelConfig, source: object) -> None:
+    """Raise unless `params` is exactly an encoder of this config with whole heads."""
+    expected, found = schema(config, heads_in(params)), flatten(params)
+    if missing := [name for name in expected if name not in found]:
+        raise BertjaxError(f"{source} lacks the tensors {some(missing)}")
+    if extra := [name for name in found if name not in expected]:
+        raise BertjaxError(f"{source} has tensors that its config has no place for: {some(extra)}")
+    for name, spec in expected.items():
+        if found[name].shape != spec.shape:
+            raise BertjaxError(f"{source}: {name} has shape {found[name].shape}, but the config needs {spec.shape}")
+
+
+def _dense(inputs: int, outputs: int) -> Params:
+    return {"kernel": Spec((inputs, outputs), "kernel"), "bias": Spec((outputs,), "bias")}
+
+
+def _norm(size: int) -> Params:
+    return {"scale": Spec((size,), "scale"), "bias": Spec((size,), "bias")}
+
+
+def _encoder(config: ModelConfig) -> Params:
+    hidden, inner = config.hidden_size, config.intermediate_size
+    tables = {"words": config.vocab_size, "positions": config.max_positions, "types": config.type_vocab_size}
+    layer = {
+        "attention": {name: _dense(hidden, hidden) for name in ("query", "key", "value", "output")},
+        "attention_norm": _norm(hidden),
+        "mlp": {"input": _dense(hidden, inner), "output": _dense(inner, hidden)},
+        "mlp_norm": _norm(hidden),
+    }
+    return {
+        "embeddings": {name: Spec((size, hidden), "embedding") for name, size in tables.items()},
+        "embedding_norm" if config.norm_position == "post" else "final_norm": _norm(hidden),
+        **{f"layer_{index}": layer for index in range(config.num_layers)},
+    }
+
+
+def _head(config: ModelConfig, head: Head) -> Params:
+    hidden = config.hidden_size
+    match head.name:
+        case "pooler":
+            return _dense(hidden, hidden)
+        case "masked_lm":  # its decoder is the word table
+            bias = Spec((config.vocab_size,), "bias")
+            return {"transform": _dense(hidden, hidden), "norm": _norm(hidden), "bias": bias}
+        case "next_sentence":
+            return _dense(hidden, 2)
+        case "classifier":
+            return _dense(hidden, head.outputs)
+    raise BertjaxError(f"unknown head {head.name!r}; a newer bertjax may know it")

@@ -1,0 +1,21 @@
+"""Random numbers by key, so that a row comes out the same whichever batch, or host, builds it."""
+
+import numpy as np
+
+
+def derive(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
+    """An unrelated key for each key and counter (SplitMix64). They broadcast."""
+    x = keys + (np.atleast_1d(counters).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def uniform(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
+    """Floats in [0, 1)."""
+    return (derive(keys, counters) >> np.uint64(11)) * 2.0**-53
+
+
+def below(limits: np.ndarray | int, keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
+    """Integers in [0, limit)."""
+    return (uniform(keys, counters) * limits).astype(np.int64)

@@ -1,0 +1,107 @@
+"""Which sequence goes where in which row, and how many rows a batch gets."""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bertjax.core.batch import Batch
+from bertjax.data.ragged import ranges, round_up
+
+# Each bucket is one more compilation, so it has to save this share of all rows.
+_MAX_BUCKETS, _WORTH_A_BUCKET = 3, 0.06
+
+
+class Shape(NamedTuple):
+    rows: int
+    length: int
+    slots: int
+
+
+class Placement(NamedTuple):
+    """For each sequence: its row, its place among that row's sequences, and the column of its first token."""
+
+    row: np.ndarray
+    slot: np.ndarray
+    start: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return int(self.row.max(initial=-1)) + 1
+
+
+def pack(lengths: np.ndarray, length: int, slots: int) -> Placement:
+    """Best fit, longest first: each sequence goes to the fullest row that still has room and a free slot."""
+    placed = np.zeros((len(lengths), 3), np.int64)
+    open_rows: list[tuple[int, int, int]] = []  # (room, row, slots taken), sorted
+    rows = 0
+    order = np.argsort(-lengths, kind="stable")
+    shortest = int(lengths.min(initial=length))
+    for index, size in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        at = bisect.bisect_left(open_rows, (size,))
+        if at < len(open_rows):
+            room, row, slot = open_rows.pop(at)
+        else:
+            room, row, slot = length, rows, 0
+            rows += 1
+        placed[index] = row, slot, length - room
+        if slot + 1 < slots and room - size >= shortest:
+            bisect.insort(open_rows, (room - size, row, slot + 1))
+    return Placement(*placed.T)
+
+
+def lay_out(
+    token_ids: np.ndarray,
+    type_ids: np.ndarray,
+    lengths: np.ndarray,
+    placement: Placement,
+    shape: Shape,
+) -> Batch:
+    """Sequences, given end to end, as a batch. Padding is id 0: nothing reads it."""
+    rows, length, _ = shape
+    cells = ranges(placement.row * length + placement.start, lengths)
+
+    def scatter(values: np.ndarray) -> np.ndarray:
+        grid = np.zeros(rows * length, np.int32)
+        grid[cells] = values
+        return grid.reshape(rows, length)
+
+    return Batch(
+        token_ids=scatter(token_ids),
+        type_ids=scatter(type_ids),
+        positions=scatter(ranges(0, lengths)),
+        sequence_ids=scatter(np.repeat(placement.slot + 1, lengths)),
+        starts=by_slot(placement.start.astype(np.int32), placement, shape),
+    )
+
+
+def by_slot(values: np.ndarray, placement: Placement, shape: Shape, empty: int = 0) -> np.ndarray:
+    """One value a sequence, as `[rows, slots, ...]`."""
+    grid = np.full((shape.rows, shape.slots, *values.shape[1:]), empty, values.dtype)
+    grid[placement.row, placement.slot] = values
+    return grid
+
+
+def choose_buckets(needs: Sequence[int], multiple: int) -> list[int]:
+    """A few row counts, ascending, that waste few rows on batches with these needs."""
+    needed = np.array([round_up(need, multiple) for need in needs])
+
+    def spent(buckets: list[int]) -> int:
+        return int(np.take(buckets, np.searchsorted(buckets, needed)).sum())
+
+    buckets = [int(needed.max())]
+    while len(buckets) < _MAX_BUCKETS:
+        best = min((sorted({*buckets, int(need)}) for need in np.unique(needed)), key=spent)
+        if spent(best) > (1 - _WORTH_A_BUCKET) * spent(buckets):
+            break
+        buckets = best
+    return buckets
+
+
+def bucket_for(need: int, buckets: Sequence[int]) -> int:
+    """The smallest bucket that will do. A batch beyond them all doubles the largest."""
+    size = next((bucket for bucket in buckets if bucket >= need), buckets[-1])
+    while size < need:
+        size *= 2
+    return size

@@ -1,0 +1,22 @@
+"""A `.npy` file written block by block."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from bertjax.core.files import staged
+
+
+def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:
+    """Write float32 `[count, width]`, whole or not at all, and give the count."""
+    header = {"descr": "<f4", "fortran_order": False, "shape": (0, width)}
+    count = 0
+    with staged(path) as draft, draft.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for block in blocks:
+            file.write(block.astype("<f4").tobytes())
+            count += len(block)
+        file.seek(0)  # NumPy pads the header so that the first axis can grow in place
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (count, width)})
+    return count

@@ -1,0 +1,1 @@
+"""Checkpoints on disk, to and from the one parameter tree. No JAX."""

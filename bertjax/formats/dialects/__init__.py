@@ -1,0 +1,1 @@
+"""What each framework calls BERT's tensors and settings."""

@@ -1,0 +1,99 @@
+"""bertjax's own model folder. docs/checkpoints.md has the specification."""
+
+import dataclasses
+import shutil
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from bertjax.core import settings
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.errors import BertjaxError
+from bertjax.core.files import check_version, file_errors, read_json, staged, write_json
+from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core.schema import flatten, unflatten
+from bertjax.core.settings import Count
+from bertjax.core.tokenizer import SpecialTokens
+from bertjax.formats.containers import safetensors
+from bertjax.formats.tokenizer_files import read_pipeline
+
+VERSION = 1
+MANIFEST = "bertjax.json"
+_TOKENIZER = "tokenizer.json"
+_PARTS = {"encoder": "encoder.safetensors", "heads": "heads.safetensors"}
+
+
+@dataclass(frozen=True)
+class _Checksums:
+    encoder: int
+    heads: int
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    config: ModelConfig
+    pooling: Pooling
+    special_tokens: SpecialTokens
+    has_tokenizer: bool
+    max_length: Count | None
+    crc32: _Checksums
+
+
+def read(folder: Path, lowercase: bool | None = None) -> Checkpoint:
+    path = folder / MANIFEST
+    values = read_json(path)
+    check_version(path, values.pop("version", None), VERSION)
+    task = values.pop("task", None)
+    try:
+        manifest = settings.build(_Manifest, settings.dotted(values))
+        if not isinstance(task, dict | None):
+            raise BertjaxError("task must be an object")
+    except BertjaxError as error:
+        raise BertjaxError(f"{path}: {error}") from None
+    tensors = {}
+    for part, name in _PARTS.items():
+        tensors[part] = safetensors.read(folder / name)
+        if _crc32(folder / name) != getattr(manifest.crc32, part):
+            raise BertjaxError(f"{folder / name} is damaged: its checksum is not the one in {MANIFEST}")
+    has_tokenizer = manifest.has_tokenizer
+    tokenizer = read_pipeline(folder / _TOKENIZER, manifest.special_tokens, lowercase) if has_tokenizer else None
+    params = unflatten(flatten(tensors))
+    return Checkpoint(manifest.config, params, tokenizer, task, manifest.pooling, manifest.max_length)
+
+
+def check_destination(folder: Path) -> None:
+    """Only an earlier bertjax model is ever replaced."""
+    with file_errors("write", folder):
+        if folder.exists() and any(folder.iterdir()) and not (folder / MANIFEST).exists():
+            raise BertjaxError(f"{folder} holds other files and no bertjax model; choose a new or empty folder")
+
+
+def write(checkpoint: Checkpoint, folder: Path) -> None:
+    check_destination(folder)
+    with staged(folder) as draft:
+        if folder.exists():  # whatever the user put beside the earlier model stays
+            ours = {MANIFEST, _TOKENIZER, *_PARTS.values()}
+            shutil.copytree(folder, draft, symlinks=True, ignore=lambda at, _: ours if Path(at) == folder else ())
+        draft.mkdir(exist_ok=True)
+        for part, name in _PARTS.items():
+            safetensors.write(draft / name, flatten(checkpoint.params.get(part, {})))
+        tokenizer = checkpoint.tokenizer
+        if tokenizer:
+            (draft / _TOKENIZER).write_text(tokenizer.backend.to_str(), encoding="utf-8")
+        manifest = _Manifest(
+            checkpoint.config,
+            checkpoint.pooling,
+            tokenizer.special if tokenizer else SpecialTokens(),
+            tokenizer is not None,
+            checkpoint.max_length,
+            _Checksums(**{part: _crc32(draft / name) for part, name in _PARTS.items()}),
+        )
+        write_json(draft / MANIFEST, {"version": VERSION, "task": checkpoint.task, **dataclasses.asdict(manifest)})
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,1 @@
+"""Running a model over examples: predictions, embeddings and evaluation."""

@@ -1,0 +1,96 @@
+"""One forward pass over a data set, on all devices, with the results back in the examples' order."""
+
+import functools
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.model_config import ModelConfig
+from bertjax.core.run_config import ComputeConfig
+from bertjax.core.schema import Head, Params, with_heads
+from bertjax.core.task import Dataset, Readout
+from bertjax.nn.bert import Bert
+from bertjax.nn.compute import choose_compute
+from bertjax.parallel.mesh import BY_ROWS, WHOLE, first_device, grid_for, on
+from bertjax.parallel.prefetch import prefetch
+
+_BATCHES_IN_FLIGHT = 2
+
+
+class Reader(Protocol):
+    """The part of a task that runs on the device."""
+
+    @property
+    def heads(self) -> tuple[Head, ...]: ...
+
+    def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Array]: ...
+
+    def readout(self, outputs: Outputs, batch: Batch) -> dict[str, Array]: ...
+
+
+class Sweep(NamedTuple):
+    readout: Readout
+    losses: dict[str, float]
+    """Each loss's weighted mean over the whole data set"""
+
+
+@dataclass(frozen=True)
+class Runner:
+    config: ModelConfig
+    settings: ComputeConfig
+    mesh: Mesh
+
+    def place(self, params: Params) -> Params:
+        """A whole copy on each device."""
+        return jax.device_put(params, on(self.mesh, WHOLE))
+
+    def sweep(self, params: Params, reader: Reader, dataset: Dataset) -> Sweep:
+        params = self.place(with_heads(params, reader.heads))
+        results: list[Any] = []
+        pending: deque[Any] = deque()
+        for batch, owners in prefetch(dataset.sweep(grid_for(self.mesh))):
+            compute = choose_compute(self.settings, self.config, batch.token_ids.shape[1], first_device(self.mesh))
+            bert = Bert(self.config, reader.heads, compute)
+            placed = jax.device_put(batch, on(self.mesh, BY_ROWS))
+            pending.append((owners, *_read_batch(bert, reader, self.mesh, params, placed)))
+            if len(pending) > _BATCHES_IN_FLIGHT:
+                results.append(_fetch(*pending.popleft()))
+        results += [_fetch(*result) for result in pending]
+
+        owners, readout, sums = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+        order = np.argsort(owners)
+        means = {name: float(total.sum() / max(weight.sum(), 1e-30)) for name, (total, weight) in sums.items()}
+        return Sweep({name: values[order] for name, values in readout.items()}, means)
+
+
+def weighted(losses: Array, weights: Array) -> Array:
+    """Selects as well as multiplies, so that whatever padding computed cannot reach a sum."""
+    return jnp.where(weights > 0, losses, 0) * weights
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _read_batch(bert: Bert, reader: Reader, mesh: Mesh, params: Params, batch: Batch) -> Any:
+    def on_device(params: Params, batch: Batch) -> Any:
+        outputs: Any = bert.apply({"params": params}, batch)
+        losses = reader.losses(outputs, batch) if batch.weights else {}
+        sums = {
+            name: (weighted(losses[name], weights).sum()[None], weights.sum()[None])
+            for name, weights in batch.weights.items()
+        }
+        return reader.readout(outputs, batch), sums
+
+    specs = (WHOLE, BY_ROWS)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=BY_ROWS, check_vma=False)(params, batch)
+
+
+def _fetch(owners: np.ndarray, readout: Any, sums: Any) -> Any:
+    readout, sums = jax.device_get((readout, sums))
+    is_real = owners >= 0
+    real = {name: values[is_real] for name, values in readout.items()}
+    return owners[is_real], real, jax.tree.map(lambda part: part.astype(np.float64), sums)

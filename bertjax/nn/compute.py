@@ -1,0 +1,67 @@
+"""How the model is computed on given hardware. None of it changes what is computed, beyond rounding."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bertjax.core.errors import BertjaxError
+from bertjax.core.model_config import ModelConfig
+from bertjax.core.notices import notice
+from bertjax.core.run_config import ComputeConfig
+
+
+@dataclass(frozen=True)
+class Compute:
+    dtype: str = "float32"
+    """Of activations and matmul inputs. Parameters, norms, softmax and losses are always float32."""
+    attention: Literal["xla", "pallas", "interpret"] = "xla"
+
+
+@functools.cache
+def choose_compute(settings: ComputeConfig, config: ModelConfig, length: int, device: jax.Device) -> Compute:
+    """Settle the "auto" settings for rows of this length on this kind of device."""
+    dtype = _native_dtype(device) if settings.dtype == "auto" else settings.dtype
+    on_tpu = device.platform == "tpu"
+    if settings.attention == "xla" or (settings.attention == "auto" and not on_tpu):
+        return Compute(dtype, "xla")
+    if obstacle := _kernel_obstacle(config, length, dtype, device):
+        if settings.attention == "pallas":
+            raise BertjaxError(f"compute.attention is 'pallas', but {obstacle}")
+        notice(f"using XLA's attention, which is slower than the TPU kernel: {obstacle}")
+        return Compute(dtype, "xla")
+    return Compute(dtype, "pallas" if on_tpu else "interpret")
+
+
+def _native_dtype(device: jax.Device) -> str:
+    # NVIDIA cards before Ampere, such as Colab's T4, only emulate bfloat16.
+    is_old_gpu = device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith(("6.", "7."))
+    return "float32" if device.platform == "cpu" or is_old_gpu else "bfloat16"
+
+
+def _kernel_obstacle(config: ModelConfig, length: int, dtype: str, device: jax.Device) -> str | None:
+    from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
+
+    obstacle = attention_tpu.obstacle(length, config.hidden_size, config.num_heads)
+    if obstacle or device.platform != "tpu":
+        return obstacle
+
+    def both_passes(x: jax.Array, ids: jax.Array, seed: jax.Array) -> jax.Array:
+        attend = functools.partial(attention_tpu.attend, heads=config.num_heads, rate=0.1, seed=seed)
+        return jax.grad(lambda x: attend(x, x, x, ids).sum())(x)
+
+    # Only compiling it tells whether this libtpu, which may be older than JAX, can.
+    mesh, whole = Mesh(np.array([device]), ("chip",)), PartitionSpec()
+    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, whole))
+    probe = jax.jit(jax.shard_map(both_passes, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
+    try:
+        tokens = shaped((2, length, config.hidden_size), dtype)
+        probe.lower(tokens, shaped((2, length), jnp.int32), shaped((), jnp.uint32)).compile()
+    except Exception as error:  # lowering and the compiler each raise their own kinds
+        reason = str(error).strip().partition("\n")[0]
+        return f"this libtpu cannot compile the kernel ({reason:.200})"
+    return None

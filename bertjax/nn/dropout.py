@@ -1,0 +1,54 @@
+"""Dropout from a counter hash.
+
+An element's fate is the product of two hashed words, one for its row and one for its column (multiply-shift
+hashing). That is one multiplication an element, so the backward pass makes the mask again instead of storing it,
+and it is plain integer arithmetic, so a CPU, a TPU kernel and the kernel's interpreter all draw the same mask.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int32, UInt32
+
+Seed = UInt32[Array, ""]
+
+
+def derive(seed: Seed | None, counter: Array | int) -> Seed | None:
+    """An unrelated seed for each counter. No seed, which turns dropout off, derives no seed."""
+    return None if seed is None else _hash(seed, counter)
+
+
+def mask_words(
+    seed: Seed, row_shape: tuple[int, ...], column_shape: tuple[int, ...]
+) -> tuple[Int32[Array, "..."], Int32[Array, "..."]]:
+    """The words of a mask's rows and columns. The columns' are odd, so that a product loses none of a row's bits."""
+
+    def words(stream: int, shape: tuple[int, ...]) -> Array:
+        counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+        return jax.lax.bitcast_convert_type(_hash(_hash(seed, stream), counters), jnp.int32)
+
+    return words(0, row_shape), words(1, column_shape) | 1
+
+
+def keeps(row_words: Int32[Array, "..."], column_words: Int32[Array, "..."], rate: float) -> Bool[Array, "..."]:
+    """True with probability `1 - rate`. The words broadcast against each other."""
+    return row_words * column_words >= int(rate * 2**32) - 2**31
+
+
+def dropout(x: Float[Array, "... hidden"], rate: float, seed: Seed | None) -> Float[Array, "... hidden"]:
+    if seed is None or rate == 0:
+        return x
+    tokens, features = mask_words(seed, x.shape[:-1], x.shape[-1:])
+    # Scaled in float32: 1 / 0.9 is 0.16% off in bfloat16, which would bias every activation.
+    scaled = (x.astype(jnp.float32) * (1 / (1 - rate))).astype(x.dtype)
+    return jnp.where(keeps(tokens[..., None], features, rate), scaled, 0)
+
+
+def _hash(seed: Seed, counter: Array | int) -> UInt32[Array, "..."]:
+    """SplitMix's construction in 32 bits: a golden-ratio stride, then MurmurHash3's finaliser."""
+    x = seed + (jnp.asarray(counter, jnp.uint32) + 1) * np.uint32(0x9E3779B9)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -1,0 +1,33 @@
+"""Which part of each parameter a device holds, and the collectives that go between parts and wholes."""
+
+import math
+
+import jax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+
+from bertjax.core.schema import Spec
+from bertjax.parallel.mesh import REPLICA, SHARD, WHOLE
+
+_TOO_SMALL_TO_SPLIT = 2**12
+
+
+def split(spec: Spec, shards: int) -> PartitionSpec:
+    """Matrices are split along their first axis that divides evenly. Everything else is whole on every device."""
+    if shards > 1 and len(spec.shape) == 2 and math.prod(spec.shape) >= _TOO_SMALL_TO_SPLIT:
+        for axis, size in enumerate(spec.shape):
+            if size % shards == 0:
+                return PartitionSpec(*[None] * axis, SHARD)
+    return WHOLE
+
+
+def gather(part: Array, partition: PartitionSpec) -> Array:
+    """On each device: the whole tensor, from every device's part."""
+    return part if partition == WHOLE else jax.lax.all_gather(part, SHARD, axis=len(partition) - 1, tiled=True)
+
+
+def reduce(whole: Array, partition: PartitionSpec, axes: tuple[str, ...]) -> Array:
+    """On each device: its part of the sum over all devices."""
+    if partition == WHOLE:
+        return jax.lax.psum(whole, axes)
+    return jax.lax.psum(jax.lax.psum_scatter(whole, SHARD, scatter_dimension=len(partition) - 1, tiled=True), REPLICA)

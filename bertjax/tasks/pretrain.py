@@ -1,0 +1,90 @@
+"""Masked-LM pretraining, with next-sentence prediction as an option. Its prediction is fill-mask."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+
+from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.errors import BertjaxError
+from bertjax.core.run_config import PretrainConfig, RunConfig
+from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head
+from bertjax.core.task import Featurizer, Readout, Record, Task
+from bertjax.data.corpus import read_lines, tokenize
+from bertjax.data.pretraining import MaskedRows
+from bertjax.data.sequences import Sequences
+from bertjax.tasks.losses import cross_entropy
+
+_CANDIDATES = 5
+
+
+@dataclass(frozen=True)
+class Pretrain(PretrainConfig):
+    name: ClassVar[str] = "pretrain"
+
+    @classmethod
+    def for_run(cls, run: RunConfig, previous: Task | None) -> Self:
+        return cls(**vars(run.pretrain))
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        return (MASKED_LM, POOLER, NEXT_SENTENCE) if self.next_sentence else (MASKED_LM,)
+
+    def texts(self, files: Sequence[str], run: RunConfig) -> Iterator[str]:
+        return (line.text for line in read_lines(files, run.data, self.document_start))
+
+    def dataset(self, files: Sequence[str], run: RunConfig, featurizer: Featurizer) -> MaskedRows:
+        corpus = tokenize(read_lines(files, run.data, self.document_start), featurizer.tokenizer)
+        if not corpus.tokens.size:
+            raise BertjaxError(f"there is no text in {', '.join(files)}")
+        return MaskedRows(corpus, featurizer, self)
+
+    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> tuple[Sequences, np.ndarray]:
+        """One copy of a text for each of its masks, so that any number of them fits the same shapes."""
+        sequences, mask = Sequences.encode(records, featurizer), featurizer.tokenizer.special.mask
+        at = np.flatnonzero(sequences.token_ids == featurizer.tokenizer.id_of(mask))
+        owners = np.searchsorted(sequences.offsets, at, "right") - 1
+        counts = np.bincount(owners, minlength=len(records))
+        for record, count in zip(records, counts, strict=True):
+            if count < "".join(record.text).count(mask):
+                raise BertjaxError(f"{record.origin}: a {mask} lies beyond the first {featurizer.max_length} tokens")
+            if not count:
+                raise BertjaxError(f"{record.origin}: this model fills masks, and the text has no {mask}")
+        return dataclasses.replace(sequences.take(owners), masked_offsets=at - sequences.offsets[owners]), counts
+
+    def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Array]:
+        return {name: cross_entropy(_logits(outputs, name), targets) for name, targets in batch.targets.items()}
+
+    def readout(self, outputs: Outputs, batch: Batch) -> dict[str, Array]:
+        if not batch.targets:
+            scores, ids = jax.lax.top_k(jax.nn.softmax(outputs.logits), _CANDIDATES)
+            return {"scores": scores, "ids": ids}
+        counts = {}
+        for name, weights in batch.weights.items():
+            counts[f"{name}_hits"] = ((_logits(outputs, name).argmax(-1) == batch.targets[name]) * weights).sum(1)
+            counts[f"{name}_targets"] = weights.sum(1)
+        return counts
+
+    def metrics(self, readout: Readout) -> dict[str, float]:
+        def accuracy(name: str) -> float:
+            hits, targets = (readout[f"{name}_{part}"].sum(dtype=np.float64) for part in ("hits", "targets"))
+            return float(hits / max(targets, 1))
+
+        pairs = {"next_sentence_accuracy": accuracy("next_sentence")} if self.next_sentence else {}
+        return {"accuracy": accuracy("masked_lm"), **pairs}
+
+    def decode(self, record: Record, readout: Readout, featurizer: Featurizer) -> dict[str, Any]:
+        """The likeliest tokens for each mask, best first."""
+        spell = featurizer.tokenizer.backend.id_to_token
+        masks = [
+            [{"token": spell(token), "id": token, "score": score} for token, score in zip(ids, scores, strict=True)]
+            for ids, scores in zip(readout["ids"].tolist(), readout["scores"].tolist(), strict=True)
+        ]
+        return {"masks": masks}
+
+
+def _logits(outputs: Outputs, loss: str) -> Array:
+    return outputs.logits if loss == "masked_lm" else outputs.nsp_logits

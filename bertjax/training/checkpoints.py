@@ -1,0 +1,90 @@
+"""Training checkpoints through Orbax, and the record that says which run they belong to."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from bertjax.core import settings
+from bertjax.core.errors import BertjaxError
+from bertjax.core.files import check_version, read_json, write_json
+from bertjax.core.model_config import ModelConfig
+from bertjax.core.notices import notice
+from bertjax.core.run_config import RunConfig
+from bertjax.training.step import State
+
+VERSION = 1
+_RECORD = "run.json"
+
+# With any of these changed, a checkpoint would go on as some other run.
+_IDENTITY = ("task", "model", "data.fingerprint", "architecture.", "pretrain.", "train.seed", "train.batch_size")
+_IDENTITY += ("train.optimizer", "train.freeze_", "train.init")
+# These may change on purpose, such as a lower rate after a divergence.
+_RECIPE = ("train.steps", "train.learning_rate", "train.warmup", "train.decay", "train.weight_decay", "train.beta")
+_RECIPE += ("train.epsilon", "train.clip_norm")
+
+
+def describe_run(run: RunConfig, config: ModelConfig, fingerprint: str, steps: int) -> dict[str, Any]:
+    values = settings.dotted(dataclasses.asdict(run) | {"architecture": dataclasses.asdict(config)})
+    values |= {"data.fingerprint": fingerprint, "train.steps": steps}
+    return json.loads(json.dumps({key: value for key, value in values.items() if key.startswith(_IDENTITY + _RECIPE)}))
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int, description: Mapping[str, Any]) -> None:
+        """Open `folder` for the run of this description. Another run's checkpoints are refused."""
+        self.folder = folder
+        if any(entry.name.isdecimal() for entry in folder.glob("*")):
+            _check_same_run(folder, description)
+        write_json(folder / _RECORD, {"version": VERSION, "run": description})
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+
+    @property
+    def latest(self) -> int:
+        """The newest checkpoint's step, or 0."""
+        return self._manager.latest_step() or 0
+
+    def restore(self, like: State) -> State:
+        """The newest state, sharded as `like` whatever devices saved it."""
+        with _errors(f"cannot read {self.folder / str(self.latest)}; delete it to go back to the checkpoint before"):
+            return State(**self._manager.restore(self.latest, args=ocp.args.StandardRestore(like._asdict())))
+
+    def save(self, step: int, state: State) -> None:
+        """Returns once the state is on the host. It is written in the background, and appears whole or not at all."""
+        with _errors(f"cannot write a checkpoint to {self.folder}"):
+            self._manager.save(step, args=ocp.args.StandardSave(state._asdict()), force=True)
+
+    def close(self) -> None:
+        with _errors(f"cannot write a checkpoint to {self.folder}"):
+            self._manager.close()
+
+
+@contextmanager
+def _errors(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax passes on whatever its storage layers raise
+        reason = str(error).strip().partition("\n")[0]
+        raise BertjaxError(f"{message} ({reason:.200})") from error
+
+
+def _check_same_run(folder: Path, description: Mapping[str, Any]) -> None:
+    record = read_json(folder / _RECORD)
+    check_version(folder / _RECORD, record.get("version"), VERSION)
+    changes = {
+        key: "the training data, or how it is tokenized" if key == "data.fingerprint" else f"{key} ({old!r} to {new!r})"
+        for key, old in record.get("run", {}).items()
+        if (new := description.get(key, old)) != old
+    }
+    if refused := [change for key, change in changes.items() if key.startswith(_IDENTITY)]:
+        raise BertjaxError(
+            f"cannot resume from {folder}, as these have changed: {'; '.join(refused)}. "
+            "Choose another output, or delete that folder to start again"
+        )
+    if changes:
+        notice(f"resuming with changes to {'; '.join(changes.values())}")
