@@ -11,7 +11,9 @@ from bertjax.core.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig
 
 
-def padded_batch(config: ModelConfig, input_ids: Array, attention_mask: Array = None, token_type_ids: Array = None) -> Batch:
+def padded_batch(
+    config: ModelConfig, input_ids: Array, attention_mask: Array = None, token_type_ids: Array = None
+) -> Batch:
     """One sequence a row. Without the rows axis, as under `vmap`, the batch has none either."""
     ids = _as_array("input_ids", input_ids)
     if ids.ndim not in (1, 2) or 0 in ids.shape:
@@ -24,7 +26,7 @@ def padded_batch(config: ModelConfig, input_ids: Array, attention_mask: Array = 
         if array.shape != ids.shape:
             raise BertjaxError(f"{name} has the shape {list(array.shape)}, and input_ids {list(ids.shape)}")
     _check_ids("input_ids", ids, config.vocab_size)
-    _check_ids("token_type_ids", types, config.type_vocab_size)
+    _check_ids("token_type_ids", types, config.type_vocab_size or 2)
     if not isinstance(mask, jax.core.Tracer) and not np.isin(mask, (0, 1)).all():
         raise BertjaxError("attention_mask must hold only 0 and 1")
     positions = np.broadcast_to(np.arange(ids.shape[-1], dtype=np.int32), ids.shape)
@@ -34,7 +36,7 @@ def padded_batch(config: ModelConfig, input_ids: Array, attention_mask: Array = 
 
 def check_batch(config: ModelConfig, batch: Batch) -> None:
     _check_ids("token_ids", batch.token_ids, config.vocab_size)
-    _check_ids("type_ids", batch.type_ids, config.type_vocab_size)
+    _check_ids("type_ids", batch.type_ids, config.type_vocab_size or 2)
     _check_ids("positions", batch.positions, config.max_positions)
 
 

@@ -81,7 +81,9 @@ class Model:
         blocks = self._embed(records_from(texts), _data_config(max_length))
         return np.concatenate([np.zeros((0, self.config.hidden_size), np.float32), *blocks])
 
-    def evaluate(self, files: PathName | Sequence[PathName], overrides: Mapping[str, Any] | None = None) -> dict[str, float]:
+    def evaluate(
+        self, files: PathName | Sequence[PathName], overrides: Mapping[str, Any] | None = None
+    ) -> dict[str, float]:
         """The task's metrics on labelled files. `overrides` are config keys, such as `{"data.label": "intent"}`."""
         run = read_run_config(overrides, {"data.eval": files})
         task, featurizer = self._task_with_heads(), self._featurizer(run.data)

@@ -52,7 +52,9 @@ class Setup:
             start = _with_new_vocabulary(start, task, run)
         assert start.tokenizer is not None
         limit = length_limit(start.config, start.max_length, run.data.max_length)
-        return cls(run, start, task, Featurizer(start.tokenizer, training_config(start.config, run), limit, run.data.pack))
+        return cls(
+            run, start, task, Featurizer(start.tokenizer, training_config(start.config, run), limit, run.data.pack)
+        )
 
     def dataset(self, files: tuple[str, ...], role: str) -> Dataset:
         dataset = self.task.dataset(files, self.run, self.featurizer)
@@ -65,7 +67,7 @@ class Setup:
         return train.steps or max(dataset.steps_in(train.epochs or _DEFAULT_EPOCHS, train.batch_size), 1)
 
     def initial_params(self) -> Params:
-        """The checkpoint's encoder under the task's heads. Those that it lacks, or has for other labels, start fresh."""
+        """The checkpoint's encoder under the task's heads. A head that it lacks, or has for other labels, is fresh."""
         start, train = self.start, self.run.train
         is_same_task = restore_task(start.task) == self.task
         reusable = tuple(head for head in self.task.heads if is_same_task or not head.outputs)
@@ -94,6 +96,8 @@ def _with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Check
         raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
     lowercase = run.tokenizer.lowercase is not False
     tokenizer = train_wordpiece(lambda: task.texts(run.data.train, run), start.config.vocab_size, lowercase)
-    status(f"trained a {'lower-case' if lowercase else 'cased'} WordPiece vocabulary of {tokenizer.vocab_size:,} tokens")
+    status(
+        f"trained a {'lower-case' if lowercase else 'cased'} WordPiece vocabulary of {tokenizer.vocab_size:,} tokens"
+    )
     config = dataclasses.replace(start.config, vocab_size=tokenizer.vocab_size)
     return dataclasses.replace(start, config=config, tokenizer=tokenizer)

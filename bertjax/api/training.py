@@ -63,7 +63,9 @@ def run_training(run: RunConfig) -> Trained:
             notice(f"{output} has already reached step {start}; choose another output to train afresh")
         elif start:
             status(f"resuming from step {start}")
-        state = checkpoints.restore(trainer.abstract_state()) if start else trainer.initial_state(setup.initial_params())
+        state = (
+            checkpoints.restore(trainer.abstract_state()) if start else trainer.initial_state(setup.initial_params())
+        )
         with closing(Reporter(output, start, steps)) as reporter:
             loop = Loop(trainer, checkpoints, reporter, evaluate if held_out else None)
             state, figures = loop.run(state, batch_at, start, steps)
@@ -71,7 +73,9 @@ def run_training(run: RunConfig) -> Trained:
 
     params = jax.device_put(jax.device_get(setup.final_params(state.params)))
     featurizer = setup.featurizer
-    model = Model(setup.start.config, params, featurizer.tokenizer, task, setup.start.pooling, featurizer.max_length, run.compute)
+    model = Model(
+        setup.start.config, params, featurizer.tokenizer, task, setup.start.pooling, featurizer.max_length, run.compute
+    )
     model.save(output / "model")
     progress = {"steps": max(start, steps), "resumed_from": start, "loss": reporter.last.get("loss")}
     results = {"train": progress | data.summary() | figures, "eval": evaluation}

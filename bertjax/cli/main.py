@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from bertjax.cli import verbs
+from bertjax.cli import speed, verbs
 from bertjax.core.errors import BertjaxError
 from bertjax.core.settings import Typed
 
@@ -61,11 +61,20 @@ def _build_parser() -> argparse.ArgumentParser:
             command.add_argument("config", metavar="CONFIG.toml", nargs="?")
         return command
 
-    as_json = {"action": "store_true", "help": "print one JSON object"}
-    verb("train", verbs.train, on_files=False).add_argument("--json", **as_json)  # type: ignore[arg-type]
-    verb("eval", verbs.evaluate, on_files=True).add_argument("--json", **as_json)  # type: ignore[arg-type]
+    train = verb("train", verbs.train, on_files=False)
+    evaluate = verb("eval", verbs.evaluate, on_files=True)
     verb("predict", verbs.predict, on_files=True)
     verb("embed", verbs.embed, on_files=True).add_argument("-o", "--output", metavar="OUT.npy", required=True)
+    plan = verb("plan", speed.plan, on_files=False)
+    plan.add_argument("--tpu", metavar="SLICE", required=True, help="such as v4-128, v5e-8, v5p-8 or v6e-4")
+    plan.add_argument("--hlo", metavar="FILE", help="write the compiled program there")
+    bench = verb("bench", speed.bench, on_files=False)
+    bench.add_argument("--steps", type=int, default=20, help="steps to time after the warm-up (default: 20)")
+    bench.add_argument(
+        "--profile", metavar="DIR", nargs="?", const="profile", help="write a trace (default: ./profile)"
+    )
+    for command in train, evaluate, plan, bench:
+        command.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 

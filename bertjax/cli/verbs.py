@@ -59,7 +59,8 @@ def embed(options: Namespace) -> None:
 
 def _read_settings(options: Namespace) -> RunConfig:
     run = read_run_config(None, options.overrides)
-    if unused := [key for key in options.overrides if key.startswith(("train.", "data.train", "data.eval", "output", "model"))]:
+    for_training = ("train.", "data.train", "data.eval", "output", "model")
+    if unused := [key for key in options.overrides if key.startswith(for_training)]:
         notice(f"only `bertjax train` uses {', '.join(unused)}")
     return run
 
@@ -79,4 +80,6 @@ def _program() -> str:
     if script and Path(script).parent == Path(sys.executable).parent:
         return "bertjax"
     python = Path(sys.executable)
-    return f"{shlex.quote(str(python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python))} -m bertjax"
+    if python.is_relative_to(Path.cwd()):
+        python = python.relative_to(Path.cwd())
+    return f"{shlex.quote(str(python))} -m bertjax"

@@ -17,19 +17,22 @@ def fill_missing(
     flat = flatten(params)
     for name, spec in schema(config, heads).items():
         if name not in flat:
-            # Two sublayers a layer add to the residual stream; this keeps its variance the same at any depth.
-            is_scaled = scheme == "depth_scaled" and name.endswith(("attention/output/kernel", "mlp/output/kernel"))
-            std = config.init_std / math.sqrt(2 * config.num_layers) if is_scaled else config.init_std
+            std = config.init_std * _gain(name, config, scheme)
             flat[name] = _fresh(spec, std, np.random.default_rng([seed, zlib.crc32(name.encode())]))
     return unflatten(flat)
+
+
+def _gain(name: str, config: ModelConfig, scheme: InitScheme) -> float:
+    if scheme == "depth_scaled" and name.endswith(("attention/output/kernel", "mlp/output/kernel")):
+        # Two sublayers a layer add to the residual stream; this keeps its variance the same at any depth.
+        return 1 / math.sqrt(2 * config.num_layers)
+    if name == "heads/classifier/kernel":
+        # `init_std` suits BERT-base's width. A narrower model would start with flatter logits, and learn more slowly.
+        return math.sqrt(max(ModelConfig.hidden_size / config.hidden_size, 1))
+    return 1
 
 
 def _fresh(spec: Spec, std: float, rng: np.random.Generator) -> np.ndarray:
     if spec.role in ("scale", "bias"):
         return np.full(spec.shape, spec.role == "scale", np.float32)
-    values = rng.standard_normal(math.prod(spec.shape), np.float32)
-    outliers = np.flatnonzero(np.abs(values) > 2)
-    while outliers.size:  # a normal truncated at two deviations, as in Google's BERT
-        values[outliers] = rng.standard_normal(outliers.size, np.float32)
-        outliers = outliers[np.abs(values[outliers]) > 2]
-    return (values * np.float32(std)).reshape(spec.shape)
+    return rng.standard_normal(spec.shape, np.float32) * np.float32(std)

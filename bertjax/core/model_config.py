@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from bertjax.core.errors import BertjaxError
-from bertjax.core.settings import Count, Positive, Rate
+from bertjax.core.settings import Count, Natural, Positive, Rate
 
 # Never plain "gelu": frameworks disagree on which function that is.
 Activation = Literal["gelu_erf", "gelu_tanh", "relu"]
@@ -22,7 +22,7 @@ class ModelConfig:
     num_heads: Count = 12
     intermediate_size: Count = 3072
     max_positions: Count = 512
-    type_vocab_size: Count = 2
+    type_vocab_size: Natural = 2  # 0: the model has no token types, and ignores them
     activation: Activation = "gelu_erf"
     norm_epsilon: Positive = 1e-12
     # "pre" is Megatron's layout: no norm on the embeddings, one before each sublayer and one at the end.

@@ -83,6 +83,8 @@ class TokenizerConfig:
 class ComputeConfig:
     dtype: Dtype = "auto"
     attention: Literal["auto", "xla", "pallas"] = "auto"
+    remat: bool = False
+    scan: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class ArchitectureOverrides:
     num_heads: Count | None = None
     intermediate_size: Count | None = None
     max_positions: Count | None = None
-    type_vocab_size: Count | None = None
+    type_vocab_size: Natural | None = None
     activation: Activation | None = None
     norm_epsilon: Positive | None = None
     norm_position: NormPosition | None = None

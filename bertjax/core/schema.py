@@ -99,7 +99,7 @@ def _encoder(config: ModelConfig) -> Params:
         "mlp_norm": _norm(hidden),
     }
     return {
-        "embeddings": {name: Spec((size, hidden), "embedding") for name, size in tables.items()},
+        "embeddings": {name: Spec((size, hidden), "embedding") for name, size in tables.items() if size},
         "embedding_norm" if config.norm_position == "post" else "final_norm": _norm(hidden),
         **{f"layer_{index}": layer for index in range(config.num_layers)},
     }

@@ -40,7 +40,9 @@ def read_lines(files: Sequence[str], data: DataConfig, document_start: str | Non
     document = 0
     for source in find_sources(files):
         document += 1
-        for begins, text in _text_lines(source, pattern) if is_plain_text(source, data) else _record_lines(source, data):
+        for begins, text in (
+            _text_lines(source, pattern) if is_plain_text(source, data) else _record_lines(source, data)
+        ):
             document += begins
             if text.strip():
                 yield Line(document, text)

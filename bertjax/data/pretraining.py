@@ -56,7 +56,11 @@ class MaskedRows:
 
     def summary(self) -> dict[str, float]:
         corpus = self._corpus
-        facts: dict[str, float] = {"rows": len(self), "documents": len(corpus.documents) - 1, "tokens": len(corpus.tokens)}
+        facts: dict[str, float] = {
+            "rows": len(self),
+            "documents": len(corpus.documents) - 1,
+            "tokens": len(corpus.tokens),
+        }
         if self._has_pairs:
             sample = self._in_order(np.arange(0, len(self), math.ceil(len(self) / 1024)))
             pairs = max(float(sample.weights["next_sentence"].sum()), 1)

@@ -42,12 +42,14 @@ class Sequences:
             encodings = featurizer.tokenizer.encode_batch(texts, featurizer.max_length)
             tokens.append(np.fromiter(itertools.chain.from_iterable(one.ids for one in encodings), np.int32))
             types.append(np.fromiter(itertools.chain.from_iterable(one.type_ids for one in encodings), np.int8))
-            lengths += map(len, encodings)
+            lengths.append(np.array([len(one) for one in encodings]))
             truncated += sum(bool(one.overflowing) for one in encodings)
         type_ids = np.concatenate(types)
-        if type_ids.max() >= featurizer.config.type_vocab_size:
+        if 0 < featurizer.config.type_vocab_size <= type_ids.max():
             raise BertjaxError("the model has a single token type, so it cannot take pairs of texts")
-        return cls(np.concatenate(tokens), type_ids, np.array(lengths), truncated=truncated, packed=featurizer.pack)
+        return cls(
+            np.concatenate(tokens), type_ids, np.concatenate(lengths), truncated=truncated, packed=featurizer.pack
+        )
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:

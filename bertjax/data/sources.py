@@ -63,7 +63,10 @@ def find_sources(names: Sequence[str]) -> Iterator[Source]:
             yield Source(name, samples[name])
         elif name == "-" or path.is_fifo():
             with tempfile.TemporaryDirectory() as scratch:  # finding a file's layout takes more than one pass
-                with Path(scratch, "input").open("wb") as copy, sys.stdin.buffer if name == "-" else path.open("rb") as pipe:
+                with (
+                    Path(scratch, "input").open("wb") as copy,
+                    sys.stdin.buffer if name == "-" else path.open("rb") as pipe,
+                ):
                     shutil.copyfileobj(pipe, copy)
                 yield Source("standard input" if name == "-" else name, Path(copy.name))
         elif path.is_dir():

@@ -94,7 +94,8 @@ def _uses_quotes(source: Source) -> bool:
 
 def _rows(source: Source, delimiter: str, quoted: bool) -> Iterator[Row]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(source.lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=quoted)
+    is_spaced = f"{delimiter} " in _first_line(source)  # as in `text, label`
+    reader = csv.reader(source.lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=is_spaced)
     names: tuple[str, ...] = ()
     line = 1
     try:

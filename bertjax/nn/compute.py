@@ -14,27 +14,37 @@ from bertjax.core.model_config import ModelConfig
 from bertjax.core.notices import notice
 from bertjax.core.run_config import ComputeConfig
 
+Attention = Literal["xla", "pallas", "interpret"]
+
 
 @dataclass(frozen=True)
 class Compute:
     dtype: str = "float32"
     """Of activations and matmul inputs. Parameters, norms, softmax and losses are always float32."""
-    attention: Literal["xla", "pallas", "interpret"] = "xla"
+    attention: Attention = "xla"
+    remat: bool = False
+    scan: bool = False
 
 
 @functools.cache
 def choose_compute(settings: ComputeConfig, config: ModelConfig, length: int, device: jax.Device) -> Compute:
     """Settle the "auto" settings for rows of this length on this kind of device."""
     dtype = _native_dtype(device) if settings.dtype == "auto" else settings.dtype
+    return Compute(dtype, _choose_attention(settings, config, length, dtype, device), settings.remat, settings.scan)
+
+
+def _choose_attention(
+    settings: ComputeConfig, config: ModelConfig, length: int, dtype: str, device: jax.Device
+) -> Attention:
     on_tpu = device.platform == "tpu"
     if settings.attention == "xla" or (settings.attention == "auto" and not on_tpu):
-        return Compute(dtype, "xla")
+        return "xla"
     if obstacle := _kernel_obstacle(config, length, dtype, device):
         if settings.attention == "pallas":
             raise BertjaxError(f"compute.attention is 'pallas', but {obstacle}")
         notice(f"using XLA's attention, which is slower than the TPU kernel: {obstacle}")
-        return Compute(dtype, "xla")
-    return Compute(dtype, "pallas" if on_tpu else "interpret")
+        return "xla"
+    return "pallas" if on_tpu else "interpret"
 
 
 def _native_dtype(device: jax.Device) -> str:

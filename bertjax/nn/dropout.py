@@ -10,12 +10,12 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int32, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int32, UInt32
 
 Seed = UInt32[Array, ""]
 
 
-def derive(seed: Seed | None, counter: Array | int) -> Seed | None:
+def derive(seed: Seed | None, counter: ArrayLike) -> Seed | None:
     """An unrelated seed for each counter. No seed, which turns dropout off, derives no seed."""
     return None if seed is None else _hash(seed, counter)
 
@@ -46,7 +46,7 @@ def dropout(x: Float[Array, "... hidden"], rate: float, seed: Seed | None) -> Fl
     return jnp.where(keeps(tokens[..., None], features, rate), scaled, 0)
 
 
-def _hash(seed: Seed, counter: Array | int) -> UInt32[Array, "..."]:
+def _hash(seed: Seed, counter: ArrayLike) -> UInt32[Array, "..."]:
     """SplitMix's construction in 32 bits: a golden-ratio stride, then MurmurHash3's finaliser."""
     x = seed + (jnp.asarray(counter, jnp.uint32) + 1) * np.uint32(0x9E3779B9)
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)

@@ -1,40 +1,25 @@
-"""Embeddings and the stack of transformer layers."""
+"""The stack of transformer layers."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float, Int
 
 from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig
+from bertjax.core.schema import Params
 from bertjax.nn.compute import Compute
 from bertjax.nn.dropout import Seed, derive, dropout
+from bertjax.nn.embeddings import Embeddings
 from bertjax.nn.kernels import attention_reference
 from bertjax.nn.layers import activate, dense, layer_norm
 
 Tokens = Float[Array, "rows length hidden"]
 SequenceIds = Int[Array, "rows length"]
-
-
-class Embeddings(nn.Module):
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(self, batch: Batch) -> tuple[Tokens, Float[Array, "vocab hidden"]]:
-        """The summed embeddings, and the word table, which is also the masked-LM decoder."""
-        config = self.config
-        init = nn.initializers.truncated_normal(config.init_std)
-        words = self.param("words", init, (config.vocab_size, config.hidden_size))
-        positions = self.param("positions", init, (config.max_positions, config.hidden_size))
-        types = self.param("types", init, (config.type_vocab_size, config.hidden_size))
-        summed = _look_up(words, batch.token_ids) + _look_up(types, batch.type_ids)
-        return summed + _look_up(positions, batch.positions), words
-
-
-def _look_up(table: Array, ids: Array) -> Array:
-    """Traced ids cannot be checked, so one that is out of range gives NaN and never another token's vector."""
-    return jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)
 
 
 class Attention(nn.Module):
@@ -51,7 +36,9 @@ class Attention(nn.Module):
             from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
 
             attend = functools.partial(attention_tpu.attend, interpret=self.compute.attention == "interpret")
-        mixed = attend(query, key, value, sequence_ids, heads=config.num_heads, rate=config.attention_dropout, seed=seed)
+        mixed = attend(
+            query, key, value, sequence_ids, heads=config.num_heads, rate=config.attention_dropout, seed=seed
+        )
         return project("output")(mixed)
 
 
@@ -62,7 +49,7 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens) -> Tokens:
         config, dtype = self.config, self.compute.dtype
-        inner = activate(dense(config.intermediate_size, config, dtype, "input")(x), config)
+        inner = activate(dense(config.intermediate_size, config, dtype, "input")(x), config.activation)
         return dense(config.hidden_size, config, dtype, "output")(inner)
 
 
@@ -74,7 +61,7 @@ class Layer(nn.Module):
     def __call__(self, x: Tokens, sequence_ids: SequenceIds, seed: Seed | None) -> Tokens:
         config, compute = self.config, self.compute
         attention = Attention(config, compute, name="attention")
-        sublayers = {
+        sublayers: dict[str, Callable[[Tokens], Tokens]] = {
             "attention": functools.partial(attention, sequence_ids=sequence_ids, seed=derive(seed, 2)),
             "mlp": Mlp(config, compute, name="mlp"),
         }
@@ -97,8 +84,30 @@ class Encoder(nn.Module):
         if config.norm_position == "post":
             x = layer_norm(config, compute, "embedding_norm")(x)
         x = dropout(x.astype(compute.dtype), config.dropout, derive(seed, config.num_layers))
-        for index in range(config.num_layers):
-            x = Layer(config, compute, name=f"layer_{index}")(x, batch.sequence_ids, derive(seed, index))
+        x = self._run_layers(x, batch.sequence_ids, seed)
         if config.norm_position == "pre":
             x = layer_norm(config, compute, "final_norm")(x)
         return x, words
+
+    @nn.nowrap
+    def _run_layers(self, x: Tokens, sequence_ids: SequenceIds, seed: Seed | None) -> Tokens:
+        names = [f"layer_{index}" for index in range(self.config.num_layers)]
+        if self.is_initializing():
+            for name in names:
+                Layer(self.config, self.compute, name=name)(x, sequence_ids, None)
+        layer, layers = (
+            Layer(self.config, self.compute, parent=None),
+            [self.variables["params"][name] for name in names],
+        )
+
+        @jax.jit  # traced once, however many layers there are
+        def run(x: Tokens, params: Params, index: Array | int) -> Any:
+            return layer.apply({"params": params}, x, sequence_ids, derive(seed, index))
+
+        step = jax.checkpoint(run, prevent_cse=not self.compute.scan) if self.compute.remat else run
+        if self.compute.scan:  # stacked only here, so that scanning changes no file and no optimizer state
+            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+            return jax.lax.scan(lambda x, one: (step(x, *one), None), x, (stacked, jnp.arange(len(layers))))[0]
+        for index, params in enumerate(layers):
+            x = step(x, params, index)
+        return x

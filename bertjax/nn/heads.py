@@ -21,7 +21,7 @@ class MaskedLm(nn.Module):
         self, x: Float[Array, "rows masked hidden"], words: Float[Array, "vocab hidden"]
     ) -> Float[Array, "rows masked vocab"]:
         config, dtype = self.config, self.compute.dtype
-        x = activate(dense(config.hidden_size, config, dtype, "transform")(x), config)
+        x = activate(dense(config.hidden_size, config, dtype, "transform")(x), config.activation)
         x = layer_norm(config, self.compute, "norm")(x)
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
         return jnp.einsum("...h,vh->...v", x, words.astype(dtype), preferred_element_type=jnp.float32) + bias
@@ -44,7 +44,9 @@ class Heads(nn.Module):
         pooled = logits = nsp_logits = None
         if "pooler" in sizes:
             first_tokens = gather(hidden, batch.starts)
-            pooled = jnp.tanh(dense(config.hidden_size, config, self.compute.dtype, "pooler")(first_tokens).astype(jnp.float32))
+            pooled = jnp.tanh(
+                dense(config.hidden_size, config, self.compute.dtype, "pooler")(first_tokens).astype(jnp.float32)
+            )
             if "next_sentence" in sizes:
                 nsp_logits = dense(2, config, "float32", "next_sentence")(pooled)
             if "classifier" in sizes:

@@ -12,7 +12,9 @@ from bertjax.nn.layers import gather
 
 
 @jax.default_matmul_precision("highest")
-def pool(hidden: Float[Array, "rows length hidden"], batch: Batch, pooling: Pooling) -> Float[Array, "rows slots hidden"]:
+def pool(
+    hidden: Float[Array, "rows length hidden"], batch: Batch, pooling: Pooling
+) -> Float[Array, "rows slots hidden"]:
     slots = batch.starts.shape[1]
     members = jax.nn.one_hot(batch.sequence_ids - 1, slots, dtype=hidden.dtype)  # padding is in no slot
     sizes = members.sum(1)[..., None]

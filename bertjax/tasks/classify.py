@@ -75,9 +75,9 @@ class Classify:
         """Labels are matched by name. Integers that match no name are class indices."""
         classes = {label: index for index, label in enumerate(self.labels)}
         found = {str(record.label) for record in records}
-        if found <= self._indices() and not any(label.lstrip("-").isdecimal() for label in self.labels):
+        if all(map(str.isdecimal, found)) and not any(label.lstrip("-").isdecimal() for label in self.labels):
             notice(f"the labels are numbers, so they are read as indices into {some(self.labels)}")
-            classes = {label: int(label) for label in found}
+            classes = {label: int(label) for label in self._indices()}
         for record in records:
             if record.label not in classes:
                 hint = suggest(str(record.label), self.labels)

@@ -21,11 +21,15 @@ VERSION = 1
 _RECORD = "run.json"
 
 # With any of these changed, a checkpoint would go on as some other run.
-_IDENTITY = ("task", "model", "data.fingerprint", "architecture.", "pretrain.", "train.seed", "train.batch_size")
-_IDENTITY += ("train.optimizer", "train.freeze_", "train.init")
+_IDENTITY = (
+    *("task", "model", "data.fingerprint", "architecture.", "pretrain."),
+    *("train.seed", "train.batch_size", "train.optimizer", "train.freeze_", "train.init"),
+)
 # These may change on purpose, such as a lower rate after a divergence.
-_RECIPE = ("train.steps", "train.learning_rate", "train.warmup", "train.decay", "train.weight_decay", "train.beta")
-_RECIPE += ("train.epsilon", "train.clip_norm")
+_RECIPE = (
+    *("train.steps", "train.learning_rate", "train.warmup", "train.decay"),
+    *("train.weight_decay", "train.beta", "train.epsilon", "train.clip_norm"),
+)
 
 
 def describe_run(run: RunConfig, config: ModelConfig, fingerprint: str, steps: int) -> dict[str, Any]:

@@ -49,7 +49,9 @@ class Loop:
     _read_at: float = 0.0
     _empty_batches: int = 0
 
-    def run(self, state: State, batch_at: Callable[[int], Batch], start: int, steps: int) -> tuple[State, dict[str, Any]]:
+    def run(
+        self, state: State, batch_at: Callable[[int], Batch], start: int, steps: int
+    ) -> tuple[State, dict[str, Any]]:
         """Train from step `start` to `steps`. Gives the last state, and figures about the steps taken."""
         train = self.trainer.train
         began = self._read_at = time.perf_counter()

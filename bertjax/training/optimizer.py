@@ -30,7 +30,7 @@ def make_schedule(train: TrainConfig, steps: int) -> optax.Schedule:
 
     def schedule(done: Array) -> Array:
         left = jnp.clip((steps - done) / max(steps - warmup, 1), 0, 1)
-        decayed = {"linear": left, "cosine": jnp.sin(left * jnp.pi / 2) ** 2, "constant": 1.0}[train.decay]
+        decayed = {"linear": left, "cosine": jnp.sin(left * jnp.pi / 2) ** 2, "constant": jnp.ones(())}[train.decay]
         return train.learning_rate * jnp.where(done < warmup, (done + 1) / max(warmup, 1), decayed)
 
     return schedule  # type: ignore[return-value]

@@ -75,7 +75,9 @@ class Trainer:
             return jax.tree.map(lambda x: x.reshape(self.mesh.size, -1, *x.shape[1:]), batch)
         return jax.device_put(batch, on(self.mesh, BY_ROWS))
 
-    def device_gradients(self, params: Params, batch: Batch, step: Array, axes: tuple[str, ...]) -> tuple[Params, Metrics]:
+    def device_gradients(
+        self, params: Params, batch: Batch, step: Array, axes: tuple[str, ...]
+    ) -> tuple[Params, Metrics]:
         """On each device, from its rows: its part of the whole batch's gradient, and the whole batch's losses."""
         # Weights do not depend on the model, so each loss is divided once, by its total over all devices and
         # microbatches. Averaging means instead would favour the pieces with few targets.
@@ -87,13 +89,13 @@ class Trainer:
         trainable = {name: whole[name] for name in self._trainable}
         seed = derive(derive(derive(jnp.uint32(0), np.uint32(self.train.seed)), step), jax.lax.axis_index(axes))
 
-        def objective(trainable: Params, rows: Batch, index: Array | int) -> tuple[Array, Metrics]:
+        def objective(trainable: Params, rows: Batch, index: Array | int) -> tuple[Any, Metrics]:
             outputs: Any = self.bert.apply({"params": unflatten(whole | trainable)}, rows, derive(seed, index))
             losses = {
                 name: weighted(values, rows.weights[name]).sum() / jnp.where(totals[name] > 0, totals[name], 1)
                 for name, values in self.task.losses(outputs, rows).items()
             }
-            return sum(losses.values()), losses
+            return optax.tree.sum(losses), losses
 
         gradients = functools.partial(jax.grad(objective, has_aux=True), trainable)
         grads, losses = _accumulate(gradients, batch, self.train.accumulation)
@@ -107,7 +109,9 @@ class Trainer:
 
     def _travel_dtype(self, name: str) -> str:
         """Matmuls round a kernel and its gradient to the compute dtype anyway, so both cross devices in it."""
-        return self.bert.compute.dtype if self._specs[name].role == "kernel" and name.startswith("encoder/") else "float32"
+        return (
+            self.bert.compute.dtype if self._specs[name].role == "kernel" and name.startswith("encoder/") else "float32"
+        )
 
     def _update(self, state: State, grads: Params, metrics: Metrics) -> tuple[State, Metrics]:
         grads = jax.tree.map(lambda grad: grad.astype(jnp.float32), grads)

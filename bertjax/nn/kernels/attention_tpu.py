@@ -9,7 +9,7 @@ statistics are compact lane vectors, and a head's values are whole sublanes of a
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +40,12 @@ class _Static(NamedTuple):
         return math.log2(math.e) / math.sqrt(self.head_size)
 
 
+class _Masks(NamedTuple):
+    sequence_ids: Ref
+    key_words: Ref
+    query_words: Ref
+
+
 def obstacle(length: int, hidden: int, heads: int) -> str | None:
     """Why the kernel cannot take this shape, or None if it can."""
     if length % LANES or length > MAX_LENGTH:
@@ -66,122 +72,131 @@ def attend(
     rows, length, hidden = query.shape
     static = _Static(hidden // heads, 0.0 if seed is None else rate, interpret)
     query_words, key_words = dropout_words(jnp.uint32(0) if seed is None else seed, rows, heads, length)
-    return _attend(static, (sequence_ids[:, None].astype(jnp.int32), key_words, query_words), query, key, value)
+    query_words = query_words.reshape(rows, -1, _block_width(query, static) // static.head_size, length)
+    return _attend(static, _Masks(sequence_ids[:, None].astype(jnp.int32), key_words, query_words), (query, key, value))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(static: _Static, masks: tuple[Array, ...], query: Tokens, key: Tokens, value: Tokens) -> Tokens:
-    return _forward(static, masks, query, key, value)[0]
+def _attend(static: _Static, masks: _Masks, qkv: tuple[Tokens, ...]) -> Tokens:
+    return _forward(static, masks, qkv)[0]
 
 
-def _forward(static: _Static, masks: tuple[Array, ...], *qkv: Tokens) -> tuple[Tokens, Any]:
-    statistics = jax.ShapeDtypeStruct(masks[-1].shape, jnp.float32)
-    out, log_sums = _launch(_forward_kernel, static, masks, qkv, [qkv[0], statistics], [], "attention_forward")
+def _forward(static: _Static, masks: _Masks, qkv: tuple[Tokens, ...]) -> tuple[Tokens, Any]:
+    results = qkv[0], jax.ShapeDtypeStruct(masks.query_words.shape, jnp.float32)
+    out, log_sums = _launch(_attention_forward, static, (masks, qkv), results)
     return out, (masks, qkv, out, log_sums)
 
 
-def _backward(static: _Static, saved: Any, out_grad: Tokens) -> tuple[Any, ...]:
-    masks, qkv, out, log_sums = saved
-    return None, *_launch(_backward_kernel, static, masks, [*qkv, out, out_grad], qkv, [log_sums], "attention_backward")
+def _backward(static: _Static, saved: Any, out_grad: Tokens) -> tuple[None, tuple[Tokens, ...]]:
+    return None, _launch(_attention_backward, static, (*saved, out_grad), results=saved[1])
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _launch(
-    kernel: Callable[..., None],
-    static: _Static,
-    masks: Sequence[Array],
-    tokens: Sequence[Tokens],
-    results: Sequence[Any],
-    statistics: Sequence[Array],
-    name: str,
-) -> list[Array]:
-    rows, length, hidden = tokens[0].shape
+def _block_width(tokens: Tokens, static: _Static) -> int:
+    _, length, hidden = tokens.shape
     tiles, scores_per_tile = hidden // LANES, LANES // static.head_size * length**2
-    fitting = [n for n in range(2, tiles + 1) if tiles % n == 0 and n * scores_per_tile <= _SCORES_PER_STEP]
-    width = LANES * max(fitting, default=1)
-    groups, group_heads = hidden // width, width // static.head_size
-    per_row = pl.BlockSpec((None, 1, length), lambda row, group: (row, 0, 0))
-    per_token = pl.BlockSpec((None, length, width), lambda row, group: (row, 0, group))
-    per_head = pl.BlockSpec((None, None, group_heads, length), lambda row, group: (row, group, 0, 0))
-    grouped = (rows, groups, group_heads, length)
-    sequence_ids, key_words, query_words = masks
-    by_head = [x.reshape(grouped) for x in (query_words, *statistics)]
-    is_tokens = [x.shape == tokens[0].shape for x in results]
-    outs = pl.pallas_call(
+    fitting = (n for n in range(1, tiles + 1) if tiles % n == 0 and n * scores_per_tile <= _SCORES_PER_STEP)
+    return LANES * max(fitting, default=1)
+
+
+def _launch(kernel: Callable[..., None], static: _Static, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> Any:
+    """Run `kernel` on each row and group of heads, for arrays shaped like `results`."""
+    rows, length, hidden = results[0].shape
+    width = _block_width(results[0], static)
+
+    def block(array: Array) -> pl.BlockSpec:
+        if array.ndim == 4:  # [rows, groups, heads, length]
+            return pl.BlockSpec((None, None, *array.shape[2:]), lambda row, group: (row, group, 0, 0))
+        if array.shape[1] == 1:  # [rows, 1, length]
+            return pl.BlockSpec((None, 1, length), lambda row, group: (row, 0, 0))
+        return pl.BlockSpec((None, length, width), lambda row, group: (row, 0, group))
+
+    return pl.pallas_call(
         functools.partial(kernel, static),
-        grid=(rows, groups),
-        in_specs=[per_row, per_row] + [per_head] * len(by_head) + [per_token] * len(tokens),
-        out_specs=[per_token if t else per_head for t in is_tokens],
-        out_shape=[jax.ShapeDtypeStruct(x.shape if t else grouped, x.dtype) for x, t in zip(results, is_tokens)],
+        grid=(rows, hidden // width),
+        in_specs=jax.tree.map(block, inputs),
+        out_specs=jax.tree.map(block, results),
+        out_shape=tuple(jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
         interpret=static.interpret,
-        name=name,
-    )(sequence_ids, key_words, *by_head, *tokens)
-    return outs
+        name=kernel.__name__.lstrip("_"),
+    )(*inputs)
 
 
-def _forward_kernel(static: _Static, ids: Ref, key_words: Ref, query_words: Ref, q: Ref, k: Ref, v: Ref, out: Ref, log_sums: Ref) -> None:
-    visible, key_columns = _down_keys(ids[...]) == ids[...], _down_keys(key_words[...])
-    for lanes, heads in _tiles(q, static):
-        q_t, v_t = q[:, lanes].T, v[:, lanes].T
-        outs = []
+def _attention_forward(static: _Static, masks: _Masks, qkv: tuple[Ref, ...], out: Ref, log_sums: Ref) -> None:
+    visible, keep_mask = _read_masks(masks, static)
+    for lanes, heads in _tiles(out, static):
+        q, k, v = (ref[:, lanes] for ref in qkv)
+        q_t, v_t, mixed = q.T, v.T, []
         for head, part in heads:
-            scores = jnp.where(visible, _dot(k[:, lanes], _only(q_t, part)), HIDDEN_SCORE)
+            scores = jnp.where(visible, _dot(k, _only(q_t, part)), HIDDEN_SCORE)
             peak = scores.max(0, keepdims=True)
             weights = jnp.exp2((scores - peak) * static.exponent_scale)
             total = weights.sum(0, keepdims=True)
             log_sums[head, :] = peak * static.exponent_scale + jnp.log2(total)
-            if static.rate:
-                weights = jnp.where(keeps(query_words[head, :], key_columns, static.rate), weights, 0)
-            outs.append(_dot(v_t[part], weights.astype(v.dtype)) * (1 / (total * (1 - static.rate))))
-        out[:, lanes] = jnp.concatenate(outs).astype(out.dtype).T
+            kept = jnp.where(keep_mask(head), weights, 0) if static.rate else weights
+            # Dividing after the matmul touches `head_size` numbers a query, not `length`.
+            mixed.append(_dot(v_t[part], kept.astype(v.dtype)) * (1 / (total * (1 - static.rate))))
+        out[:, lanes] = jnp.concatenate(mixed).astype(out.dtype).T
 
 
-def _backward_kernel(static: _Static, ids: Ref, key_words: Ref, query_words: Ref, log_sums: Ref, q, k, v, out, out_grad, q_grad, k_grad, v_grad) -> None:
-    visible, key_columns = _down_keys(ids[...]) == ids[...], _down_keys(key_words[...])
-    boost = 1 / (1 - static.rate)
+def _attention_backward(
+    static: _Static, masks: _Masks, qkv: tuple[Ref, ...], out: Ref, log_sums: Ref, out_grad: Ref, *qkv_grads: Ref
+) -> None:
+    visible, keep_mask = _read_masks(masks, static)
+    boost = 1 / (1 - static.rate)  # dropout's, applied to the small results
     scale = boost / math.sqrt(static.head_size)
-    for lanes, heads in _tiles(q, static):
-        q_t, k_t, grad_t = q[:, lanes].T, k[:, lanes].T, out_grad[:, lanes].T
-        overlap = grad_t.astype(jnp.float32) * out[:, lanes].T.astype(jnp.float32)
-        dq, dk, dv = [], [], []
+    for lanes, heads in _tiles(out, static):
+        q, k, v = (ref[:, lanes] for ref in qkv)
+        q_t, k_t, grad_t = q.T, k.T, out_grad[:, lanes].T
+        # The softmax gradient needs each query's weighted mean of `weight_grads`, which is `out . out_grad`.
+        products = grad_t.astype(jnp.float32) * out[:, lanes].T.astype(jnp.float32)
+        q_grads, k_grads, v_grads = [], [], []
         for head, part in heads:
-            scores = _dot(k[:, lanes], _only(q_t, part))
-            weights = jnp.where(visible, jnp.exp2(scores * static.exponent_scale - log_sums[head, :]), 0)
-            weight_grads = _dot(v[:, lanes], _only(grad_t, part))
-            kept = weights
+            exponents = _dot(k, _only(q_t, part)) * static.exponent_scale - log_sums[head, :]
+            kept = weights = jnp.where(visible, jnp.exp2(exponents), 0)
+            weight_grads = _dot(v, _only(grad_t, part))
             if static.rate:
-                keep = keeps(query_words[head, :], key_columns, static.rate)
+                keep = keep_mask(head)
                 kept, weight_grads = jnp.where(keep, weights, 0), jnp.where(keep, weight_grads, 0)
-            mean_grad = overlap[part].sum(0, keepdims=True) * (1 - static.rate)
-            score_grads = (weights * (weight_grads - mean_grad)).astype(q.dtype)
-            dq.append(_dot(k_t[part], score_grads) * scale)
-            dk.append(_dot(q_t[part], score_grads, transposed=True) * scale)
-            dv.append(_dot(grad_t[part], kept.astype(q.dtype), transposed=True) * boost)
-        for ref, parts in (q_grad, dq), (k_grad, dk), (v_grad, dv):
-            ref[:, lanes] = jnp.concatenate(parts).astype(ref.dtype).T
+            mean = products[part].sum(0, keepdims=True) / boost
+            score_grads = (weights * (weight_grads - mean)).astype(q.dtype)
+            q_grads.append(_dot(k_t[part], score_grads) * scale)
+            k_grads.append(_dot(q_t[part], score_grads, over=1) * scale)
+            v_grads.append(_dot(grad_t[part], kept.astype(q.dtype), over=1) * boost)
+        for ref, grads in zip(qkv_grads, (q_grads, k_grads, v_grads), strict=True):
+            ref[:, lanes] = jnp.concatenate(grads).astype(ref.dtype).T
 
 
-def _tiles(block: Ref, static: _Static) -> Iterator[tuple[slice, list[tuple[slice, slice]]]]:
-    size = static.head_size
-    for first in range(0, block.shape[1], LANES):
-        yield slice(first, first + LANES), [
-            (slice((first + at) // size, (first + at) // size + 1), slice(at, at + size)) for at in range(0, LANES, size)
-        ]
+def _read_masks(masks: _Masks, static: _Static) -> tuple[Array, Callable[[slice], Array]]:
+    """Which keys each query sees, and the function that gives a head's dropout mask."""
+    ids, key_words = masks.sequence_ids[...], _along_keys(masks.key_words[...])
+    return _along_keys(ids) == ids, lambda head: keeps(masks.query_words[head, :], key_words, static.rate)
 
 
-def _down_keys(vector: Array) -> Array:
+def _along_keys(vector: Array) -> Array:
+    """`[1, keys]` as `[keys, queries]`, with only one tile's width transposed."""
     length = vector.shape[1]
     return jnp.concatenate([jnp.broadcast_to(vector, (LANES, length)).T] * (length // LANES), axis=1)
 
 
+def _tiles(block: Ref, static: _Static) -> Iterator[tuple[slice, list[tuple[slice, slice]]]]:
+    """Each tile's lanes, and for each of its heads: its index in the block, and its sublanes once transposed."""
+    size, count = static.head_size, LANES // static.head_size
+    for tile in range(block.shape[1] // LANES):
+        heads = [(slice(tile * count + n, tile * count + n + 1), slice(n * size, (n + 1) * size)) for n in range(count)]
+        yield slice(tile * LANES, (tile + 1) * LANES), heads
+
+
 def _only(tile: Array, part: slice) -> Array:
-    pieces = jnp.zeros_like(tile[: part.start]) if part.start else None, tile[part], jnp.zeros_like(tile[part.stop :]) if part.stop < LANES else None
-    return jnp.concatenate([p for p in pieces if p is not None])
+    """The transposed tile with its other heads zeroed. The matrix unit sums over 128 at the price of 64."""
+    zeros, size = jnp.zeros_like(tile[part]), part.stop - part.start
+    return jnp.concatenate([tile[part] if start == part.start else zeros for start in range(0, LANES, size)])
 
 
-def _dot(left: Array, right: Array, transposed: bool = False) -> Array:
+def _dot(left: Array, right: Array, over: int = 0) -> Array:
+    """A float32 product over `left`'s last axis and this axis of `right`."""
     precision = "highest" if left.dtype == jnp.float32 else "default"
-    return jax.lax.dot_general(left, right, (((1,), (int(transposed),)), ((), ())), precision, jnp.float32)
+    return jax.lax.dot_general(left, right, (((1,), (over,)), ((), ())), precision, jnp.float32)

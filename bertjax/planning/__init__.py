@@ -1,0 +1,1 @@
+"""Compile for a TPU that is not attached, and say what the step would cost."""

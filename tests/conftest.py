@@ -1,0 +1,83 @@
+"""Tests run on four simulated CPU devices, with a compilation cache of their own."""
+
+import os
+
+# Before JAX loads. The TPU variables keep libtpu from asking a cloud metadata server what machine this is.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="4",
+    XLA_FLAGS="--xla_backend_optimization_level=0",  # the tests' time goes into compiling, not running
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+)
+
+import json
+import shutil
+from typing import NamedTuple
+
+import pytest
+
+from bertjax.cli.main import main
+from tests.helpers import REFERENCE, write_labelled
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    import jax
+
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("xla"))
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+
+
+@pytest.fixture
+def hf_folder(tmp_path):
+    """A copy of the reference checkpoint that a test may change."""
+    return shutil.copytree(REFERENCE / "hf-safetensors/model", tmp_path / "hf")
+
+
+@pytest.fixture
+def classify(tmp_path):
+    """The config of a quick fine-tuning run."""
+    return {
+        "task": "classify",
+        "model": str(REFERENCE / "hf-safetensors/model"),
+        "output": str(tmp_path / "run"),
+        "data.train": str(write_labelled(tmp_path / "train.csv", 21)),
+        "data.eval": str(write_labelled(tmp_path / "test.csv", 13, seed=1)),
+        "train.steps": 6,
+        "train.batch_size": 8,
+        "train.learning_rate": 1e-3,
+        "train.log_every": 1,
+    }
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        assert self.code == 0, self.err
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def error(self):
+        """The one line that a user's mistake must end in."""
+        assert self.code == 2
+        assert self.err.splitlines()[-1].startswith("error: ")
+        return self.err.splitlines()[-1]
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        words = []
+        for argument in arguments:
+            words += [f"{key}={value}" for key, value in argument.items()] if isinstance(argument, dict) else [argument]
+        capsys.readouterr()
+        return Ran(main([str(word) for word in words]), *capsys.readouterr())
+
+    return run

@@ -1,0 +1,103 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bertjax import BertjaxError, ModelConfig
+from bertjax.core.run_config import ComputeConfig
+from bertjax.nn.compute import choose_compute
+from bertjax.nn.dropout import derive, dropout
+from bertjax.nn.kernels import attention_reference, attention_tpu
+
+kernel = functools.partial(attention_tpu.attend, interpret=True)
+SEED = np.uint32(7)
+
+
+def both_passes(attend, query, key, value, out_grad, ids, **options):
+    def run(*qkv):
+        out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, ids, **options), *qkv)
+        return out, *pull_back(out_grad)
+
+    return [np.asarray(x, np.float32) for x in jax.jit(run)(query, key, value)]
+
+
+@pytest.mark.parametrize(
+    ("length", "hidden", "heads", "rate", "dtype"),
+    [
+        (128, 128, 2, 0.0, "float32"),
+        (128, 256, 4, 0.1, "float32"),
+        (256, 128, 4, 0.3, "float32"),
+        (384, 128, 1, 0.1, "float32"),
+        (512, 256, 4, 0.1, "float32"),
+        (128, 256, 4, 0.1, "bfloat16"),
+    ],
+)
+def test_kernel_equals_plain_jax_in_both_passes(length, hidden, heads, rate, dtype):
+    rng = np.random.default_rng(0)
+    tensors = [jnp.asarray(rng.normal(size=(3, length, hidden)), dtype) for _ in range(4)]
+    packed = np.repeat([1, 2, 3, 0], [37, 1, length - 50, 12])
+    ids = np.stack([packed, np.ones(length, int), np.zeros(length, int)])
+    options = {"heads": heads, "rate": rate, "seed": SEED}
+    expected = both_passes(attention_reference.attend, *tensors, ids, **options)
+    for actual, wanted in zip(both_passes(kernel, *tensors, ids, **options), expected, strict=True):
+        assert np.abs(actual - wanted).max() < (5e-6 if dtype == "float32" else 2e-2) * np.abs(wanted).max()
+
+
+def test_huge_scores_of_other_sequences_do_not_leak():
+    ids = np.repeat([1, 2], 64)[None]
+    query = np.ones((1, 128, 128), np.float32)
+    key, value = query * np.where(ids == 1, -100, 100)[..., None], query * ids[..., None]
+    out, *grads = both_passes(kernel, query, key, value, query, ids, heads=2)
+    np.testing.assert_allclose(out, value, rtol=1e-5)
+    assert all(np.isfinite(grad).all() for grad in grads)
+
+
+@functools.cache
+def masks_at(step):
+    """Each pass's `[rows, heads, queries, keys]` mask: with uniform attention, identity values show it."""
+    identity = np.tile(np.eye(128, dtype=np.float32), (4, 1, 3))
+    options = {"heads": 3, "rate": 0.1, "seed": derive(SEED, step)}
+    out, _, _, value_grad = both_passes(
+        kernel, 0 * identity, 0 * identity, identity, identity, np.ones((4, 128), int), **options
+    )
+    np.testing.assert_allclose(out[out > 0], 1 / 128 / 0.9, rtol=1e-5)
+    by_head = (4, 128, 3, 128)
+    return out.reshape(by_head).transpose(0, 2, 1, 3) > 0, value_grad.reshape(by_head).transpose(0, 2, 3, 1) > 0
+
+
+def test_both_passes_use_the_same_mask():
+    np.testing.assert_array_equal(*masks_at(0))
+
+
+def test_keep_rate_and_its_spread_are_binomial():
+    mask = masks_at(0)[0]
+    assert mask.mean() == pytest.approx(0.9, abs=0.003)
+    for axis in 2, 3:
+        assert mask.sum(axis).var() == pytest.approx(128 * 0.9 * 0.1, rel=0.15)
+
+
+@pytest.mark.parametrize("axis", range(5), ids=["steps", "rows", "heads", "queries", "keys"])
+def test_masks_are_independent_along(axis):
+    masks = np.moveaxis(np.stack([masks_at(step)[0] for step in range(3)]), axis, 0)
+    slices = masks.reshape(len(masks), -1)
+    correlations = np.corrcoef(slices)[np.triu_indices(len(slices), 1)]
+    assert np.abs(correlations).max() < 5 / np.sqrt(slices.shape[1])
+
+
+def test_hidden_dropout_is_unbiased_and_uncorrelated():
+    kept = np.asarray(dropout(jnp.ones((8, 512, 256)), 0.1, SEED)).reshape(-1, 256)
+    assert kept.mean() == pytest.approx(1, abs=0.002)
+    assert np.abs(np.corrcoef(kept.T)[np.triu_indices(256, 1)]).max() < 5 / np.sqrt(len(kept))
+    assert (kept > 0).sum(1).var() == pytest.approx(256 * 0.9 * 0.1, rel=0.1)
+
+
+def test_a_cpu_gets_float32_and_plain_attention():
+    compute = choose_compute(ComputeConfig(), ModelConfig(), 128, jax.devices()[0])
+    assert (compute.dtype, compute.attention) == ("float32", "xla")
+
+
+def test_asking_for_the_kernel_where_it_cannot_run_is_an_error():
+    with pytest.raises(BertjaxError, match="row length 100"):
+        choose_compute(ComputeConfig(attention="pallas"), ModelConfig(), 100, jax.devices()[0])
