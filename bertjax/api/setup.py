@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from jax.sharding import Mesh
@@ -14,6 +15,7 @@ from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Params, heads_in, with_heads
 from bertjax.core.task import Dataset, Featurizer, Task
+from bertjax.core.tokenizer import SpecialTokens, wordpiece
 from bertjax.data.vocabulary import train_wordpiece
 from bertjax.formats.detect import read_checkpoint
 from bertjax.inference.predictor import report_truncation
@@ -37,24 +39,27 @@ class Setup:
 
     @classmethod
     def read(cls, run: RunConfig) -> Self:
-        if run.task is None:
-            raise BertjaxError(f"task is not set; choose from {some(TASKS, len(TASKS))}")
-        kind = find_task(run.task)
-        if run.model is None:
-            raise BertjaxError("model is not set; give a Hub name, a folder, or a preset from 'tiny' to 'large'")
+        kind, model = _task_and_model(run)
         if not run.data.train:
             raise BertjaxError("data.train is not set; give the file to train on")
-        if "-" in run.data.train:
-            raise BertjaxError("data.train cannot be standard input: training reads it more than once")
-        start = read_checkpoint(run.model, run.architecture, run.tokenizer)
+        if any(name == "-" or Path(name).is_fifo() for name in run.data.train):
+            raise BertjaxError("data.train cannot be a pipe: training reads it more than once")
+        start = read_checkpoint(model, run.architecture, run.tokenizer)
         task = kind.for_run(run, restore_task(start.task))
         if start.tokenizer is None:
             start = _with_new_vocabulary(start, task, run)
-        assert start.tokenizer is not None
-        limit = length_limit(start.config, start.max_length, run.data.max_length)
-        return cls(
-            run, start, task, Featurizer(start.tokenizer, training_config(start.config, run), limit, run.data.pack)
-        )
+        return cls(run, start, task, _featurizer(start, run))
+
+    @classmethod
+    def stand_in(cls, run: RunConfig) -> tuple[Self, Dataset]:
+        """The run with made-up data, and a made-up vocabulary of the model's size."""
+        kind, model = _task_and_model(run)
+        start = read_checkpoint(model, run.architecture, run.tokenizer)
+        tokens = [*vars(SpecialTokens()).values(), *map(str, range(start.config.vocab_size))]
+        vocab = {token: index for index, token in enumerate(tokens[: start.config.vocab_size])}
+        featurizer = _featurizer(dataclasses.replace(start, tokenizer=wordpiece(vocab, lowercase=True)), run)
+        task, dataset = kind.stand_in(run, featurizer)
+        return cls(run, start, task, featurizer), dataset
 
     def dataset(self, files: tuple[str, ...], role: str) -> Dataset:
         dataset = self.task.dataset(files, self.run, self.featurizer)
@@ -82,13 +87,25 @@ class Setup:
         return trained | {"heads": carried | trained["heads"]}
 
 
-def training_config(config: ModelConfig, run: RunConfig) -> ModelConfig:
-    return config if run.train.dropout is None else config.with_dropout(run.train.dropout)
-
-
 def make_trainer(run: RunConfig, config: ModelConfig, task: Task, length: int, steps: int, mesh: Mesh) -> Trainer:
     compute = choose_compute(run.compute, config, length, first_device(mesh))
     return Trainer(Bert(config, task.heads, compute), task, run.train, steps, mesh)
+
+
+def _task_and_model(run: RunConfig) -> tuple[type[Task], str]:
+    if run.task is None:
+        raise BertjaxError(f"task is not set; choose from {some(TASKS, len(TASKS))}")
+    if run.model is None:
+        raise BertjaxError("model is not set; give a Hub name, a folder, or a preset from 'tiny' to 'large'")
+    return find_task(run.task), run.model
+
+
+def _featurizer(start: Checkpoint, run: RunConfig) -> Featurizer:
+    assert start.tokenizer is not None
+    config = start.config if run.train.dropout is None else start.config.with_dropout(run.train.dropout)
+    return Featurizer(
+        start.tokenizer, config, length_limit(config, start.max_length, run.data.max_length), run.data.pack
+    )
 
 
 def _with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Checkpoint:

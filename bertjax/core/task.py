@@ -70,6 +70,10 @@ class Task(Protocol):
     def for_run(cls, run: RunConfig, previous: "Task | None") -> Self:
         """The task that `run` trains. `previous` is the task of the checkpoint that it starts from."""
 
+    @classmethod
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Dataset]:
+        """A task and made-up examples with the largest shapes that `run` allows, to plan or time it without data."""
+
     @property
     def heads(self) -> tuple[Head, ...]: ...
 

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bertjax.core.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig
@@ -60,17 +57,8 @@ def _kernel_obstacle(config: ModelConfig, length: int, dtype: str, device: jax.D
     if obstacle or device.platform != "tpu":
         return obstacle
 
-    def both_passes(x: jax.Array, ids: jax.Array, seed: jax.Array) -> jax.Array:
-        attend = functools.partial(attention_tpu.attend, heads=config.num_heads, rate=0.1, seed=seed)
-        return jax.grad(lambda x: attend(x, x, x, ids).sum())(x)
-
-    # Only compiling it tells whether this libtpu, which may be older than JAX, can.
-    mesh, whole = Mesh(np.array([device]), ("chip",)), PartitionSpec()
-    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, whole))
-    probe = jax.jit(jax.shard_map(both_passes, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
-    try:
-        tokens = shaped((2, length, config.hidden_size), dtype)
-        probe.lower(tokens, shaped((2, length), jnp.int32), shaped((), jnp.uint32)).compile()
+    try:  # only compiling it tells whether this libtpu, which may be older than JAX, can
+        attention_tpu.trace_alone(device, 2, length, config.hidden_size, config.num_heads, 0.1, dtype).lower().compile()
     except Exception as error:  # lowering and the compiler each raise their own kinds
         reason = str(error).strip().partition("\n")[0]
         return f"this libtpu cannot compile the kernel ({reason:.200})"

@@ -13,7 +13,7 @@ from bertjax.core.errors import BertjaxError
 from bertjax.core.run_config import PretrainConfig, RunConfig
 from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head
 from bertjax.core.task import Featurizer, Readout, Record, Task
-from bertjax.data.corpus import read_lines, tokenize
+from bertjax.data.corpus import Corpus, read_lines, tokenize
 from bertjax.data.pretraining import MaskedRows
 from bertjax.data.sequences import Sequences
 from bertjax.tasks.losses import cross_entropy
@@ -28,6 +28,15 @@ class Pretrain(PretrainConfig):
     @classmethod
     def for_run(cls, run: RunConfig, previous: Task | None) -> Self:
         return cls(**vars(run.pretrain))
+
+    @classmethod
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, MaskedRows]:
+        tokens = np.random.default_rng(0).integers(featurizer.tokenizer.vocab_size, size=2**20, dtype=np.int32)
+        corpus = Corpus(
+            tokens, documents=np.arange(0, tokens.size + 1, 2**10), lines=np.arange(0, tokens.size + 1, 2**5)
+        )
+        task = cls.for_run(run, None)
+        return task, MaskedRows(corpus, featurizer, task)
 
     @property
     def heads(self) -> tuple[Head, ...]:

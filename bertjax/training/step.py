@@ -113,6 +113,7 @@ class Trainer:
             self.bert.compute.dtype if self._specs[name].role == "kernel" and name.startswith("encoder/") else "float32"
         )
 
+    @jax.named_scope("optimizer")
     def _update(self, state: State, grads: Params, metrics: Metrics) -> tuple[State, Metrics]:
         grads = jax.tree.map(lambda grad: grad.astype(jnp.float32), grads)
         params = flatten(state.params)

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from bertjax.nn.dropout import Seed, keeps
@@ -74,6 +76,20 @@ def attend(
     query_words, key_words = dropout_words(jnp.uint32(0) if seed is None else seed, rows, heads, length)
     query_words = query_words.reshape(rows, -1, _block_width(query, static) // static.head_size, length)
     return _attend(static, _Masks(sequence_ids[:, None].astype(jnp.int32), key_words, query_words), (query, key, value))
+
+
+def trace_alone(device: jax.Device, rows: int, length: int, hidden: int, heads: int, rate: float, dtype: str) -> Any:
+    """Both kernels and nothing else, ready to lower for a device that need not be attached."""
+
+    def both_passes(qkv: tuple[Tokens, ...], out_grad: Tokens, ids: Array, seed: Seed) -> Any:
+        out, pull_back = jax.vjp(lambda q, k, v: attend(q, k, v, ids, heads=heads, rate=rate, seed=seed), *qkv)
+        return out, pull_back(out_grad)
+
+    mesh, whole = Mesh(np.array([device]), ("chip",)), PartitionSpec()
+    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, whole))
+    tokens = shaped((rows, length, hidden), dtype)
+    on_chip = jax.jit(jax.shard_map(both_passes, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
+    return on_chip.trace((tokens,) * 3, tokens, shaped((rows, length), jnp.int32), shaped((), jnp.uint32))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,0 +1,33 @@
+"""What `bertjax bench` does."""
+
+from pathlib import Path
+from typing import Any
+
+from bertjax.api.rehearsal import rehearse
+from bertjax.core.errors import BertjaxError
+from bertjax.core.notices import notice, status
+from bertjax.core.run_config import RunConfig
+from bertjax.parallel import compilation_cache
+from bertjax.parallel.mesh import first_device, make_mesh
+from bertjax.planning.chips import Slice, chip_of
+from bertjax.planning.estimate import estimate
+from bertjax.planning.timing import time_steps
+
+
+def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
+    if steps < 1:
+        raise BertjaxError(f"--steps must be at least 1, not {steps}")
+    compilation_cache.enable()
+    mesh = make_mesh(shards=run.train.shards)
+    setup, trainer, batch_at, _ = rehearse(run, mesh)
+    status(f"compiling, then timing {steps} steps")
+    state = trainer.initial_state(setup.initial_params())
+    figures = time_steps(trainer, state, batch_at, steps, Path(trace) if trace else None) | {"estimate": None}
+    if trace:
+        status(f"wrote a trace to {trace}; open it with XProf or TensorBoard")
+    if (chip := chip_of(first_device(mesh).device_kind)) and run.train.parallel != "pmap":
+        try:
+            figures["estimate"] = estimate(trainer, batch_at(0), Slice(chip, (mesh.size,)))
+        except BertjaxError as error:  # the measurement stands without it
+            notice(f"no estimate: {error}")
+    return figures

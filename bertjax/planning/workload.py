@@ -1,0 +1,32 @@
+"""The useful work in a training step, against which MFU is counted. Recomputation is not useful."""
+
+from typing import Any
+
+from bertjax.core.batch import Batch
+from bertjax.training.step import Trainer
+
+
+def describe(trainer: Trainer, batch: Batch) -> dict[str, Any]:
+    config, compute = trainer.bert.config, trainer.bert.compute
+    return {
+        "layers": config.num_layers,
+        "hidden": config.hidden_size,
+        "length": batch.token_ids.shape[1],
+        "tokens_per_chip": batch.token_ids.size // trainer.mesh.size,
+        "dropout": config.dropout,
+        "attention_dropout": config.attention_dropout,
+        "activation": config.activation,
+        "dtype": compute.dtype,
+        "attention": compute.attention,
+    }
+
+
+def useful_flops(trainer: Trainer, batch: Batch) -> int:
+    """Over all devices. A multiply-add is two FLOP, and the backward pass has two for each one of the forward pass."""
+    config, train = trainer.bert.config, trainer.train
+    hidden, length = config.hidden_size, batch.token_ids.shape[1]
+    frozen = config.num_layers if train.freeze_encoder else train.freeze_layers
+    per_token = 4 * hidden**2 + 2 * hidden * config.intermediate_size + 2 * hidden * length
+    predictions = 0 if batch.masked_positions is None else batch.masked_positions.size
+    encoder = batch.token_ids.size * per_token * (6 * config.num_layers - 4 * frozen)
+    return encoder + predictions * hidden * config.vocab_size * (4 if frozen else 6)
