@@ -9,7 +9,7 @@ from bertjax import BertjaxError, ModelConfig
 from bertjax.core.run_config import ComputeConfig
 from bertjax.nn.compute import choose_compute
 from bertjax.nn.dropout import derive, dropout
-from bertjax.nn.kernels import attention_reference, attention_tpu
+from bertjax.nn.kernels import attention_gpu, attention_reference, attention_tpu
 
 kernel = functools.partial(attention_tpu.attend, interpret=True)
 SEED = np.uint32(7)
@@ -91,6 +91,20 @@ def test_hidden_dropout_is_unbiased_and_uncorrelated():
     assert kept.mean() == pytest.approx(1, abs=0.002)
     assert np.abs(np.corrcoef(kept.T)[np.triu_indices(256, 1)]).max() < 5 / np.sqrt(len(kept))
     assert (kept > 0).sum(1).var() == pytest.approx(256 * 0.9 * 0.1, rel=0.1)
+
+
+def test_the_gpu_form_masks_as_the_reference_does(monkeypatch):
+    """cuDNN needs a GPU, so this checks everything around it with JAX's other implementation of the same call."""
+    monkeypatch.setattr(attention_gpu, "IMPLEMENTATION", "xla")
+    assert attention_gpu.agrees_with_reference(jax.devices()[0], 24, 32, 2, "bfloat16")
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [("9.0", "bfloat16"), ("7.5", "float32")])
+def test_a_gpu_without_cudnn_falls_back(capability, dtype, capsys):
+    gpu = type("Device", (), {"platform": "gpu", "compute_capability": capability})()
+    compute = choose_compute(ComputeConfig(), ModelConfig(), 128, gpu)
+    assert (compute.dtype, compute.attention) == (dtype, "xla")
+    assert ("slower than cuDNN's" in capsys.readouterr().err) == (dtype == "bfloat16")
 
 
 def test_a_cpu_gets_float32_and_plain_attention():

@@ -1,6 +1,7 @@
 """How the model is computed on given hardware. None of it changes what is computed, beyond rounding."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,8 +11,9 @@ from bertjax.core.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.notices import notice
 from bertjax.core.run_config import ComputeConfig
+from bertjax.nn.kernels import attention_gpu, attention_reference
 
-Attention = Literal["xla", "pallas", "interpret"]
+Attention = Literal["xla", "pallas", "interpret", "cudnn"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,14 @@ class Compute:
     attention: Attention = "xla"
     remat: bool = False
     scan: bool = False
+
+    @property
+    def attend(self) -> Callable[..., jax.Array]:
+        if self.attention in ("xla", "cudnn"):
+            return attention_reference.attend if self.attention == "xla" else attention_gpu.attend
+        from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
+
+        return functools.partial(attention_tpu.attend, interpret=self.attention == "interpret")
 
 
 @functools.cache
@@ -34,6 +44,10 @@ def _choose_attention(
     settings: ComputeConfig, config: ModelConfig, length: int, dtype: str, device: jax.Device
 ) -> Attention:
     on_tpu = device.platform == "tpu"
+    if settings.attention == "auto" and device.platform == "gpu" and dtype == "bfloat16":
+        if not (obstacle := _cudnn_obstacle(config, length, dtype, device)):
+            return "cudnn"
+        notice(f"using XLA's attention, which is slower than cuDNN's: {obstacle}")
     if settings.attention == "xla" or (settings.attention == "auto" and not on_tpu):
         return "xla"
     if obstacle := _kernel_obstacle(config, length, dtype, device):
@@ -60,6 +74,17 @@ def _kernel_obstacle(config: ModelConfig, length: int, dtype: str, device: jax.D
     try:  # only compiling it tells whether this libtpu, which may be older than JAX, can
         attention_tpu.trace_alone(device, 2, length, config.hidden_size, config.num_heads, 0.1, dtype).lower().compile()
     except Exception as error:  # lowering and the compiler each raise their own kinds
-        reason = str(error).strip().partition("\n")[0]
-        return f"this libtpu cannot compile the kernel ({reason:.200})"
+        return f"this libtpu cannot compile the kernel ({_first_line(error)})"
     return None
+
+
+def _cudnn_obstacle(config: ModelConfig, length: int, dtype: str, device: jax.Device) -> str | None:
+    try:
+        agrees = attention_gpu.agrees_with_reference(device, length, config.hidden_size, config.num_heads, dtype)
+    except Exception as error:  # JAX, XLA and cuDNN each raise their own kinds
+        return _first_line(error)
+    return None if agrees else "its results differ from the plain form's on this device"
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

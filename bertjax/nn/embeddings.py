@@ -1,29 +1,59 @@
 """Token ids to vectors."""
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
 from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig
+from bertjax.nn.compute import Compute
 
 
 class Embeddings(nn.Module):
     config: ModelConfig
+    compute: Compute
 
     @nn.compact
     def __call__(self, batch: Batch) -> tuple[Float[Array, "rows length hidden"], Float[Array, "vocab hidden"]]:
         """The summed embeddings, and the word table, which is also the masked-LM decoder."""
-        config = self.config
-        init = nn.initializers.normal(config.init_std)
-        words = self.param("words", init, (config.vocab_size, config.hidden_size))
-        positions = self.param("positions", init, (config.max_positions, config.hidden_size))
-        summed = _look_up(words, batch.token_ids)
+        config, dtype = self.config, self.compute.dtype
+
+        def table(name: str, size: int) -> Array:
+            return jnp.asarray(self.param(name, nn.initializers.normal(config.init_std), (size, config.hidden_size)))
+
+        words = table("words", config.vocab_size)
+        # No position in a row can reach its length.
+        small = [(table("positions", config.max_positions)[: batch.positions.shape[1]], batch.positions)]
         if config.type_vocab_size:
-            summed += _look_up(self.param("types", init, (config.type_vocab_size, config.hidden_size)), batch.type_ids)
-        return summed + _look_up(positions, batch.positions), words
+            small.append((table("types", config.type_vocab_size), batch.type_ids))
+
+        look_up = _look_up if words.dtype == jnp.float32 else _look_up_rounded
+        summed = look_up(words, batch.token_ids).astype(jnp.float32)
+        # The small tables are read by one matmul, whose gradient is another, where a gather's is a slow scatter.
+        picks = jnp.concatenate([jax.nn.one_hot(ids, len(rows), dtype=dtype) for rows, ids in small], axis=-1)
+        summed += jnp.dot(
+            picks, jnp.concatenate([rows for rows, _ in small], dtype=dtype), preferred_element_type=jnp.float32
+        )
+
+        # Traced ids cannot be checked, so one that is out of range gives NaN and never another token's vector.
+        is_valid = jnp.stack([(ids >= 0) & (ids < len(rows)) for rows, ids in [(words, batch.token_ids), *small]]).all(
+            0
+        )
+        return (summed + jnp.where(is_valid, 0, jnp.nan)[..., None]).astype(dtype), words
 
 
 def _look_up(table: Array, ids: Array) -> Array:
-    """Traced ids cannot be checked, so one that is out of range gives NaN and never another token's vector."""
-    return jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)
+    return table.at[ids].get(mode="clip")
+
+
+def _add_up_in_float32(saved: tuple[Array, Array], grad: Array) -> tuple[Array, None]:
+    """In bfloat16, a frequent word's gradient would stop growing after a few hundred of its tokens."""
+    table, ids = saved
+    return jnp.zeros(table.shape, jnp.float32).at[ids].add(grad.astype(jnp.float32), mode="clip").astype(
+        table.dtype
+    ), None
+
+
+_look_up_rounded = jax.custom_vjp(_look_up)
+_look_up_rounded.defvjp(lambda table, ids: (_look_up(table, ids), (table, ids)), _add_up_in_float32)

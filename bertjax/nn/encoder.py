@@ -15,11 +15,22 @@ from bertjax.core.schema import Params
 from bertjax.nn.compute import Compute
 from bertjax.nn.dropout import Seed, derive, dropout
 from bertjax.nn.embeddings import Embeddings
-from bertjax.nn.kernels import attention_reference
-from bertjax.nn.layers import activate, dense, layer_norm
+from bertjax.nn.layers import activate, add_bias, dense, layer_norm
 
 Tokens = Float[Array, "rows length hidden"]
 SequenceIds = Int[Array, "rows length"]
+
+
+class Projection(nn.Module):
+    """`nn.Dense` for queries, keys and values, whose gradients come from a kernel that XLA cannot fuse a sum into."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, x: Tokens) -> Tokens:
+        size = self.config.hidden_size
+        kernel = self.param("kernel", nn.initializers.normal(self.config.init_std), (size, size))
+        return add_bias(x @ kernel.astype(x.dtype), self.param("bias", nn.initializers.zeros, (size,)))
 
 
 class Attention(nn.Module):
@@ -29,17 +40,11 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens, sequence_ids: SequenceIds, seed: Seed | None) -> Tokens:
         config = self.config
-        project = functools.partial(dense, config.hidden_size, config, self.compute.dtype)
-        query, key, value = (project(name)(x) for name in ("query", "key", "value"))
-        attend = attention_reference.attend
-        if self.compute.attention != "xla":
-            from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
-
-            attend = functools.partial(attention_tpu.attend, interpret=self.compute.attention == "interpret")
-        mixed = attend(
+        query, key, value = (Projection(config, name=name)(x) for name in ("query", "key", "value"))
+        mixed = self.compute.attend(
             query, key, value, sequence_ids, heads=config.num_heads, rate=config.attention_dropout, seed=seed
         )
-        return project("output")(mixed)
+        return dense(config.hidden_size, config, self.compute.dtype, "output")(mixed)
 
 
 class Mlp(nn.Module):
@@ -80,10 +85,10 @@ class Encoder(nn.Module):
     def __call__(self, batch: Batch, seed: Seed | None = None) -> tuple[Tokens, Float[Array, "vocab hidden"]]:
         """The last hidden state, and the word table."""
         config, compute = self.config, self.compute
-        x, words = Embeddings(config, name="embeddings")(batch)
+        x, words = Embeddings(config, compute, name="embeddings")(batch)
         if config.norm_position == "post":
             x = layer_norm(config, compute, "embedding_norm")(x)
-        x = dropout(x.astype(compute.dtype), config.dropout, derive(seed, config.num_layers))
+        x = dropout(x, config.dropout, derive(seed, config.num_layers))
         x = self._run_layers(x, batch.sequence_ids, seed)
         if config.norm_position == "pre":
             x = layer_norm(config, compute, "final_norm")(x)

@@ -12,7 +12,8 @@ from bertjax.core.model_config import Activation, ModelConfig
 from bertjax.nn.compute import Compute
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu_erf": functools.partial(jax.nn.gelu, approximate=False),
+    # `jax.nn.gelu` goes through erfc, which takes several times the work of erf.
+    "gelu_erf": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
 }
@@ -28,6 +29,8 @@ def layer_norm(config: ModelConfig, compute: Compute, name: str) -> nn.LayerNorm
     return nn.LayerNorm(config.norm_epsilon, compute.dtype, use_fast_variance=one_pass, name=name)
 
 
+# The backward pass starts again from the input, so that is all that is stored, and XLA fuses the rest into matmuls.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=1)
 def activate(x: Float[Array, "..."], activation: Activation) -> Float[Array, "..."]:
     return _ACTIVATIONS[activation](x.astype(jnp.float32)).astype(x.dtype)
 
@@ -38,3 +41,26 @@ def gather(
     """Tokens from within each row. As a matmul it is fast on a TPU in both passes, and needs no collective."""
     picks = jax.nn.one_hot(at, tokens.shape[1], dtype=tokens.dtype)
     return jnp.einsum("r...l,rlh->r...h", picks, tokens)
+
+
+def add_bias(x: Float[Array, "... features"], bias: Float[Array, "features"]) -> Float[Array, "... features"]:
+    """`x + bias`, for where XLA has nothing to fuse the bias's gradient into.
+
+    That gradient sums over all tokens. Alone, a TPU's vector unit takes longer over it than the layer's matmul takes,
+    so in mixed precision it goes to the matrix unit.
+    """
+    return x + bias if x.dtype == jnp.float32 else _add_bias(x, bias)
+
+
+@jax.custom_vjp
+def _add_bias(x: Array, bias: Array) -> Array:
+    return x + bias.astype(x.dtype)
+
+
+def _sum_by_matmul(_: None, grad: Array) -> tuple[Array, Array]:
+    # Eight rows and the barrier keep XLA from turning the product back into a sum.
+    ones = jax.lax.optimization_barrier(jnp.ones((8, *grad.shape[:-1]), grad.dtype))
+    return grad, jnp.tensordot(ones, grad, grad.ndim - 1, preferred_element_type=jnp.float32)[0]
+
+
+_add_bias.defvjp(lambda x, bias: (_add_bias(x, bias), None), _sum_by_matmul)

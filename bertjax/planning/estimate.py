@@ -22,7 +22,7 @@ from bertjax.training.step import Trainer
 _PARTS = {
     "attention kernel": r"attention_(forward|backward)",
     "attention projections": r"attention/(query|key|value|output)",
-    "attention in XLA": r"/attention/",
+    "other attention work": r"/attention/",
     "MLP": r"/mlp/",
     "norms, residuals and dropout": r"/Layer/|_norm/",
     "embeddings": r"/encoder/",
@@ -87,7 +87,7 @@ def _kernel_cycles(trainer: Trainer, batch: Batch, tpu: Slice) -> dict[str, floa
     rows, length = batch.token_ids.shape
     rows //= tpu.chips * trainer.train.accumulation
     shape = AttentionShape(rows, length, config.hidden_size, config.num_heads, config.attention_dropout, compute.dtype)
-    return attention_cycles(tpu, shape)
+    return attention_cycles(tpu.chip, shape)
 
 
 def _refused_bytes(error: Exception) -> int | None:

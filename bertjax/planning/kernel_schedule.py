@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from bertjax.core.errors import BertjaxError
 from bertjax.planning import offline
-from bertjax.planning.chips import Slice, parse_slice
+from bertjax.planning.chips import Chip, Slice, parse_slice
 
 _KERNELS = ("attention_forward", "attention_backward")
 
@@ -32,22 +32,20 @@ class AttentionShape(NamedTuple):
     dtype: str
 
 
-def attention_cycles(tpu: Slice, shape: AttentionShape) -> dict[str, float]:
+def attention_cycles(chip: Chip, shape: AttentionShape) -> dict[str, float]:
     """One call of each kernel: its bundles times its grid steps, and no less than its matmuls at peak."""
     with tempfile.TemporaryDirectory() as dump:
         flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} --xla_jf_dump_to={dump} --xla_jf_dump_llo_text=true"
         search_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
         changes = {"LIBTPU_INIT_ARGS": flags, "PYTHONPATH": search_path, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-        command = [sys.executable, "-m", __name__, tpu.name, json.dumps(shape)]
+        command = [sys.executable, "-m", __name__, f"{chip.name}-8", json.dumps(shape)]
         child = subprocess.run(
             command, env={**os.environ, **offline.ENVIRONMENT, **changes}, capture_output=True, text=True
         )
         if child.returncode:
             raise BertjaxError(f"cannot compile the attention kernel alone: {child.stderr.strip()[-200:]}")
         return {
-            name: max(
-                _bundles(Path(dump), name) * math.ceil(steps / tpu.chip.cores), steps * flops / tpu.chip.flops_per_cycle
-            )
+            name: max(_bundles(Path(dump), name) * math.ceil(steps / chip.cores), steps * flops / chip.flops_per_cycle)
             for name, (steps, flops) in zip(_KERNELS, json.loads(child.stdout.splitlines()[-1]), strict=True)
         }
 

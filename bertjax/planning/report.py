@@ -15,9 +15,8 @@ def describe_plan(figures: Mapping[str, Any]) -> str:
             "MFU": f"{figures['mfu']:.1%}, or {figures['mfu_with_collectives']:.1%} with collectives",
         }
         if figures["run_seconds"] is not None:
-            rows["whole run"] = (
-                f"{datetime.timedelta(seconds=round(figures['run_seconds']))} ({figures['steps']:,} steps)"
-            )
+            duration = datetime.timedelta(seconds=round(figures["run_seconds"]))
+            rows["whole run"] = f"{duration} ({figures['steps']:,} steps)"
     else:
         rows["remedy"] = figures["remedy"]
     title = f"Estimates for {figures['tpu']} ({figures['chips']} chips) from the TPU compiler; nothing was measured."
@@ -31,7 +30,7 @@ def describe_plan(figures: Mapping[str, Any]) -> str:
         free = ", ".join(f"{count:,} {opcode}" for opcode, count in figures["not_charged"].items())
         sections += [
             f"Cycles a chip and step, without collectives:\n{cycles(figures['breakdown'] | {'total': total})}",
-            f"Among them, charged by bytes moved, as the compiler gives no estimate:\n{cycles(figures['charged_by_bytes'])}",
+            f"Of those, charged by bytes moved for want of an estimate:\n{cycles(figures['charged_by_bytes'])}",
             f"Not charged, being views or copies that overlap compute: {free}",
         ]
     return "\n\n".join(sections)

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int
 
 
 def cross_entropy(logits: Float[Array, "... classes"], labels: Int[Array, "..."]) -> Float[Array, "..."]:
-    # A comparison where a gather would be natural: its gradient then fuses into the matmul, with no scatter.
+    # A comparison where a gather would be natural: it fuses with the sum beside it, and its gradient is no scatter.
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
-    return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
+    shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    return jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(is_label, shifted, 0).sum(-1)

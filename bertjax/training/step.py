@@ -108,10 +108,9 @@ class Trainer:
         return unflatten(grads), {"loss": sum(losses.values()), **parts, "targets": sum(totals.values())}
 
     def _travel_dtype(self, name: str) -> str:
-        """Matmuls round a kernel and its gradient to the compute dtype anyway, so both cross devices in it."""
-        return (
-            self.bert.compute.dtype if self._specs[name].role == "kernel" and name.startswith("encoder/") else "float32"
-        )
+        """The encoder rounds its matrices to the compute dtype anyway, so they and their gradients travel in it."""
+        is_rounded = name.startswith("encoder/") and self._specs[name].role in ("kernel", "embedding")
+        return self.bert.compute.dtype if is_rounded else "float32"
 
     @jax.named_scope("optimizer")
     def _update(self, state: State, grads: Params, metrics: Metrics) -> tuple[State, Metrics]:

@@ -1,0 +1,32 @@
+"""How fast one core builds masked pretraining batches from tokenized text, and how full their rows are."""
+
+import argparse
+import time
+
+import numpy as np
+
+from bertjax.api.setup import Setup
+from bertjax.core.run_config import read_run_config
+from bertjax.core.task import Grid
+
+VARIANTS = {"token": {}, "whole word": {"masking": "whole_word"}, "next sentence": {"next_sentence": True}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", nargs="+", help="plain text files")
+    parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
+    options = parser.parse_args()
+    base = {"task": "pretrain", "model": "base", "tokenizer.source": options.tokenizer, "data.train": options.text}
+    for length in 128, 512:
+        for name, pretrain in VARIANTS.items():
+            run = read_run_config(base, {"data.max_length": length, "pretrain": pretrain})
+            batch_at = Setup.read(run).dataset(run.data.train, "training").stream(0, 32768 // length, 200, Grid())
+            began = time.process_time()
+            real = sum(np.count_nonzero(batch_at(step).sequence_ids) for step in range(200))
+            rate = real / (time.process_time() - began)
+            print(f"length {length}, {name}: {rate / 1e6:.1f} M real tokens a second, {real / 200 / 32768:.1%} real")
+
+
+if __name__ == "__main__":
+    main()
