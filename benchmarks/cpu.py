@@ -62,9 +62,8 @@ def main() -> None:
             theirs = timed(options.torch_python, "-c", THEIR_EMBED, file, f"{scratch}/theirs.npy")
             show("embed, whole process", ours[0], theirs[0])
             show("embed, the call alone", float(ours[1]), float(theirs[1]))
-            print(
-                f"largest difference: {np.abs(np.load(f'{scratch}/ours.npy') - np.load(f'{scratch}/theirs.npy')).max():.1e}"
-            )
+            difference = np.abs(np.load(f"{scratch}/ours.npy") - np.load(f"{scratch}/theirs.npy")).max()
+            print(f"largest difference: {difference:.1e}")
         if options.only != "embed":
             torch_seconds, _ = timed(
                 options.torch_python, HERE / "torch_finetune.py", MODEL, file, "--epochs=1", "--learning-rate=1e-4"

@@ -7,7 +7,7 @@ from bertjax.api.rehearsal import rehearse
 from bertjax.core.errors import BertjaxError
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig
-from bertjax.parallel import compilation_cache
+from bertjax.parallel import compilation_cache, cpu
 from bertjax.parallel.mesh import first_device, make_mesh
 from bertjax.planning.chips import Slice, chip_of
 from bertjax.planning.estimate import estimate
@@ -22,7 +22,8 @@ def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str,
     setup, trainer, batch_at, _ = rehearse(run, mesh)
     status(f"compiling, then timing {steps} steps")
     state = trainer.initial_state(setup.initial_params())
-    figures = time_steps(trainer, state, batch_at, steps, Path(trace) if trace else None) | {"estimate": None}
+    with cpu.reusing_memory(mesh):
+        figures = time_steps(trainer, state, batch_at, steps, Path(trace) if trace else None) | {"estimate": None}
     if trace:
         status(f"wrote a trace to {trace}; open it with XProf or TensorBoard")
     if (chip := chip_of(first_device(mesh).device_kind)) and run.train.parallel != "pmap":

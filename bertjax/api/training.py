@@ -17,7 +17,7 @@ from bertjax.core.schema import Params
 from bertjax.formats import native
 from bertjax.inference import predictor
 from bertjax.inference.runner import Runner
-from bertjax.parallel import compilation_cache
+from bertjax.parallel import compilation_cache, cpu
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
 from bertjax.training.checkpoints import Checkpoints, describe_run
 from bertjax.training.loop import Loop
@@ -66,7 +66,7 @@ def run_training(run: RunConfig) -> Trained:
         state = (
             checkpoints.restore(trainer.abstract_state()) if start else trainer.initial_state(setup.initial_params())
         )
-        with closing(Reporter(output, start, steps)) as reporter:
+        with closing(Reporter(output, start, steps)) as reporter, cpu.reusing_memory(mesh):
             loop = Loop(trainer, checkpoints, reporter, evaluate if held_out else None)
             state, figures = loop.run(state, batch_at, start, steps)
         evaluation = loop.evaluation or (evaluate(state.params) if held_out else {})

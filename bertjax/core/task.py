@@ -66,6 +66,8 @@ class Task(Protocol):
 
     name: ClassVar[str]
 
+    def __hash__(self) -> int: ...
+
     @classmethod
     def for_run(cls, run: RunConfig, previous: "Task | None") -> Self:
         """The task that `run` trains. `previous` is the task of the checkpoint that it starts from."""

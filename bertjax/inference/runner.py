@@ -2,6 +2,7 @@
 
 import functools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ from bertjax.core.schema import Head, Params, with_heads
 from bertjax.core.task import Dataset, Readout
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
+from bertjax.parallel import cpu
 from bertjax.parallel.mesh import BY_ROWS, WHOLE, first_device, grid_for, on
 from bertjax.parallel.prefetch import prefetch
 
@@ -25,6 +27,8 @@ _BATCHES_IN_FLIGHT = 2
 
 class Reader(Protocol):
     """The part of a task that runs on the device."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def heads(self) -> tuple[Head, ...]: ...
@@ -58,7 +62,7 @@ class Runner:
             compute = choose_compute(self.settings, self.config, batch.token_ids.shape[1], first_device(self.mesh))
             bert = Bert(self.config, reader.heads, compute)
             placed = jax.device_put(batch, on(self.mesh, BY_ROWS))
-            pending.append((owners, *_read_batch(bert, reader, self.mesh, params, placed)))
+            pending.append((owners, *_compile(bert, reader, self.mesh)(params, placed)))
             if len(pending) > _BATCHES_IN_FLIGHT:
                 results.append(_fetch(*pending.popleft()))
         results += [_fetch(*result) for result in pending]
@@ -74,9 +78,9 @@ def weighted(losses: Array, weights: Array) -> Array:
     return jnp.where(weights > 0, losses, 0) * weights
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _read_batch(bert: Bert, reader: Reader, mesh: Mesh, params: Params, batch: Batch) -> Any:
-    def on_device(params: Params, batch: Batch) -> Any:
+@functools.lru_cache(maxsize=64)
+def _compile(bert: Bert, reader: Reader, mesh: Mesh) -> Callable[[Params, Batch], Any]:
+    def read_batch(params: Params, batch: Batch) -> Any:
         outputs: Any = bert.apply({"params": params}, batch)
         losses = reader.losses(outputs, batch) if batch.weights else {}
         sums = {
@@ -85,8 +89,8 @@ def _read_batch(bert: Bert, reader: Reader, mesh: Mesh, params: Params, batch: B
         }
         return reader.readout(outputs, batch), sums
 
-    specs = (WHOLE, BY_ROWS)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=BY_ROWS, check_vma=False)(params, batch)
+    mapped = jax.shard_map(read_batch, mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=BY_ROWS, check_vma=False)
+    return jax.jit(mapped, compiler_options=cpu.compiler_options(mesh))
 
 
 def _fetch(owners: np.ndarray, readout: Any, sums: Any) -> Any:

@@ -29,5 +29,6 @@ def gather(part: Array, partition: PartitionSpec) -> Array:
 def reduce(whole: Array, partition: PartitionSpec, axes: tuple[str, ...]) -> Array:
     """On each device: its part of the sum over all devices."""
     if partition == WHOLE:
-        return jax.lax.psum(whole, axes)
+        # A CPU would copy the tensor even to sum it over one device.
+        return jax.lax.psum(whole, axes) if jax.lax.axis_size(axes) > 1 else whole
     return jax.lax.psum(jax.lax.psum_scatter(whole, SHARD, scatter_dimension=len(partition) - 1, tiled=True), REPLICA)

@@ -30,7 +30,7 @@ def describe_plan(figures: Mapping[str, Any]) -> str:
         free = ", ".join(f"{count:,} {opcode}" for opcode, count in figures["not_charged"].items())
         sections += [
             f"Cycles a chip and step, without collectives:\n{cycles(figures['breakdown'] | {'total': total})}",
-            f"Of those, charged by bytes moved for want of an estimate:\n{cycles(figures['charged_by_bytes'])}",
+            f"Of those, charged by bytes for want of an estimate:\n{cycles(figures['charged_by_bytes'])}",
             f"Not charged, being views or copies that overlap compute: {free}",
         ]
     return "\n\n".join(sections)

@@ -18,7 +18,7 @@ from bertjax.core.task import Task
 from bertjax.inference.runner import weighted
 from bertjax.nn.bert import Bert
 from bertjax.nn.dropout import derive
-from bertjax.parallel import sharding
+from bertjax.parallel import cpu, sharding
 from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, on
 from bertjax.training.optimizer import make_optimizer, make_schedule, trainable_specs
 
@@ -125,6 +125,10 @@ class Trainer:
         mu, nu = optax.tree.get(moments, "mu"), optax.tree.get(moments, "nu")
         return State(state.step + 1, unflatten(params), mu, nu), metrics
 
+    def _jit(self, function: Callable[..., tuple[State, Metrics]]) -> Callable[..., tuple[State, Metrics]]:
+        shardings, options = (self.shardings, on(self.mesh, WHOLE)), cpu.compiler_options(self.mesh)
+        return jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=options)
+
     def _shard_map_step(self) -> Callable[[State, Batch], tuple[State, Metrics]]:
         gradients = jax.shard_map(
             functools.partial(self.device_gradients, axes=AXES),
@@ -137,7 +141,7 @@ class Trainer:
         def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
             return self._update(state, *gradients(state.params, batch, state.step))
 
-        return jax.jit(train_step, donate_argnums=0, out_shardings=(self.shardings, on(self.mesh, WHOLE)))
+        return self._jit(train_step)
 
     def _pmap_step(self) -> Callable[[State, Batch], tuple[State, Metrics]]:
         gradients = jax.pmap(
@@ -147,7 +151,7 @@ class Trainer:
             out_axes=None,
             devices=list(self.mesh.devices.flat),
         )
-        update = jax.jit(self._update, donate_argnums=0, out_shardings=(self.shardings, on(self.mesh, WHOLE)))
+        update = self._jit(self._update)
 
         def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
             return update(state, *jax.device_put(gradients(state.params, batch, state.step), on(self.mesh, WHOLE)))

@@ -1,0 +1,44 @@
+"""Two settings that make XLA faster on a CPU. Neither changes anything on an accelerator."""
+
+import contextlib
+import ctypes
+import functools
+import platform
+from collections.abc import Iterator
+
+import jax
+from jax.sharding import Mesh
+
+from bertjax.parallel.mesh import first_device
+
+# By default XLA also hands reductions to its kernel library, and writes out every broadcast that they read.
+_MATMULS_ONLY = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@functools.cache
+def compiler_options(mesh: Mesh) -> dict[str, str]:
+    if first_device(mesh).platform != "cpu":
+        return {}
+    try:
+        jax.jit(lambda: 0, compiler_options=_MATMULS_ONLY).lower().compile()
+    except jax.errors.JaxRuntimeError:  # the option is experimental, and not in every version
+        return {}
+    return _MATMULS_ONLY
+
+
+@contextlib.contextmanager
+def reusing_memory(mesh: Mesh) -> Iterator[None]:
+    """Keep glibc from handing each step's scratch memory back to the system, only to fault it in again."""
+    if first_device(mesh).platform != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
