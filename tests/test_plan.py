@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import json
 import subprocess
 import sys
@@ -16,11 +17,15 @@ from bertjax.planning import offline, report
 from bertjax.planning.chips import parse_slice
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.libtpu
+pytestmark = [
+    pytest.mark.libtpu,
+    pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra"),
+]
 
 # Two layers of the reference workload on v5e-4, with the libtpu of .ci/constraints.txt. Lower them after a gain.
-CYCLES = {128: 1, 512: 1}
+CYCLES = {128: 11.94e6, 512: 12.85e6}
 SMALL_VOCABULARY = "architecture.vocab_size=1024"  # so that the layers are most of the cost
+UNROLLED = SMALL_VOCABULARY, "compute.remat=true"  # as a scan is
 
 
 @functools.cache
@@ -48,18 +53,18 @@ def test_the_reference_step_compiles_with_the_kernel_and_has_not_slowed(length):
 
 
 def test_scanned_layers_cost_about_the_same_as_unrolled_ones():
-    unrolled, scanned = plan(128, SMALL_VOCABULARY), plan(128, SMALL_VOCABULARY, "compute.scan=true")
+    unrolled, scanned = plan(128, *UNROLLED), plan(128, SMALL_VOCABULARY, "compute.scan=true")
     assert scanned["cycles"] == pytest.approx(unrolled["cycles"], rel=0.2)
     assert scanned["breakdown"]["attention kernel"] == unrolled["breakdown"]["attention kernel"]
 
 
 def test_twice_the_accumulation_costs_about_twice():
-    twice = plan(128, SMALL_VOCABULARY, "train.accumulation=2", "train.batch_size=512")
-    assert twice["cycles"] == pytest.approx(2 * plan(128, SMALL_VOCABULARY)["cycles"], rel=0.1)
+    twice = plan(128, *UNROLLED, "train.accumulation=2", "train.batch_size=512")
+    assert twice["cycles"] == pytest.approx(2 * plan(128, *UNROLLED)["cycles"], rel=0.1)
 
 
 def test_a_run_that_does_not_fit_gets_a_remedy_that_works():
-    keys = SMALL_VOCABULARY, "train.batch_size=1024"
+    keys = SMALL_VOCABULARY, "architecture.num_layers=1", "train.batch_size=2048"
     refused = plan(512, *keys, tpu="v5e-1")
     assert not refused["fits"] and refused["hbm_bytes"] > refused["hbm_capacity_bytes"]
     assert refused["remedy"] in report.describe_plan(refused)

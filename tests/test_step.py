@@ -80,7 +80,7 @@ def test_pmap_equals_shard_map_with_dropout_on():
     assert abs(by_pmap["metrics"]["loss"] - plain("adamw")["metrics"]["loss"]) > 1e-3
 
 
-@pytest.mark.parametrize(("remat", "scan"), [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(("remat", "scan"), [(True, False), (False, True)])
 def test_remat_and_scan_change_no_number(remat, scan):
     trainer = trainer_for(4, CONFIG.with_dropout(0.1), compute__remat=remat, compute__scan=scan)
     assert_trees_close(take_steps(trainer), with_dropout(), atol=2e-5)

@@ -104,7 +104,8 @@ def _find_columns(names: tuple[str, ...], data: DataConfig, labelled: bool) -> _
             if wanted in canonical:
                 return canonical.index(wanted)
         missing = f"{key} column" if given is None else f"column {given!r}"
-        raise BertjaxError(f"no {missing} among {some(names, 12)}; set data.{key} to its name")
+        remedy = f"set data.{key} to its name (a table's first line must be its header)"
+        raise BertjaxError(f"no {missing} among {some(names, 12)}; {remedy}")
 
     text, pair = data.text, data.text_pair
     if text is None and pair is None:

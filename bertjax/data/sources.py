@@ -38,7 +38,8 @@ class Source:
                 with io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", "surrogateescape") as text:
                     for number, line in enumerate(text, 1):
                         if "\0" in line or not is_unicode(line):
-                            raise BertjaxError(f"{self.name}:{number}: this is not UTF-8 text; save the file as UTF-8")
+                            cause = "holds a NUL byte, so it is" if "\0" in line else "is"
+                            raise BertjaxError(f"{self.name}:{number}: this {cause} not UTF-8 text; save it as UTF-8")
                         yield line
             except (EOFError, zlib.error, UnicodeError) as error:
                 raise BertjaxError(f"{self.name} is damaged or cut short: {error}") from None

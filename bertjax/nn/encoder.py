@@ -109,10 +109,12 @@ class Encoder(nn.Module):
         def run(x: Tokens, params: Params, index: Array | int) -> Any:
             return layer.apply({"params": params}, x, sequence_ids, derive(seed, index))
 
-        step = jax.checkpoint(run, prevent_cse=not self.compute.scan) if self.compute.remat else run
-        if self.compute.scan:  # stacked only here, so that scanning changes no file and no optimizer state
+        if self.compute.scan:
+            # Always with remat: on a TPU, stacking a layer's activations costs more than computing them again.
+            step = jax.checkpoint(run, prevent_cse=False)
+            # Stacked only here, so that scanning changes no file and no optimizer state.
             stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
             return jax.lax.scan(lambda x, one: (step(x, *one), None), x, (stacked, jnp.arange(len(layers))))[0]
         for index, params in enumerate(layers):
-            x = step(x, params, index)
+            x = (jax.checkpoint(run) if self.compute.remat else run)(x, params, index)
         return x

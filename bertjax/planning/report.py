@@ -41,7 +41,7 @@ def describe_bench(figures: Mapping[str, Any]) -> str:
     beside = f" (the compiler's estimate: {estimate['step_ms']:.1f} ms)" if estimate else ""
     rows = {
         "step time": f"{figures['step_ms']:.1f} ms{beside}",
-        "real tokens a second": f"{figures['tokens_per_second']:,.0f} ({figures['real_token_share']:.1%} of all tokens)",
+        "real tokens a second": f"{figures['tokens_per_second']:,.0f} ({figures['real_token_share']:.1%} of all)",
         "useful TFLOP/s a device": f"{figures['tflops_per_device']:.3g}",
         "MFU": "unknown: this device's peak is not listed" if figures["mfu"] is None else f"{figures['mfu']:.1%}",
         "peak memory": _gib(figures["peak_memory_bytes"]),
