@@ -12,11 +12,16 @@ from bertjax.core.model_config import ModelConfig
 
 
 def padded_batch(
-    config: ModelConfig, input_ids: Array, attention_mask: Array = None, token_type_ids: Array = None
+    config: ModelConfig,
+    input_ids: Array,
+    attention_mask: Array = None,
+    token_type_ids: Array = None,
+    *,
+    has_choices: bool = False,
 ) -> Batch:
     """One sequence a row. Without the rows axis, as under `vmap`, the batch has none either."""
     ids = _as_array("input_ids", input_ids)
-    if ids.ndim not in (1, 2) or 0 in ids.shape:
+    if not 1 <= ids.ndim <= 2 + has_choices or 0 in ids.shape:
         raise BertjaxError(f"input_ids must have the shape [rows, length], not {list(ids.shape)}")
     if ids.shape[-1] > config.max_positions:
         raise BertjaxError(f"input_ids has {ids.shape[-1]} tokens a row; the model takes {config.max_positions}")

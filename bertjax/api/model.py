@@ -32,7 +32,7 @@ from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel import compilation_cache
 from bertjax.parallel.mesh import make_mesh
-from bertjax.tasks.registry import find_task, restore_task, store_task
+from bertjax.tasks.registry import LOGITS_ONLY, find_task, restore_task, store_task
 
 PathName = str | os.PathLike[str]
 _PADDED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -49,10 +49,26 @@ class Model:
     pooling: Pooling = Pooling()
     max_length: int | None = None
     compute: ComputeConfig = ComputeConfig()
+    imported_task: Mapping[str, Any] | None = None
+    """The `name` and `labels` of a checkpoint's task, where bertjax gives only its head's logits"""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What each of a classifier's or tagger's logits stands for."""
+        return tuple((self._stored_task or {}).get("labels", ()))
+
+    @property
+    def embedding_size(self) -> int:
+        """The width of `embed`'s vectors."""
+        return dict(heads_in(self.params)).get("projection", self.config.hidden_size)
 
     def __call__(self, input_ids: Array, attention_mask: Array = None, token_type_ids: Array = None) -> Outputs:
-        """Every head's outputs for padded `[rows, length]` arrays."""
-        return self.apply(self.params, padded_batch(self.config, input_ids, attention_mask, token_type_ids))
+        """Every head's outputs for padded `[rows, length]` arrays.
+
+        A multiple-choice model also takes `[rows, choices, length]`, and its logits are then `[rows, choices]`.
+        """
+        arrays = input_ids, attention_mask, token_type_ids
+        return self.apply(self.params, dict(zip(_PADDED_KEYS, arrays, strict=True)))
 
     def apply(self, params: Params, batch: Batch | Mapping[str, Array], *, dropout_key: Array = None) -> Outputs:
         """The pure function, to `jit`, `grad`, `vmap` or `pmap`.
@@ -63,7 +79,8 @@ class Model:
         if isinstance(batch, Batch):
             check_batch(self.config, batch)
         elif isinstance(batch, Mapping) and "input_ids" in batch:
-            batch = padded_batch(self.config, *(batch.get(key) for key in _PADDED_KEYS))
+            has_choices = "choice" in params.get("heads", {})
+            batch = padded_batch(self.config, *(batch.get(key) for key in _PADDED_KEYS), has_choices=has_choices)
         else:
             raise BertjaxError(f"batch must be a bertjax.Batch or a mapping with the keys {some(_PADDED_KEYS)}")
         # XLA cannot split a kernel over devices, and the caller's arrays may be sharded in any way.
@@ -79,7 +96,7 @@ class Model:
     def embed(self, texts: Iterable[Text], *, max_length: int | None = None) -> np.ndarray:
         """One float32 vector a text, pooled as `self.pooling` says."""
         blocks = self._embed(records_from(texts), _data_config(max_length))
-        return np.concatenate([np.zeros((0, self.config.hidden_size), np.float32), *blocks])
+        return np.concatenate([np.zeros((0, self.embedding_size), np.float32), *blocks])
 
     def evaluate(
         self, files: PathName | Sequence[PathName], overrides: Mapping[str, Any] | None = None
@@ -95,7 +112,7 @@ class Model:
         """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
         params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)
         validate(params, self.config, "the model")
-        stored = Checkpoint(self.config, params, self.tokenizer, store_task(self.task), self.pooling, self.max_length)
+        stored = Checkpoint(self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length)
         native.write(stored, Path(folder).expanduser())
 
     def _predict(self, records: Iterable[Record], data: DataConfig) -> Iterator[Mapping[str, Any]]:
@@ -104,6 +121,10 @@ class Model:
 
     def _embed(self, records: Iterable[Record], data: DataConfig) -> Iterator[np.ndarray]:
         return predictor.embed(self._runner, self._placed_params, self.pooling, records, self._featurizer(data))
+
+    @property
+    def _stored_task(self) -> dict[str, Any] | None:
+        return store_task(self.task) or (dict(self.imported_task) if self.imported_task else None)
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -120,6 +141,9 @@ class Model:
         return Featurizer(self.tokenizer, self.config, limit, data.pack)
 
     def _task_with_heads(self) -> Task:
+        if self.task is None and self.imported_task:
+            name = self.imported_task["name"]
+            raise BertjaxError(f"bertjax cannot decode or score a {name} head; call model(input_ids) for its logits")
         if self.task is None:
             raise BertjaxError("the model has no head to predict with; train it on a task first, or use embed")
         if missing := [head.name for head in self.task.heads if head not in heads_in(self.params)]:
@@ -128,9 +152,10 @@ class Model:
 
 
 def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
-    """Open a Hub name or a folder; or make fresh weights from a preset (`tiny` to `large`) or a config file.
+    """Open a checkpoint of any supported format; or make fresh weights from a preset (`tiny` to `large`) or a config.
 
-    `overrides` are config keys, such as `{"compute.dtype": "float32"}` or `{"tokenizer.lowercase": False}`.
+    `source` is a Hub name, a folder, a file or a TensorFlow prefix. `overrides` are config keys, such as
+    `{"compute.dtype": "float32"}` or `{"architecture.max_positions": 128, "architecture.pretraining_heads": False}`.
     """
     run = read_run_config(overrides)
     compilation_cache.enable()
@@ -144,6 +169,7 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
         checkpoint.pooling,
         run.data.max_length or checkpoint.max_length,
         run.compute,
+        checkpoint.task if checkpoint.task and checkpoint.task.get("name") in LOGITS_ONLY else None,
     )
 
 
@@ -168,5 +194,7 @@ def _forward(bert: Bert, params: Params, batch: Batch, dropout_key: Array) -> An
     seed = None if dropout_key is None else jax.random.bits(dropout_key, (), jnp.uint32)
     if batch.token_ids.ndim == 2:
         return bert.apply({"params": params}, batch, seed)
-    one_row = jax.tree.map(lambda x: x[None], batch)
-    return jax.tree.map(lambda x: x[0], bert.apply({"params": params}, one_row, seed))
+    outer = batch.token_ids.shape[:-1]  # nothing under `vmap`, or rows and choices
+    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(outer) :]), batch)
+    outputs = jax.tree.map(lambda x: x.reshape((*outer, *x.shape[1:])), bert.apply({"params": params}, rows, seed))
+    return outputs._replace(logits=outputs.logits[..., 0]) if len(outer) == 2 else outputs

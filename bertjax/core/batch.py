@@ -42,7 +42,8 @@ class Outputs(NamedTuple):
     pooler_output: Array = None
     """[rows, slots, hidden]"""
     logits: Array = None
-    """A classifier's [rows, slots, classes], or else the masked-LM head's [rows, masked, vocab]"""
+    """From the first head that the model has: a classifier's [rows, slots, classes], a choice head's [rows, slots, 1],
+    a tagger's [rows, length, classes], or the masked-LM head's [rows, masked, vocab]"""
     nsp_logits: Array = None
     """[rows, slots, 2]; class 0 is a true continuation and class 1 a random one"""
     start_logits: Array = None

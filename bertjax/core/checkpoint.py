@@ -1,12 +1,22 @@
 """A model as plain data, whatever format it came from."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from bertjax.core.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Params
 from bertjax.core.tokenizer import Tokenizer
+
+
+class Fate(NamedTuple):
+    """What became of one tensor in the source's files."""
+
+    shape: tuple[int, ...]
+    used_as: tuple[str, ...] = ()
+    note: str = ""
+    """Why it was ignored, or how it was changed beyond its layout"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +30,9 @@ class Checkpoint:
     pooling: Pooling = Pooling()
     max_length: int | None = None
     """Where texts are cut by default, if sooner than the position table ends"""
+    format: str = "config"
+    fates: Mapping[str, Fate] = field(default_factory=dict)
+    """By the source's own tensor names"""
 
 
 def length_limit(config: ModelConfig, saved: int | None, asked: int | None) -> int:

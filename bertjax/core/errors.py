@@ -1,11 +1,21 @@
 """The error that users can act on."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class BertjaxError(Exception):
     """A problem with the user's input or machine. The message names the cause and, where there is one, the remedy."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Make errors name the file or folder that they concern."""
+    try:
+        yield
+    except BertjaxError as error:
+        raise BertjaxError(str(error) if str(subject) in str(error) else f"{subject}: {error}") from None
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -4,12 +4,14 @@ import codecs
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from bertjax.core.errors import BertjaxError
+
+HEADER_LIMIT = 16 << 20
 
 
 @contextmanager
@@ -21,10 +23,16 @@ def file_errors(action: str, path: object) -> Iterator[None]:
         raise BertjaxError(f"cannot {action} {path}: {error.strerror or error}") from None
 
 
+def check_not_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise BertjaxError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in that folder")
+
+
 def read_text(path: Path) -> str:
     """The file's text with its line endings as they are."""
     with file_errors("read", path):
         content = path.read_bytes()
+    check_not_pointer(path, content)
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -32,7 +40,15 @@ def read_text(path: Path) -> str:
         raise BertjaxError(f"{path} is not UTF-8 text (byte {error.start})") from None
 
 
+def check_header_size(path: Path, size: int) -> None:
+    """Configs and lists of tensors are small, so a large one is refused before it is parsed."""
+    if size > HEADER_LIMIT:
+        raise BertjaxError(f"{path} has a header of {size:,} bytes, and the limit is {HEADER_LIMIT >> 20} MiB")
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
+    with file_errors("read", path):
+        check_header_size(path, path.stat().st_size)
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -40,6 +56,10 @@ def read_json(path: Path, kind: type = dict) -> Any:
     if not isinstance(content, kind):
         raise BertjaxError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
     return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -71,3 +91,16 @@ def staged(destination: Path) -> Iterator[Path]:
             if previous.exists() and not target.exists():
                 previous.rename(target)
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def staged_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
+    """A staged copy of `folder`, without the entries that match a pattern in `replaced`."""
+    with staged(folder) as draft:
+        if folder.exists():
+            ignore = shutil.ignore_patterns(*replaced)
+            shutil.copytree(
+                folder, draft, symlinks=True, ignore=lambda at, names: ignore(at, names) if Path(at) == folder else ()
+            )
+        draft.mkdir(exist_ok=True)
+        yield draft

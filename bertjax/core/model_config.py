@@ -10,6 +10,7 @@ from bertjax.core.settings import Count, Natural, Positive, Rate
 # Never plain "gelu": frameworks disagree on which function that is.
 Activation = Literal["gelu_erf", "gelu_tanh", "relu"]
 NormPosition = Literal["post", "pre"]
+PooledActivation = Literal["tanh", "relu", "none"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class ModelConfig:
     attention_dropout: Rate = 0.1
     classifier_dropout: Rate = 0.1
     init_std: Positive = 0.02
+    masked_lm_activation: Activation | None = None  # None: the layers' own. Megatron mixes the two GELUs.
+    pooler_activation: PooledActivation = "tanh"  # DistilBERT's is ReLU
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_heads:
@@ -50,6 +53,7 @@ class Pooling:
 
     mode: Literal["mean", "cls", "max"] = "mean"
     normalize: bool = False
+    activation: PooledActivation = "none"  # after the projection head, if the model has one
 
 
 def _preset(layers: int, hidden: int) -> ModelConfig:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from bertjax.core import settings
 from bertjax.core.errors import BertjaxError
 from bertjax.core.files import read_text
-from bertjax.core.model_config import Activation, ModelConfig, NormPosition
+from bertjax.core.model_config import Activation, ModelConfig, NormPosition, PooledActivation
 from bertjax.core.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Seed, Share
 
 Dtype = Literal["auto", "float32", "bfloat16"]
@@ -77,6 +77,7 @@ class PretrainConfig:
 class TokenizerConfig:
     source: str | None = None
     lowercase: bool | None = None
+    strip_accents: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,13 @@ class ArchitectureOverrides:
     attention_dropout: Rate | None = None
     classifier_dropout: Rate | None = None
     init_std: Positive | None = None
+    masked_lm_activation: Activation | None = None
+    pooler_activation: PooledActivation | None = None
+    pretraining_heads: bool = True
 
     def apply(self, config: ModelConfig) -> ModelConfig:
-        return dataclasses.replace(config, **{key: value for key, value in vars(self).items() if value is not None})
+        given = {key: value for key in vars(config) if (value := getattr(self, key)) is not None}
+        return dataclasses.replace(config, **given)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Head(NamedTuple):
 
 
 POOLER, MASKED_LM, NEXT_SENTENCE = Head("pooler"), Head("masked_lm"), Head("next_sentence")
+_OF_ANY_WIDTH = ("classifier", "tagger", "projection")
+_ON_THE_POOLER = ("classifier", "choice", "next_sentence")
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +60,7 @@ def schema(config: ModelConfig, heads: tuple[Head, ...] = ()) -> dict[str, Spec]
 def heads_in(params: Params) -> tuple[Head, ...]:
     """The heads that a parameter tree holds."""
     return tuple(
-        Head(name, head["bias"].size if name == "classifier" and "bias" in head else 0)
+        Head(name, head["bias"].size if name in _OF_ANY_WIDTH and "bias" in head else 0)
         for name, head in sorted(params.get("heads", {}).items())
     )
 
@@ -71,7 +73,11 @@ def with_heads(params: Params, heads: tuple[Head, ...]) -> Params:
 
 def validate(params: Params, config: ModelConfig, source: object) -> None:
     """Raise unless `params` is exactly an encoder of this config with whole heads."""
-    expected, found = schema(config, heads_in(params)), flatten(params)
+    found, heads = flatten(params), heads_in(params)
+    if config.num_layers > len(found):
+        raise BertjaxError(f"{source} has too few tensors for {config.num_layers} layers")
+    needs_pooler = any(head.name in _ON_THE_POOLER for head in heads)
+    expected = schema(config, (*heads, POOLER) if needs_pooler else heads)
     if missing := [name for name in expected if name not in found]:
         raise BertjaxError(f"{source} lacks the tensors {some(missing)}")
     if extra := [name for name in found if name not in expected]:
@@ -113,8 +119,10 @@ def _head(config: ModelConfig, head: Head) -> Params:
         case "masked_lm":  # its decoder is the word table
             bias = Spec((config.vocab_size,), "bias")
             return {"transform": _dense(hidden, hidden), "norm": _norm(hidden), "bias": bias}
-        case "next_sentence":
+        case "next_sentence" | "span":
             return _dense(hidden, 2)
-        case "classifier":
+        case "choice":
+            return _dense(hidden, 1)
+        case name if name in _OF_ANY_WIDTH:
             return _dense(hidden, head.outputs)
     raise BertjaxError(f"unknown head {head.name!r}; a newer bertjax may know it")

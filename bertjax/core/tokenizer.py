@@ -9,8 +9,10 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from bertjax.core.errors import BertjaxError
+from bertjax.core.notices import notice
 
 Text = str | tuple[str, str]
+_TEXTS_SAMPLED, _UNKNOWN_SHARE, _UNKNOWN_COUNT = 256, 0.1, 50
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Tokenizer:
         backend.no_truncation()
         self.backend, self.special = backend, special
         self._truncating: dict[int, tokenizers.Tokenizer] = {}
+        self._has_reported_unknown = False
 
     def encode(self, text: str, pair: str | None = None) -> tokenizers.Encoding:
         """`[CLS] text [SEP]` or `[CLS] text [SEP] pair [SEP]`, with `.ids`, `.type_ids`, `.tokens` and `.offsets`."""
@@ -41,7 +44,18 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
             backend.enable_truncation(max_length)
             self._truncating[max_length] = backend
-        return self._truncating[max_length].encode_batch_fast(list(texts))
+        encodings = self._truncating[max_length].encode_batch_fast(list(texts))
+        if not self._has_reported_unknown:
+            self._report_unknown([token for encoding in encodings[:_TEXTS_SAMPLED] for token in encoding.ids])
+        return encodings
+
+    def _report_unknown(self, ids: list[int]) -> None:
+        """A vocabulary of another language, or the wrong casing, shows in no other way."""
+        unknown = ids.count(self.backend.token_to_id(self.special.unk))
+        if unknown >= max(_UNKNOWN_SHARE * len(ids), _UNKNOWN_COUNT):
+            self._has_reported_unknown = True
+            remedy = "check the model's language, tokenizer.lowercase and tokenizer.strip_accents"
+            notice(f"{unknown / len(ids):.0%} of the tokens in a sample of the texts are {self.special.unk}; {remedy}")
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in ids])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from bertjax.core.task import Dataset, Featurizer, Record, Task
 from bertjax.data.ragged import offsets_of
 from bertjax.data.sequences import Sequences
 from bertjax.inference.runner import Runner
-from bertjax.nn.pooling import pool
+from bertjax.nn.pooling import pool, project
 
 # Records packed together: enough for full rows and batches, few enough that memory does not grow with the input.
 _CHUNK = 16384
@@ -44,11 +44,13 @@ def embed(
     runner: Runner, params: Params, pooling: Pooling, records: Iterable[Record], featurizer: Featurizer
 ) -> Iterator[np.ndarray]:
     """Blocks of vectors, in the records' order."""
-    truncated = 0
+    truncated, projection = 0, params.get("heads", {}).get("projection")
+    embedder = _Embedder(replace(pooling, normalize=False) if projection else pooling)
     for chunk in _chunks(records):
         sequences = Sequences.encode(chunk, featurizer)
         truncated += sequences.truncated
-        yield runner.sweep(params, _Embedder(pooling), sequences).readout["vectors"]
+        vectors = runner.sweep(params, embedder, sequences).readout["vectors"]
+        yield np.asarray(project(vectors, projection, pooling)) if projection else vectors
     report_truncation(truncated, "texts", featurizer)
 
 

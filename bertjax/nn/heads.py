@@ -10,6 +10,7 @@ from bertjax.core.schema import Head
 from bertjax.nn.compute import Compute
 from bertjax.nn.dropout import Seed, dropout
 from bertjax.nn.layers import activate, dense, gather, layer_norm
+from bertjax.nn.pooling import activate_pooled
 
 
 class MaskedLm(nn.Module):
@@ -21,7 +22,8 @@ class MaskedLm(nn.Module):
         self, x: Float[Array, "rows masked hidden"], words: Float[Array, "vocab hidden"]
     ) -> Float[Array, "rows masked vocab"]:
         config, dtype = self.config, self.compute.dtype
-        x = activate(dense(config.hidden_size, config, dtype, "transform")(x), config.activation)
+        x = dense(config.hidden_size, config, dtype, "transform")(x)
+        x = activate(x, config.masked_lm_activation or config.activation)
         x = layer_norm(config, self.compute, "norm")(x)
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
         return jnp.einsum("...h,vh->...v", x, words.astype(dtype), preferred_element_type=jnp.float32) + bias
@@ -41,18 +43,25 @@ class Heads(nn.Module):
         seed: Seed | None = None,
     ) -> Outputs:
         config, sizes = self.config, dict(self.heads)
-        pooled = logits = nsp_logits = None
+        pooled = logits = nsp_logits = start_logits = end_logits = None
+
+        def score(name: str, outputs: int, x: Array) -> Array:
+            return dense(outputs, config, "float32", name)(dropout(x, config.classifier_dropout, seed))
+
         if "pooler" in sizes:
-            first_tokens = gather(hidden, batch.starts)
-            pooled = jnp.tanh(
-                dense(config.hidden_size, config, self.compute.dtype, "pooler")(first_tokens).astype(jnp.float32)
-            )
+            pooler = dense(config.hidden_size, config, self.compute.dtype, "pooler")
+            pooled = activate_pooled(pooler(gather(hidden, batch.starts)).astype(jnp.float32), config.pooler_activation)
             if "next_sentence" in sizes:
                 nsp_logits = dense(2, config, "float32", "next_sentence")(pooled)
             if "classifier" in sizes:
-                classifier = dense(sizes["classifier"], config, "float32", "classifier")
-                logits = classifier(dropout(pooled, config.classifier_dropout, seed))
+                logits = score("classifier", sizes["classifier"], pooled)
+            elif "choice" in sizes:
+                logits = score("choice", 1, pooled)
+        if "tagger" in sizes and logits is None:
+            logits = score("tagger", sizes["tagger"], hidden)
         if "masked_lm" in sizes and logits is None:
             masked = hidden if batch.masked_positions is None else gather(hidden, batch.masked_positions)
             logits = MaskedLm(config, self.compute, name="masked_lm")(masked, words)
-        return Outputs(hidden.astype(jnp.float32), pooled, logits, nsp_logits)
+        if "span" in sizes:
+            start_logits, end_logits = jnp.unstack(dense(2, config, "float32", "span")(hidden), axis=-1)
+        return Outputs(hidden.astype(jnp.float32), pooled, logits, nsp_logits, start_logits, end_logits)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bertjax.core.batch import Batch
-from bertjax.core.model_config import Pooling
+from bertjax.core.model_config import PooledActivation, Pooling
+from bertjax.core.schema import Params
 from bertjax.nn.layers import gather
 
 
@@ -25,6 +26,20 @@ def pool(
     else:
         peaks = jax.vmap(functools.partial(jax.ops.segment_max, num_segments=slots + 1))(hidden, batch.sequence_ids)
         vectors = jnp.where(sizes > 0, peaks[:, 1:], 0)
-    if pooling.normalize:
-        vectors *= jax.lax.rsqrt(jnp.maximum(jnp.square(vectors).sum(-1, keepdims=True), 1e-24))
-    return vectors
+    return _normalize(vectors) if pooling.normalize else vectors
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@jax.default_matmul_precision("highest")
+def project(vectors: Float[Array, "... hidden"], head: Params, pooling: Pooling) -> Float[Array, "... width"]:
+    """sentence-transformers' dense layer, which stands between pooling and normalising."""
+    vectors = activate_pooled(vectors @ head["kernel"] + head["bias"], pooling.activation)
+    return _normalize(vectors) if pooling.normalize else vectors
+
+
+def activate_pooled(x: Float[Array, "..."], activation: PooledActivation) -> Float[Array, "..."]:
+    return x if activation == "none" else jnp.tanh(x) if activation == "tanh" else jax.nn.relu(x)
+
+
+def _normalize(vectors: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    return vectors * jax.lax.rsqrt(jnp.maximum(jnp.square(vectors).sum(-1, keepdims=True), 1e-24))

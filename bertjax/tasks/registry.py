@@ -11,6 +11,8 @@ from bertjax.tasks.classify import Classify
 from bertjax.tasks.pretrain import Pretrain
 
 TASKS: dict[str, type[Task]] = {"classify": Classify, "pretrain": Pretrain}
+# Checkpoints bring heads for these tasks. They give logits and are saved again, but are not trained or decoded.
+LOGITS_ONLY = ("choice", "multilabel", "regress", "span", "tag")
 
 
 def find_task(name: str) -> type[Task]:
@@ -20,7 +22,7 @@ def find_task(name: str) -> type[Task]:
 
 
 def restore_task(stored: Mapping[str, Any] | None) -> Task | None:
-    if stored is None:
+    if stored is None or stored.get("name") in LOGITS_ONLY:
         return None
     fields = dict(stored)
     return settings.build(find_task(str(fields.pop("name", None))), fields)
