@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from bertjax.core.errors import BertjaxError
 
 if TYPE_CHECKING:
+    from bertjax.api.conversion import convert, inspect
     from bertjax.api.model import Model, load
     from bertjax.api.training import train
     from bertjax.core.batch import Batch, Outputs
     from bertjax.core.model_config import ModelConfig
 
-__all__ = ["Batch", "BertjaxError", "Model", "ModelConfig", "Outputs", "load", "train"]
+__all__ = ["Batch", "BertjaxError", "Model", "ModelConfig", "Outputs", "convert", "inspect", "load", "train"]
 
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
@@ -19,6 +20,8 @@ _HOMES = {
     "Model": "api.model",
     "ModelConfig": "core.model_config",
     "Outputs": "core.batch",
+    "convert": "api.conversion",
+    "inspect": "api.conversion",
     "load": "api.model",
     "train": "api.training",
 }

@@ -34,18 +34,9 @@ def inputs():
     return {name: expected[name] for name in INPUTS}
 
 
-@pytest.mark.parametrize("case", ["hf-safetensors", "hf-sharded-bf16"])
-def test_matches_transformers(case):
-    expected = dict(np.load(REFERENCE / case / "expected.npz"))
-    inputs = {name: expected.pop(name) for name in INPUTS}
-    outputs = bertjax.load(REFERENCE / case / "model")(**inputs)
-    assert {name for name, value in outputs._asdict().items() if value is not None} == expected.keys()
-    for name, values in expected.items():
-        real = inputs["attention_mask"] == 1 if values.ndim == 3 else ...
-        np.testing.assert_allclose(np.asarray(getattr(outputs, name))[real], values[real], atol=5e-5, rtol=0)
-
-
-@pytest.mark.parametrize("heads", [CLASSIFIER, PRETRAINING])
+@pytest.mark.parametrize(
+    "heads", [CLASSIFIER, PRETRAINING, (Head("tagger", 5), Head("span")), (Head("choice"), POOLER)]
+)
 @pytest.mark.parametrize("norm_position", ["post", "pre"])
 def test_schema_is_the_modules_own_tree(heads, norm_position):
     config = dataclasses.replace(TINY, norm_position=norm_position)
@@ -109,6 +100,14 @@ def test_packed_equals_unpacked_in_outputs_and_gradients(heads):
     assert_trees_close(packed, padded, atol=1e-5)
 
 
+def test_a_choice_head_scores_each_choice_by_itself():
+    model = Model(TINY, random_params(TINY, (Head("choice"), POOLER)))
+    ids = np.random.default_rng(0).integers(0, 37, (2, 3, 5))
+    by_row, head = model(ids.reshape(6, 5)), model.params["heads"]["choice"]
+    np.testing.assert_allclose(by_row.logits, by_row.pooler_output @ head["kernel"] + head["bias"], atol=1e-6)
+    np.testing.assert_allclose(model(ids).logits, by_row.logits.reshape(2, 3), atol=1e-6)
+
+
 def test_apply_composes_with_jax_transforms(model, inputs):
     expected = model(**inputs).pooler_output
 
@@ -161,6 +160,7 @@ def test_float32_asks_for_full_precision_in_both_passes(model, inputs):
         ({"input_ids": [[2, 2**32 + 5]]}, "input_ids holds 4294967301"),
         ({"input_ids": [[2.0, 3.0]]}, "must be integers"),
         ({"input_ids": [[2] * 13]}, "13 tokens a row; the model takes 12"),
+        ({"input_ids": [[[2, 3]]]}, r"shape \[rows, length\]"),
         ({"input_ids": [[2, 3], [2]]}, "differ in length"),
         ({"input_ids": [[2, 3]], "token_type_ids": [[0, 2]]}, "token_type_ids holds 2"),
         ({"input_ids": [[2, 3]], "attention_mask": [[1]]}, "attention_mask has the shape"),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from bertjax.cli import speed, verbs
+from bertjax.cli import checkpoints, speed, verbs
 from bertjax.core.errors import BertjaxError
 from bertjax.core.settings import Typed
 
@@ -50,21 +50,31 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"bertjax {_version()}")
     commands = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
 
-    def verb(name: str, run: Callable[[argparse.Namespace], None], *, on_files: bool) -> argparse.ArgumentParser:
+    def verb(
+        name: str, run: Callable[[argparse.Namespace], None], *, on_files: bool = False, on_model: bool = False
+    ) -> argparse.ArgumentParser:
         epilog = "Any number of key=value arguments set config keys, as in data.max_length=64."
         command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog)
         command.set_defaults(run=run)
-        if on_files:
-            command.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
-            command.add_argument("file", metavar="FILE", help="CSV, TSV, JSON, JSON Lines or text; - is standard input")
+        if on_files or on_model:
+            command.add_argument("model", metavar="MODEL", help="a Hub name, a folder, a file or a TensorFlow prefix")
         else:
             command.add_argument("config", metavar="CONFIG.toml", nargs="?")
+        if on_files:
+            command.add_argument("file", metavar="FILE", help="CSV, TSV, JSON, JSON Lines or text; - is standard input")
         return command
 
     train = verb("train", verbs.train, on_files=False)
     evaluate = verb("eval", verbs.evaluate, on_files=True)
     verb("predict", verbs.predict, on_files=True)
     verb("embed", verbs.embed, on_files=True).add_argument("-o", "--output", metavar="OUT.npy", required=True)
+    convert = verb("convert", checkpoints.convert, on_model=True)
+    convert.add_argument("destination", metavar="DEST", help="the folder to write")
+    convert.add_argument(
+        "--to", metavar="FORMAT", default="native", help="native (the default), hf, torch, tf1, paddle or megatron"
+    )
+    convert.add_argument("--force", action="store_true", help="replace the model in DEST; its other files stay")
+    inspect = verb("inspect", checkpoints.inspect, on_model=True)
     plan = verb("plan", speed.plan, on_files=False)
     plan.add_argument("--tpu", metavar="SLICE", required=True, help="such as v4-128, v5e-8, v5p-8 or v6e-4")
     plan.add_argument("--hlo", metavar="FILE", help="write the compiled program there")
@@ -73,7 +83,7 @@ def _build_parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--profile", metavar="DIR", nargs="?", const="profile", help="write a trace (default: ./profile)"
     )
-    for command in train, evaluate, plan, bench:
+    for command in train, evaluate, inspect, plan, bench:
         command.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 

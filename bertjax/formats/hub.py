@@ -5,32 +5,64 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bertjax.core.errors import BertjaxError, some
+from bertjax.core.files import file_errors
 from bertjax.core.model_config import PRESETS
+from bertjax.formats import tokenizer_files
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
-MODEL_FILES = (
-    *TOKENIZER_FILES,
-    *("config.json", "model.safetensors", "model-*.safetensors", "model.safetensors.index.json"),
-    *("modules.json", "sentence_bert_config.json", "*_Pooling/config.json"),
-    *("bertjax.json", "encoder.safetensors", "heads.safetensors"),
+_SETTINGS = ("*config.json", "modules.json", "config_sentence_transformers.json", "bertjax.json", "*_Dense/*")
+# A repository often has the same weights several times over. Only the first kind that it has is downloaded.
+_WEIGHTS = (
+    ("model.safetensors*", "model-*.safetensors", "0_*/model.safetensors", "encoder.safetensors", "heads.safetensors"),
+    ("pytorch_model*.bin*", "0_*/pytorch_model.bin"),
+    ("flax_model*.msgpack*",),
+    ("tf_model*.h5*",),
+    ("model_state*.pdparams*",),
+    ("*.ckpt*", "checkpoint"),
 )
-
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_NAME = re.compile(r".*\.(json|txt|safetensors|bin|pt|pth|msgpack|h5|hdf5|pdparams|index|zip|model|ckpt(-\d+)?)")
 
 
-def locate(source: str, files: Sequence[str] = MODEL_FILES) -> Path:
-    """A local path as it is, or a Hub model's folder in the cache, after downloading those of `files` that it has."""
+def locate(source: str) -> Path:
+    """A local path or TensorFlow prefix as it is, or a Hub model's folder in the cache, downloaded if need be."""
+    if local := _local(source):
+        return local
+    for patterns in _WEIGHTS:
+        folder = _download(source, (*_SETTINGS, *patterns))
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder
+
+
+def locate_tokenizer(source: str) -> Path:
+    return _local(source) or _download(source, ())
+
+
+def _local(source: str) -> Path | None:
     path = Path(source).expanduser()
-    if source and path.exists():
-        return path
-    if not _HUB_NAME.fullmatch(source) or path.suffix in (".json", ".txt", ".safetensors"):
+    with file_errors("read", source):
+        if source and path.exists():
+            return path
+        if path.name and path.parent.is_dir():
+            parts = (
+                one
+                for one in path.parent.iterdir()
+                if one.name.startswith((f"{path.name}.index", f"{path.name}.data-"))
+            )
+            if part := next(parts, None):
+                return part
+    if not _HUB_NAME.fullmatch(source) or _FILE_NAME.fullmatch(source):
         raise BertjaxError(f"{source or repr(source)} does not exist")
+    return None
 
+
+def _download(name: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub  # slow to import, and local models never need it
 
+    tokenizers = (f"{folder}{file}" for file in tokenizer_files.FILES for folder in ("", "0_*/"))
     try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*tokenizers, *patterns]))
     except Exception as error:  # its HTTP client, and so its exceptions, differ between versions
         reason = str(error).strip().partition("\n")[0]
-        presets = "" if "/" in source else f" or a preset ({some(PRESETS, len(PRESETS))})"
-        raise BertjaxError(f"{source!r} is not a local path{presets}, and the Hub did not give it: {reason}") from None
+        presets = "" if "/" in name else f" or a preset ({some(PRESETS, len(PRESETS))})"
+        raise BertjaxError(f"{name!r} is not a local path{presets}, and the Hub did not give it: {reason}") from None

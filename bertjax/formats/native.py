@@ -1,26 +1,27 @@
 """bertjax's own model folder. docs/checkpoints.md has the specification."""
 
 import dataclasses
-import shutil
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from bertjax.core import settings
-from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_version, file_errors, read_json, staged, write_json
+from bertjax.core.checkpoint import Checkpoint, Fate
+from bertjax.core.errors import BertjaxError, about
+from bertjax.core.files import check_version, file_errors, read_json, staged_folder, write_json
 from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.schema import flatten, unflatten
 from bertjax.core.settings import Count
-from bertjax.core.tokenizer import SpecialTokens
+from bertjax.core.tokenizer import SpecialTokens, Tokenizer
 from bertjax.formats.containers import safetensors
-from bertjax.formats.tokenizer_files import read_pipeline
+from bertjax.formats.tokenizer_files import adjust, read_pipeline
 
 VERSION = 1
 MANIFEST = "bertjax.json"
 _TOKENIZER = "tokenizer.json"
 _PARTS = {"encoder": "encoder.safetensors", "heads": "heads.safetensors"}
+FILES = (MANIFEST, _TOKENIZER, *_PARTS.values())
 
 
 @dataclass(frozen=True)
@@ -39,26 +40,27 @@ class _Manifest:
     crc32: _Checksums
 
 
-def read(folder: Path, lowercase: bool | None = None) -> Checkpoint:
+def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint:
     path = folder / MANIFEST
     values = read_json(path)
     check_version(path, values.pop("version", None), VERSION)
     task = values.pop("task", None)
-    try:
+    with about(path):
         manifest = settings.build(_Manifest, settings.dotted(values))
         if not isinstance(task, dict | None):
             raise BertjaxError("task must be an object")
-    except BertjaxError as error:
-        raise BertjaxError(f"{path}: {error}") from None
     tensors = {}
     for part, name in _PARTS.items():
         tensors[part] = safetensors.read(folder / name)
         if _crc32(folder / name) != getattr(manifest.crc32, part):
             raise BertjaxError(f"{folder / name} is damaged: its checksum is not the one in {MANIFEST}")
-    has_tokenizer = manifest.has_tokenizer
-    tokenizer = read_pipeline(folder / _TOKENIZER, manifest.special_tokens, lowercase) if has_tokenizer else None
-    params = unflatten(flatten(tensors))
-    return Checkpoint(manifest.config, params, tokenizer, task, manifest.pooling, manifest.max_length)
+    tokenizer = None
+    if manifest.has_tokenizer:
+        tokenizer = adjust(Tokenizer(read_pipeline(folder / _TOKENIZER), manifest.special_tokens), given)
+    flat = flatten(tensors)
+    fates = {name: Fate(tensor.shape, (name,)) for name, tensor in flat.items()}
+    params = unflatten(flat)
+    return Checkpoint(manifest.config, params, tokenizer, task, manifest.pooling, manifest.max_length, "native", fates)
 
 
 def check_destination(folder: Path) -> None:
@@ -70,25 +72,25 @@ def check_destination(folder: Path) -> None:
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
     check_destination(folder)
-    with staged(folder) as draft:
-        if folder.exists():  # whatever the user put beside the earlier model stays
-            ours = {MANIFEST, _TOKENIZER, *_PARTS.values()}
-            shutil.copytree(folder, draft, symlinks=True, ignore=lambda at, _: ours if Path(at) == folder else ())
-        draft.mkdir(exist_ok=True)
-        for part, name in _PARTS.items():
-            safetensors.write(draft / name, flatten(checkpoint.params.get(part, {})))
-        tokenizer = checkpoint.tokenizer
-        if tokenizer:
-            (draft / _TOKENIZER).write_text(tokenizer.backend.to_str(), encoding="utf-8")
-        manifest = _Manifest(
-            checkpoint.config,
-            checkpoint.pooling,
-            tokenizer.special if tokenizer else SpecialTokens(),
-            tokenizer is not None,
-            checkpoint.max_length,
-            _Checksums(**{part: _crc32(draft / name) for part, name in _PARTS.items()}),
-        )
-        write_json(draft / MANIFEST, {"version": VERSION, "task": checkpoint.task, **dataclasses.asdict(manifest)})
+    with staged_folder(folder, FILES) as draft:  # whatever the user put beside the earlier model stays
+        write_files(checkpoint, draft)
+
+
+def write_files(checkpoint: Checkpoint, folder: Path) -> None:
+    for part, name in _PARTS.items():
+        safetensors.write(folder / name, flatten(checkpoint.params.get(part, {})))
+    tokenizer = checkpoint.tokenizer
+    if tokenizer:
+        (folder / _TOKENIZER).write_text(tokenizer.backend.to_str(), encoding="utf-8")
+    manifest = _Manifest(
+        checkpoint.config,
+        checkpoint.pooling,
+        tokenizer.special if tokenizer else SpecialTokens(),
+        tokenizer is not None,
+        checkpoint.max_length,
+        _Checksums(**{part: _crc32(folder / name) for part, name in _PARTS.items()}),
+    )
+    write_json(folder / MANIFEST, {"version": VERSION, "task": checkpoint.task, **dataclasses.asdict(manifest)})
 
 
 def _crc32(path: Path) -> int:

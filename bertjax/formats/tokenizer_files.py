@@ -1,80 +1,134 @@
-"""Tokenizers from `tokenizer.json` and `vocab.txt`."""
+"""A folder's tokenizer, set up as the config files beside it say."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers.normalizers import BertNormalizer
+from tokenizers import normalizers
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import read_json, read_text
+from bertjax.core.errors import BertjaxError, about
+from bertjax.core.files import read_optional_json, read_text
 from bertjax.core.notices import notice
+from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.tokenizer import SpecialTokens, Tokenizer, wordpiece
+from bertjax.formats import vocabularies
+
+MAIN_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+FILES = (*MAIN_FILES, "merges.txt", CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
+
+_WORDPIECE_CLASSES = ("Bert", "DistilBert", "Ernie", "Electra", "MobileBert", "Sbert")
 
 
-def find_tokenizer(folder: Path, lowercase: bool | None = None) -> Tokenizer | None:
-    """The folder's tokenizer, if it has one."""
-    for name in "tokenizer.json", "vocab.txt":
-        if (folder / name).exists():
-            return read_tokenizer(folder / name, lowercase)
-    return None
+def find_file(folder: Path) -> Path | None:
+    return next((folder / name for name in MAIN_FILES if (folder / name).exists()), None)
 
 
-def read_tokenizer(path: Path, lowercase: bool | None = None) -> Tokenizer:
-    """The tokenizer in this file, set up as a `tokenizer_config.json` beside it says."""
-    config_path = path.with_name("tokenizer_config.json")
-    config = read_json(config_path) if config_path.exists() else {}
-    named = {role: config.get(f"{role}_token") for role in vars(SpecialTokens())}
-    special = SpecialTokens(**{role: _content(token) for role, token in named.items() if token})
+def read_tokenizer(path: Path, lowercase: bool | None = None, *, has_default: bool = True) -> Tokenizer:
+    """Where the framework lower-cases unless told, it `has_default`, and a vocabulary without capitals is no guess."""
+    config = read_optional_json(path.with_name(SPECIAL_TOKENS)) | read_optional_json(path.with_name(CONFIG))
     if lowercase is None and isinstance(config.get("do_lower_case"), bool):
         lowercase = config["do_lower_case"]
-    if path.suffix == ".json":
-        return read_pipeline(path, special, lowercase)
-    return _read_wordpiece(path, config, special, lowercase)
-
-
-def read_pipeline(path: Path, special: SpecialTokens, lowercase: bool | None) -> Tokenizer:
-    text = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise BertjaxError(f"{path} is not a tokenizer file: {error}") from None
-    if lowercase is not None and isinstance(backend.normalizer, BertNormalizer):
+    with about(path):
+        if path.suffix == ".model":
+            backend = vocabularies.read_sentencepiece(path)
+        elif path.name == "vocab.json":
+            backend = vocabularies.read_byte_pairs(path, config.get("add_prefix_space") is True)
+        elif path.suffix == ".json":
+            backend = read_pipeline(path)
+        else:
+            backend = _read_wordpiece(path, config, lowercase, has_default)
+        if path.name != "tokenizer.json":
+            _add_tokens(backend, config, path.with_name(ADDED_TOKENS))
+    if lowercase is not None and isinstance(backend.normalizer, normalizers.BertNormalizer):
         backend.normalizer.lowercase = lowercase
-    return Tokenizer(backend, special)
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    return Tokenizer(backend, _special_tokens(config, known))
 
 
-def _read_wordpiece(path: Path, config: Mapping[str, Any], special: SpecialTokens, lowercase: bool | None) -> Tokenizer:
-    # An id is a physical line. `splitlines` would also break at U+2028, which is a token in Chinese BERT.
-    lines = read_text(path).removesuffix("\n").split("\n")
-    vocab = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
+def read_pipeline(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    with vocabularies.library_errors(path):
+        return tokenizers.Tokenizer.from_str(text)
+
+
+def read_max_length(folder: Path) -> int | None:
+    limit = read_optional_json(folder / CONFIG).get("model_max_length")
+    return limit if type(limit) is int and limit > 0 else None
+
+
+def adjust(tokenizer: Tokenizer, given: TokenizerConfig) -> Tokenizer:
+    normalizer = tokenizer.backend.normalizer
+    if isinstance(normalizer, normalizers.BertNormalizer):
+        for key in "lowercase", "strip_accents":
+            if getattr(given, key) is not None:
+                setattr(normalizer, key, getattr(given, key))
+    elif given.strip_accents:
+        raise BertjaxError("tokenizer.strip_accents is for BERT's own tokenizer, and the model has another kind")
+    elif given.lowercase:
+        lowercase_first(tokenizer)
+    return tokenizer
+
+
+def lowercase_first(tokenizer: Tokenizer) -> None:
+    """Lower-case text before the tokenizer's own steps, and change nothing else."""
+    normalizer = tokenizer.backend.normalizer
+    if not isinstance(normalizer, normalizers.BertNormalizer):
+        steps = [normalizers.Lowercase(), *([] if normalizer is None else [normalizer])]
+        tokenizer.backend.normalizer = normalizers.Sequence(steps)
+    elif not normalizer.lowercase:
+        normalizer.lowercase, normalizer.strip_accents = True, bool(normalizer.strip_accents)
+
+
+def _special_tokens(config: Mapping[str, Any], known: Collection[str]) -> SpecialTokens:
+    is_roberta = vocabularies.ROBERTA_TOKENS.cls in known and SpecialTokens.cls not in known
+    defaults = vars(vocabularies.ROBERTA_TOKENS if is_roberta else SpecialTokens())
+    return SpecialTokens(**{role: _content(config.get(f"{role}_token") or token) for role, token in defaults.items()})
+
+
+def _read_wordpiece(
+    path: Path, config: Mapping[str, Any], lowercase: bool | None, has_default: bool
+) -> tokenizers.Tokenizer:
+    vocab = vocabularies.read_lines(path)
+    kind = str(config.get("tokenizer_class") or config.get("init_class") or "BertTokenizer")
+    if kind.partition("Tokenizer")[0] not in _WORDPIECE_CLASSES:
+        notice(f"{path} is for a {kind}, and bertjax splits words as BERT does, so the ids may differ")
+    is_guess = lowercase is None
     if lowercase is None:
         words = (token for token in vocab if token.isalpha())  # leaves out [CLS] and its like
         lowercase = all(word == word.lower() for word in words)
-        if not lowercase:  # Transformers would lower-case here, so say that we differ
-            notice(f"{path} has capitals, so text keeps its case; set tokenizer.lowercase=true if it should not")
     try:
         tokenizer = wordpiece(
             vocab,
             lowercase=lowercase,
             strip_accents=config.get("strip_accents"),
             split_chinese=config.get("tokenize_chinese_chars", True),
-            special=special,
+            special=_special_tokens(config, vocab),
         )
-    except (BertjaxError, TypeError) as error:
-        raise BertjaxError(f"{path}: {error}") from None
-    _add_tokens(tokenizer, path.with_name("added_tokens.json"))
-    return tokenizer
+    except TypeError as error:
+        raise BertjaxError(f"{CONFIG} is not valid: {error}") from None
+    if is_guess and not lowercase:
+        notice(f"{path} has capitals, so text keeps its case; set tokenizer.lowercase=true if it should not")
+    elif is_guess and not has_default:
+        notice(f"{path} has no capitals, so text is lower-cased; set tokenizer.lowercase=false if it should not be")
+    return tokenizer.backend
 
 
-def _add_tokens(tokenizer: Tokenizer, path: Path) -> None:
-    added = read_json(path) if path.exists() else {}
-    if not all(isinstance(index, int) for index in added.values()):
-        raise BertjaxError(f"{path} must map tokens to ids")
-    tokenizer.backend.add_tokens([token for token in sorted(added, key=added.__getitem__) if token])
-    if any(tokenizer.backend.token_to_id(token) != index for token, index in added.items()):
-        raise BertjaxError(f"{path}: the ids do not follow on from the vocabulary's")
+def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], path: Path) -> None:
+    """The tokens that were added after the vocabulary was trained. Newer releases list them in the config."""
+    added = {index: {"content": token} for token, index in read_optional_json(path).items() if isinstance(index, int)}
+    with vocabularies.library_errors(path.with_name(CONFIG)):
+        added |= {int(index): dict(token) for index, token in config.get("added_tokens_decoder", {}).items()}
+        extra = [_content(token) for token in config.get("additional_special_tokens") or ()]
+        for index, token in sorted(added.items()):
+            if backend.token_to_id(token["content"]) is None or "special" in token:
+                fields = {"special": token["content"] in extra} | token
+                fields.pop("__type", None)
+                backend.add_tokens([tokenizers.AddedToken(**fields)])
+            if backend.token_to_id(token["content"]) != index:
+                raise BertjaxError("the ids of its added tokens do not follow on from the vocabulary's")
+        backend.add_special_tokens([token for token in extra if backend.token_to_id(token) is not None])
 
 
 def _content(token: Any) -> str:

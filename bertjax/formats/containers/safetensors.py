@@ -8,27 +8,25 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import file_errors
-
-_LFS_POINTER = b"version https://git-lfs"
+from bertjax.core.files import check_header_size
+from bertjax.formats.containers.stored import parsing
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
-    with file_errors("read", path), path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise BertjaxError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in that folder")
-        try:
-            with safe_open(path, framework="numpy") as tensors:
-                return {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
-        except (SafetensorError, TypeError, AttributeError) as error:  # the last two: a dtype that NumPy lacks
-            raise BertjaxError(f"{path} is cut short or is not a safetensors file ({error})") from None
+    with parsing(path, "safetensors", SafetensorError):
+        with path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+        if header_size > path.stat().st_size:
+            raise ValueError("its header runs past its end")
+        check_header_size(path, header_size)
+        with safe_open(path, framework="numpy") as tensors:
+            return {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
 
 
-def write(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
     try:
         # safetensors writes raw memory, which would scramble a transposed view.
-        save_file({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}, path)
+        save_file({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private, whatever the umask

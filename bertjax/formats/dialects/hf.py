@@ -1,119 +1,159 @@
-"""Hugging Face Transformers' names for BERT's tensors and settings."""
+"""Transformers' names for the tensors of BERT and its family, in its PyTorch, Flax and TensorFlow classes."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.core import settings
 from bertjax.core.errors import BertjaxError, some
-from bertjax.core.model_config import ModelConfig
-from bertjax.formats.remap import TRANSPOSE, Ignore, Rule, Table
+from bertjax.formats import remap
+from bertjax.formats.dialects.hf_config import BERT, DISTILBERT, MEGATRON_BERT, ROBERTA, Family
+from bertjax.formats.importing import TASK_TYPES
+from bertjax.formats.remap import LAYER, SAME, TRANSPOSE, Ignore, Operation, Rule, Table
 
-_CONFIG_KEYS = {
-    "vocab_size": "vocab_size",
-    "hidden_size": "hidden_size",
-    "num_layers": "num_hidden_layers",
-    "num_heads": "num_attention_heads",
-    "intermediate_size": "intermediate_size",
-    "max_positions": "max_position_embeddings",
-    "type_vocab_size": "type_vocab_size",
-    "norm_epsilon": "layer_norm_eps",
-    "dropout": "hidden_dropout_prob",
-    "attention_dropout": "attention_probs_dropout_prob",
-    "classifier_dropout": "classifier_dropout",
-    "init_std": "initializer_range",
+
+class Style(NamedTuple):
+    """How one of Transformers' backends ends the names."""
+
+    kernel: str = "weight"
+    layout: Operation = TRANSPOSE
+    scales: tuple[str, ...] = (".weight", ".gamma")
+    tables: tuple[str, ...] = ("weight",)
+    layer: str = "layer.{layer}"
+    masked_lm: str = "cls"
+    next_sentence: str = "cls"
+
+
+TORCH = Style()
+FLAX = Style("kernel", SAME, (".scale",), ("embedding",))
+KERAS = Style("kernel", SAME, (".gamma",), ("embeddings", "weight"), "layer_._{layer}", "mlm___cls", "nsp___cls")
+
+_BERT_LAYER = {
+    "attention/query": "attention.self.query",
+    "attention/key": "attention.self.key",
+    "attention/value": "attention.self.value",
+    "attention/output": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "mlp/input": "intermediate.dense",
+    "mlp/output": "output.dense",
+    "mlp_norm": "output.LayerNorm",
 }
-_ACTIVATIONS = {
-    "gelu": "gelu_erf",
-    "gelu_python": "gelu_erf",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
+_LAYERS = {
+    MEGATRON_BERT: _BERT_LAYER | {"attention_norm": "attention.ln", "mlp_norm": "ln"},
+    DISTILBERT: {
+        "attention/query": "attention.q_lin",
+        "attention/key": "attention.k_lin",
+        "attention/value": "attention.v_lin",
+        "attention/output": "attention.out_lin",
+        "attention_norm": "sa_layer_norm",
+        "mlp/input": "ffn.lin1",
+        "mlp/output": "ffn.lin2",
+        "mlp_norm": "output_layer_norm",
+    },
 }
-# Any other value of these keys is a model that computes something else.
-_REQUIRED = {"model_type": "bert", "position_embedding_type": "absolute", "is_decoder": False}
-
-_WRAPPERS = ("", "module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod.")
-_IN_EVERY_BERT = "encoder.layer.0.attention.self.query.weight"
 
 
-def read_config(values: Mapping[str, Any]) -> ModelConfig:
-    for key, required in _REQUIRED.items():
-        if values.get(key, required) != required:
-            raise BertjaxError(f"{key} is {values[key]!r}, and only {required!r} is supported")
-    # Without it the file is not about BERT, and the head count cannot be told from shapes.
-    if "num_attention_heads" not in values:
-        raise BertjaxError("num_attention_heads is missing, so this is not a BERT config")
-    activation = str(values.get("hidden_act", "gelu"))
-    if activation not in _ACTIVATIONS:
-        raise BertjaxError(f"hidden_act is {activation!r}; supported: {some(_ACTIVATIONS, len(_ACTIVATIONS))}")
-    ours = {key: values[theirs] for key, theirs in _CONFIG_KEYS.items() if values.get(theirs) is not None}
-    ours.setdefault("classifier_dropout", ours.get("dropout", ModelConfig.dropout))
-    return settings.build(ModelConfig, ours | {"activation": _ACTIVATIONS[activation]})
+@dataclass(frozen=True)
+class Dialect:
+    family: Family = BERT
+    style: Style = TORCH
+    encoder: str = "bert."
+    """What stands before the names of the encoder's tensors"""
+    head: str | None = None
+    """Which of our heads the tensors called `classifier` are"""
+    unused_positions: int = 0
+    has_task_types: bool = False
+
+    @property
+    def outer(self) -> str:
+        """What stands before the names of the heads' tensors, such as DataParallel's `module.`."""
+        return self.encoder.removesuffix(f"{self.family.scope}.")
+
+    @property
+    def closed_scopes(self) -> tuple[str, ...]:
+        """Where a tensor that the table lacks would change the outputs."""
+        inside = (f"{self.encoder}{part}." for part in ("embeddings", "encoder", "transformer"))
+        return *inside, f"{self._masked_lm_names()[2]}."
+
+    def table(self) -> Table:
+        style, encoder = self.style, self.encoder
+        stack = f"{encoder}{'transformer' if self.family == DISTILBERT else 'encoder'}"
+        layer = _LAYERS.get(self.family, _BERT_LAYER)
+        modules = {f"{LAYER}/{ours}": f"{stack}.{style.layer}.{theirs}" for ours, theirs in layer.items()}
+        if self.family == MEGATRON_BERT:
+            modules["encoder/final_norm"] = f"{stack}.ln"
+        else:
+            modules["encoder/embedding_norm"] = f"{encoder}embeddings.LayerNorm"
+        transform, norm, decoder, bias = self._masked_lm_names()
+        modules |= {"heads/masked_lm/transform": transform, "heads/masked_lm/norm": norm, **self._heads()}
+        return [
+            Rule("encoder/embeddings/words", (*self._table("word"), f"{decoder}.weight")),
+            Rule("encoder/embeddings/positions", self._table("position"), _skip_rows(self.unused_positions)),
+            *([] if self.family == DISTILBERT else [Rule("encoder/embeddings/types", self._table("token_type"))]),
+            *([Rule(TASK_TYPES, self._table("task_type"))] if self.has_task_types else []),
+            *(rule for ours, theirs in modules.items() for rule in self._module(ours, theirs)),
+            Rule("heads/masked_lm/bias", tuple(dict.fromkeys((bias, f"{decoder}.bias")))),
+            Ignore(f"{encoder}pooler.dense.*", "unused, as RoBERTa's classifier has a pooling layer of its own"),
+            Ignore(f"{encoder}embeddings.position_ids", "the buffer 0, 1, 2, ...", _counts_up),
+            Ignore(f"{encoder}embeddings.token_type_ids", "a buffer of zeros", lambda tensor: not tensor.any()),
+        ]
+
+    def _table(self, kind: str) -> tuple[str, ...]:
+        return tuple(f"{self.encoder}embeddings.{kind}_embeddings.{ending}" for ending in self.style.tables)
+
+    def _module(self, ours: str, theirs: str) -> list[Rule]:
+        if ours.endswith("norm"):
+            return remap.norm(ours, [theirs], self.style.scales, (".bias", ".beta"))
+        return remap.dense(ours, f"{theirs}.{self.style.kernel}", f"{theirs}.bias", self.style.layout)
+
+    def _masked_lm_names(self) -> list[str]:
+        """Its dense layer, norm, decoder and bias."""
+        head, names = (
+            f"{self.style.masked_lm}.predictions.",
+            ("transform.dense", "transform.LayerNorm", "decoder", "bias"),
+        )
+        if self.family == DISTILBERT:
+            head, names = "vocab_", ("transform", "layer_norm", "projector", "projector.bias")
+        elif self.family.scope == ROBERTA.scope:
+            head, names = "lm_head.", ("dense", "layer_norm", "decoder", "bias")
+        return [self.outer + head + name for name in names]
+
+    def _heads(self) -> dict[str, str]:
+        outer = self.outer
+        pooler = f"{outer}pre_classifier" if self.family == DISTILBERT else f"{self.encoder}pooler.dense"
+        classifier = f"{outer}classifier"
+        if self.family.scope == ROBERTA.scope and self.head == "classifier":
+            pooler, classifier = f"{classifier}.dense", f"{classifier}.out_proj"
+        return {
+            "heads/pooler": pooler,
+            "heads/next_sentence": f"{outer}{self.style.next_sentence}.seq_relationship",
+            "heads/span": f"{outer}qa_outputs",
+            **({f"heads/{self.head}": classifier} if self.head not in (None, "span") else {}),
+        }
 
 
-def classifies_sequences(values: Mapping[str, Any]) -> bool:
-    """Token and multiple-choice heads are called `classifier` too; only the class name tells them apart."""
-    return not any(kind in str(values.get("architectures")) for kind in ("TokenClassification", "MultipleChoice"))
+def find_prefix(names: Collection[str], anchor: str = "embeddings.position_embeddings.") -> str:
+    """What stands before the names of the encoder's tensors: the model's own scope, and any wrappers around it."""
+    prefixes = sorted({name.partition(anchor)[0] for name in names if anchor in name})
+    if not prefixes:
+        raise BertjaxError(f"this is not a BERT: no tensor has {anchor!r} in its name; found {some(names) or 'none'}")
+    if len(prefixes) > 1:
+        raise BertjaxError(f"it holds several encoders, under {some(prefixes)}; save one by itself")
+    return prefixes[0]
 
 
-def read_labels(values: Mapping[str, Any], classes: int) -> list[str] | None:
-    """A single-label classifier's class names; None for a head that regresses or picks several labels."""
-    if classes < 2 or values.get("problem_type") not in (None, "single_label_classification"):
-        return None
-    names = values.get("id2label") or {str(index): f"LABEL_{index}" for index in range(classes)}
-    if not isinstance(names, dict) or set(names) != {str(index) for index in range(classes)}:
-        raise BertjaxError(f"id2label does not name the classifier's {classes} classes")
-    return [str(names[str(index)]) for index in range(classes)]
+def keras_name(path: str) -> str:
+    """Keras files a weight under its top layer, then the model's scope, and then that layer again."""
+    layer, *scopes = path.split("/")
+    return ".".join(scopes[scopes.index(layer) :] if layer in scopes else [layer, *scopes])
 
 
-def find_prefixes(names: Collection[str]) -> tuple[str, str]:
-    """What stands before the names of the encoder's tensors, and before those of the heads."""
-    for wrapper in _WRAPPERS:
-        for encoder in f"{wrapper}bert.", wrapper:
-            if encoder + _IN_EVERY_BERT in names:
-                return encoder, wrapper
-    raise BertjaxError(f"no tensor is named {_IN_EVERY_BERT}, with or without a usual prefix; found {some(names)}")
-
-
-def table(encoder: str = "bert.", heads: str = "", *, classifier: bool = True) -> Table:
-    embeddings, predictions = f"{encoder}embeddings", f"{heads}cls.predictions"
-    our_layer, layer = "encoder/layer_{layer}", encoder + "encoder.layer.{layer}"
-    return [
-        Rule("encoder/embeddings/words", (f"{embeddings}.word_embeddings.weight", f"{predictions}.decoder.weight")),
-        Rule("encoder/embeddings/positions", (f"{embeddings}.position_embeddings.weight",)),
-        Rule("encoder/embeddings/types", (f"{embeddings}.token_type_embeddings.weight",)),
-        *_norm("encoder/embedding_norm", f"{embeddings}.LayerNorm"),
-        *_dense(f"{our_layer}/attention/query", f"{layer}.attention.self.query"),
-        *_dense(f"{our_layer}/attention/key", f"{layer}.attention.self.key"),
-        *_dense(f"{our_layer}/attention/value", f"{layer}.attention.self.value"),
-        *_dense(f"{our_layer}/attention/output", f"{layer}.attention.output.dense"),
-        *_norm(f"{our_layer}/attention_norm", f"{layer}.attention.output.LayerNorm"),
-        *_dense(f"{our_layer}/mlp/input", f"{layer}.intermediate.dense"),
-        *_dense(f"{our_layer}/mlp/output", f"{layer}.output.dense"),
-        *_norm(f"{our_layer}/mlp_norm", f"{layer}.output.LayerNorm"),
-        *_dense("heads/pooler", f"{encoder}pooler.dense"),
-        *_dense("heads/masked_lm/transform", f"{predictions}.transform.dense"),
-        *_norm("heads/masked_lm/norm", f"{predictions}.transform.LayerNorm"),
-        Rule("heads/masked_lm/bias", (f"{predictions}.bias", f"{predictions}.decoder.bias")),
-        *_dense("heads/next_sentence", f"{heads}cls.seq_relationship"),
-        *(_dense("heads/classifier", f"{heads}classifier") if classifier else []),
-        Ignore(f"{embeddings}.position_ids", "the buffer 0, 1, 2, ...", _counts_up),
-        Ignore(f"{embeddings}.token_type_ids", "a buffer of zeros", lambda tensor: not tensor.any()),
-    ]
-
-
-def _dense(ours: str, theirs: str) -> list[Rule]:
-    return [Rule(f"{ours}/kernel", (f"{theirs}.weight",), TRANSPOSE), Rule(f"{ours}/bias", (f"{theirs}.bias",))]
-
-
-def _norm(ours: str, theirs: str) -> list[Rule]:
-    return [
-        Rule(f"{ours}/scale", (f"{theirs}.weight", f"{theirs}.gamma")),
-        Rule(f"{ours}/bias", (f"{theirs}.bias", f"{theirs}.beta")),
-    ]
+def _skip_rows(count: int) -> Operation:
+    if not count:
+        return SAME
+    note = f"without its first {count} rows, which come before position 0"
+    return Operation(lambda table: table[count:], lambda table: np.pad(table, ((count, 0), (0, 0))), note)
 
 
 def _counts_up(tensor: np.ndarray) -> bool:

@@ -1,0 +1,68 @@
+"""What `paddle.save` writes: one pickle of NumPy arrays."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from bertjax.core.errors import BertjaxError
+from bertjax.formats.containers import pickles
+from bertjax.formats.containers.pickles import Inert, is_call
+from bertjax.formats.containers.stored import leaves, parsing
+
+_ARRAY = "numpy.core.multiarray._reconstruct"  # the name that every NumPy can load
+_INTERNAL_NAMES, _SLICED = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
+_DTYPES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "f2", "f4", "f8"}
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    with parsing(path, "Paddle"), path.open("rb") as file:
+        content = pickles.load(file)
+        if not isinstance(content, dict):
+            if (tensor := _as_array(content)) is None:
+                raise BertjaxError(f"{path} holds no state dict; nothing in it was run")
+            return {"tensor": tensor}
+        content.pop(_INTERNAL_NAMES, None)
+        sliced = content.pop(_SLICED, {})
+        arrays = {name: array for name, value in leaves(content).items() if (array := _as_array(value)) is not None}
+        for name, whole in sliced.items():  # protocols 2 and 3 cannot hold a large array in one piece
+            arrays[name] = np.concatenate([arrays.pop(piece) for piece in whole["slices"]]).reshape(
+                whole["OriginShape"]
+            )
+        return arrays
+
+
+def write(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    float32 = Inert("numpy.dtype", ("f4", False, True), (3, "<", None, None, None, -1, -1, 0))
+    empty = Inert("numpy.ndarray"), (0,), "b"
+    content = {
+        name: Inert(_ARRAY, empty, (1, tensor.shape, float32, False, np.asarray(tensor, "<f4")))
+        for name, tensor in tensors.items()
+    }
+    with path.open("wb") as file:
+        pickles.dump(content | {_INTERNAL_NAMES: {name: name for name in tensors}}, file, protocol=4)
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    # Outside a plain state dict, a tensor is `tuple((name, array))` or `eval("data", {"data": array})`.
+    if is_call(value, "builtins.tuple", "__builtin__.tuple"):
+        value = value.arguments[0]
+    if isinstance(value, tuple) and len(value) == 2:
+        value = value[1]
+    elif is_call(value, "builtins.eval", "__builtin__.eval") and value.arguments[0] == "data":
+        value = value.arguments[1]["data"]
+    if not is_call(value, _ARRAY, "numpy._core.multiarray._reconstruct"):
+        return None
+    _version, shape, dtype, is_fortran, data = value.state
+    code, byte_order = dtype.arguments[0], dtype.state[1]
+    if not isinstance(code, str) or code not in _DTYPES or byte_order not in ("<", "|"):
+        raise ValueError("it has an array that is not of little-endian numbers")
+    if is_call(data, "_codecs.encode"):  # protocol 2 has no bytes
+        data = data.arguments[0]
+    # Paddle keeps bfloat16's bits in uint16.
+    flat = np.frombuffer(
+        data.encode("latin-1") if isinstance(data, str) else data, ml_dtypes.bfloat16 if code == "u2" else code
+    )
+    return flat.reshape(shape, order="F" if is_fortran else "C")

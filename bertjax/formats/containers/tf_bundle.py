@@ -1,0 +1,81 @@
+"""TensorFlow's tensor bundle: `PREFIX.index` says where each tensor lies in `PREFIX.data-00000-of-00001`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from bertjax.core.errors import BertjaxError, some
+from bertjax.formats.containers import leveldb, wire
+from bertjax.formats.containers.stored import Stored, parsing
+from bertjax.formats.containers.wire import field, last
+
+# The field numbers of BundleHeaderProto, BundleEntryProto and TensorShapeProto.
+_SHARDS, _ENDIANNESS, _VERSION = 1, 2, 3
+_DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CHECKSUM, _SLICES = range(1, 8)
+_DIMENSION, _EXTENT = 2, 1
+
+_FLOAT32 = 1
+_DTYPES = {_FLOAT32: "<f4", 2: "<f8", 3: "<i4", 9: "<i8", 14: np.dtype(ml_dtypes.bfloat16), 19: "<f2"}
+
+
+def read(prefix: Path) -> dict[str, Stored]:
+    index = _index_file(prefix)
+    if not index.exists():
+        raise BertjaxError(f"{index} is missing, and the checkpoint's data cannot be read without it")
+    entries = leveldb.read(index)
+    with parsing(index, "TensorFlow index"):
+        header = wire.parse(entries.pop(b""))
+        count = last(header[_SHARDS])
+        if last(header[_ENDIANNESS]) or count > 99999:
+            raise ValueError("it is big-endian, or has too many shards")
+        shards = [_data_file(prefix, shard, count) for shard in range(count)]
+        if absent := [shard.name for shard in shards if not shard.exists()]:
+            raise BertjaxError(f"{index} lists {len(entries)} tensors, but their data is missing: {some(absent)}")
+        if any(key.startswith(b"\0") for key in entries):
+            raise BertjaxError(f"{index} has partitioned variables, which are not supported")
+        return {key.decode(): _locate(key.decode(), entry, shards) for key, entry in entries.items()}
+
+
+def write(prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    entries = {b"": field(_SHARDS, 1) + field(_VERSION, field(1, 1))}
+    with _data_file(prefix, 0, 1).open("wb") as file:
+        for name, tensor in sorted(tensors.items()):
+            data = np.ascontiguousarray(tensor, "<f4").tobytes()
+            shape = b"".join(field(_DIMENSION, field(_EXTENT, extent)) for extent in tensor.shape)
+            fields = {_DTYPE: _FLOAT32, _SHAPE: shape, _OFFSET: file.tell(), _SIZE: len(data)}
+            entry = b"".join(field(number, value) for number, value in fields.items())
+            entries[name.encode()] = entry + wire.fixed32(_CHECKSUM, leveldb.checksum(data))
+            file.write(data)
+    leveldb.write(_index_file(prefix), entries)
+
+
+def _locate(name: str, message: bytes, shards: list[Path]) -> Stored:
+    entry = wire.parse(message)
+    dimensions = wire.parse(last(entry[_SHAPE], b""))[_DIMENSION]
+    shape = tuple(last(wire.parse(dimension)[_EXTENT]) for dimension in dimensions)
+    path, offset, size = shards[last(entry[_SHARD])], last(entry[_OFFSET]), last(entry[_SIZE])
+    if offset + size > path.stat().st_size:
+        with parsing(path, "TensorFlow data"):
+            raise EOFError(f"{name} ends at byte {offset + size:,}")
+
+    def load() -> np.ndarray:
+        with parsing(path, "TensorFlow data"), path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(size)
+            if last(entry[_DTYPE]) not in _DTYPES:
+                raise BertjaxError(f"{name} has the TensorFlow dtype {last(entry[_DTYPE])}, which is not supported")
+            if leveldb.checksum(data) != last(entry[_CHECKSUM]):
+                raise ValueError(f"{name} fails its checksum")
+            return np.frombuffer(data, _DTYPES[last(entry[_DTYPE])]).reshape(shape)
+
+    return Stored(shape, load)
+
+
+def _index_file(prefix: Path) -> Path:
+    return prefix.with_name(f"{prefix.name}.index")
+
+
+def _data_file(prefix: Path, shard: int, count: int) -> Path:
+    return prefix.with_name(f"{prefix.name}.data-{shard:05d}-of-{count:05d}")

@@ -1,0 +1,42 @@
+"""The steps that writing several foreign formats share."""
+
+import dataclasses
+
+import numpy as np
+
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.errors import BertjaxError
+from bertjax.core.model_config import Pooling
+from bertjax.core.notices import notice
+from bertjax.core.schema import flatten, heads_in, unflatten
+
+
+def head_names(checkpoint: Checkpoint) -> set[str]:
+    return {head.name for head in heads_in(checkpoint.params)}
+
+
+def with_token_types(checkpoint: Checkpoint) -> Checkpoint:
+    """For a format that always has a table of token types. Zeros compute the same as no table."""
+    if checkpoint.config.type_vocab_size:
+        return checkpoint
+    zeros = {"encoder/embeddings/types": np.zeros((2, checkpoint.config.hidden_size), np.float32)}
+    config = dataclasses.replace(checkpoint.config, type_vocab_size=2)
+    return dataclasses.replace(checkpoint, config=config, params=unflatten(flatten(checkpoint.params) | zeros))
+
+
+def require(checkpoint: Checkpoint, **allowed: tuple[object, ...]) -> None:
+    """Refuse a model with another value for one of these config fields. A head's field counts only with its head."""
+    config, heads = checkpoint.config, head_names(checkpoint)
+    for key, values in allowed.items():
+        head = key.removesuffix("_activation")
+        value = getattr(config, key) or config.activation
+        if (head == key or head in heads) and value not in values:
+            changes = f"; architecture.{key}={values[0]} converts it, with changed outputs"
+            remedy = "" if key == "norm_position" else changes
+            choices = " or ".join(map(str, dict.fromkeys(values)))
+            raise BertjaxError(f"its {key} is always {choices}, and the model's is {value}{remedy}")
+
+
+def report_lost_pooling(checkpoint: Checkpoint, format: str) -> None:
+    if checkpoint.pooling != Pooling():
+        notice(f"{format} has no place for the model's {checkpoint.pooling}; the hf and native formats keep it")

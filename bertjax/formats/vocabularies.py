@@ -1,0 +1,106 @@
+"""The vocabulary files that came before `tokenizer.json`: BERT's, RoBERTa's and XLM-RoBERTa's."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from bertjax.core.errors import BertjaxError
+from bertjax.core.files import check_header_size, read_json, read_text
+from bertjax.core.tokenizer import SpecialTokens
+from bertjax.formats.containers import wire
+from bertjax.formats.containers.stored import parsing
+
+ROBERTA_TOKENS = SpecialTokens("<pad>", "<unk>", "<s>", "</s>", "<mask>")
+
+# Field numbers in SentencePiece's ModelProto and the messages inside it.
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
+_TEXT, _SCORE = 1, 2
+_MODEL_TYPE, _UNIGRAM = 3, 1
+_CHARACTER_MAP = 2
+
+
+@contextmanager
+def library_errors(path: Path) -> Iterator[None]:
+    """`tokenizers` raises plain exceptions, and its panics are not even those."""
+    try:
+        yield
+    except (BertjaxError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise BertjaxError(f"{path} is not a valid tokenizer file: {error}") from None
+
+
+def read_lines(path: Path) -> dict[str, int]:
+    """WordPiece's `vocab.txt`, in which an id is a physical line."""
+    # `splitlines` would also break at U+2028, which is a token in Chinese BERT.
+    lines = _lines(path)
+    while len(lines) > 1 and not lines[-1]:
+        lines.pop()
+    vocab = {token: index for index, token in enumerate(lines)}
+    # The last of equal lines wins. The others keep their ids under names that no text can reach.
+    return {token if vocab[token] == index else f"{token}\n{index}": index for index, token in enumerate(lines)}
+
+
+def write_lines(path: Path, vocab: dict[str, int]) -> None:
+    tokens = {index: token.partition("\n")[0] for token, index in vocab.items()}
+    path.write_bytes("".join(f"{tokens.get(index, '')}\n" for index in range(max(tokens) + 1)).encode())
+
+
+def read_byte_pairs(path: Path, add_prefix_space: bool) -> Tokenizer:
+    """RoBERTa's `vocab.json`, with `merges.txt` beside it."""
+    vocab, lines = read_json(path), _lines(path.with_name("merges.txt"))
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    with library_errors(path):
+        backend = Tokenizer(models.BPE(vocab, merges))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+        backend.decoder = decoders.ByteLevel()
+        return _with_roberta_tokens(backend, add_prefix_space)
+
+
+def read_sentencepiece(path: Path) -> Tokenizer:
+    """XLM-RoBERTa's model. fairseq numbered its pieces one higher, to make room for `<pad>`, and put `<mask>` last."""
+    with parsing(path, "SentencePiece"):
+        check_header_size(path, path.stat().st_size)
+        model = wire.parse(path.read_bytes())
+        trainer, normalizer = (wire.parse(wire.last(model[part], b"")) for part in (_TRAINER, _NORMALIZER))
+        pieces = [
+            (piece[_TEXT][0].decode(), struct.unpack("<f", wire.last(piece[_SCORE], bytes(4)))[0])
+            for piece in map(wire.parse, model[_PIECES])
+        ]
+        if not model[_NORMALIZER]:
+            raise EOFError("it ends before its normalizer")
+    special = ROBERTA_TOKENS
+    is_unigram = wire.last(trainer[_MODEL_TYPE], _UNIGRAM) == _UNIGRAM
+    if not is_unigram or [text for text, _ in pieces[:3]] != [special.unk, special.cls, special.sep]:
+        raise BertjaxError(f"{path} is not XLM-RoBERTa's kind of SentencePiece model; give a tokenizer.json instead")
+    first = [(token, 0.0) for token in (special.cls, special.pad, special.sep, special.unk)]
+    with library_errors(path):
+        backend = Tokenizer(models.Unigram([*first, *pieces[3:], (special.mask, 0.0)], unk_id=3))
+        if character_map := wire.last(normalizer[_CHARACTER_MAP]):
+            backend.normalizer = normalizers.Precompiled(character_map)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+        backend.decoder = decoders.Metaspace()
+        return _with_roberta_tokens(backend, add_prefix_space=False)
+
+
+def _with_roberta_tokens(backend: Tokenizer, add_prefix_space: bool) -> Tokenizer:
+    special = ROBERTA_TOKENS
+    ids = {token: backend.token_to_id(token) for token in vars(special).values()}
+    if ids[special.cls] is None or ids[special.sep] is None:
+        raise BertjaxError(f"the vocabulary has no {special.cls} and {special.sep} tokens")
+    is_byte_level = isinstance(backend.model, models.BPE)
+    backend.post_processor = processors.RobertaProcessing(
+        (special.sep, ids[special.sep]), (special.cls, ids[special.cls]), is_byte_level, add_prefix_space
+    )
+    # A mask stands for a word together with the space before it.
+    present = (token for token, index in ids.items() if index is not None)
+    backend.add_special_tokens([AddedToken(token, lstrip=token == special.mask, special=True) for token in present])
+    return backend
+
+
+def _lines(path: Path) -> list[str]:
+    text = read_text(path)
+    return [line.removesuffix("\r") for line in text.split("\n" if "\n" in text else "\r")]
