@@ -51,7 +51,8 @@ class Tokenizer:
 
     def _report_unknown(self, ids: list[int]) -> None:
         """A vocabulary of another language, or the wrong casing, shows in no other way."""
-        unknown = ids.count(self.backend.token_to_id(self.special.unk))
+        unknown_id = self.backend.token_to_id(self.special.unk)
+        unknown = sum(token == unknown_id for token in ids)
         if unknown >= max(_UNKNOWN_SHARE * len(ids), _UNKNOWN_COUNT):
             self._has_reported_unknown = True
             remedy = "check the model's language, tokenizer.lowercase and tokenizer.strip_accents"

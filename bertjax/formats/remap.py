@@ -83,7 +83,8 @@ def norm(ours: str, theirs: Sequence[str], scales: Sequence[str], biases: Sequen
 def read(source: Source, table: Table, layers: int | None = None) -> Remapped:
     """`source` under our names, with as many layers as it has unless told. Heads may be absent; the encoder may not."""
     layers = count_layers(source, table) if layers is None else min(layers, len(source))
-    tensors, fates, missing = {}, {}, []
+    tensors: Tensors = {}
+    fates, missing = {}, []
     for rule in expand(table, layers):
         if not (names := [name for name in rule.theirs if name in source]):
             missing += [rule.theirs[0]] if rule.ours.startswith("encoder/") else []

@@ -123,7 +123,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], path: 
         extra = [_content(token) for token in config.get("additional_special_tokens") or ()]
         for index, token in sorted(added.items()):
             if backend.token_to_id(token["content"]) is None or "special" in token:
-                fields = {"special": token["content"] in extra} | token
+                fields: dict[str, Any] = {"special": token["content"] in extra} | token
                 fields.pop("__type", None)
                 backend.add_tokens([tokenizers.AddedToken(**fields)])
             if backend.token_to_id(token["content"]) != index:

@@ -52,7 +52,7 @@ def write_lines(path: Path, vocab: dict[str, int]) -> None:
 def read_byte_pairs(path: Path, add_prefix_space: bool) -> Tokenizer:
     """RoBERTa's `vocab.json`, with `merges.txt` beside it."""
     vocab, lines = read_json(path), _lines(path.with_name("merges.txt"))
-    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     with library_errors(path):
         backend = Tokenizer(models.BPE(vocab, merges))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
@@ -88,16 +88,15 @@ def read_sentencepiece(path: Path) -> Tokenizer:
 
 def _with_roberta_tokens(backend: Tokenizer, add_prefix_space: bool) -> Tokenizer:
     special = ROBERTA_TOKENS
-    ids = {token: backend.token_to_id(token) for token in vars(special).values()}
-    if ids[special.cls] is None or ids[special.sep] is None:
+    ids = {token: index for token in vars(special).values() if (index := backend.token_to_id(token)) is not None}
+    if special.cls not in ids or special.sep not in ids:
         raise BertjaxError(f"the vocabulary has no {special.cls} and {special.sep} tokens")
     is_byte_level = isinstance(backend.model, models.BPE)
     backend.post_processor = processors.RobertaProcessing(
         (special.sep, ids[special.sep]), (special.cls, ids[special.cls]), is_byte_level, add_prefix_space
     )
     # A mask stands for a word together with the space before it.
-    present = (token for token, index in ids.items() if index is not None)
-    backend.add_special_tokens([AddedToken(token, lstrip=token == special.mask, special=True) for token in present])
+    backend.add_special_tokens([AddedToken(token, lstrip=token == special.mask, special=True) for token in ids])
     return backend
 
 

@@ -40,11 +40,12 @@ Source = Mapping[str, np.ndarray | Stored]
 @contextmanager
 def parsing(path: Path, kind: str, *library_errors: type[Exception]) -> Iterator[None]:
     """Name what `path` is, if it turns out not to be a whole file of this kind."""
+    malformed: tuple[type[Exception], ...] = (*_MALFORMED, *library_errors)
     with file_errors("read", path):
         _check_start(path)
         try:
             yield
-        except (*_MALFORMED, *library_errors) as error:
+        except malformed as error:
             reason = str(error).partition("\n")[0][:200]
             raise BertjaxError(f"{path} is cut short, damaged or not a {kind} file ({reason})") from None
 

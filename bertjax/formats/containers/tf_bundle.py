@@ -44,8 +44,9 @@ def write(prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
         for name, tensor in sorted(tensors.items()):
             data = np.ascontiguousarray(tensor, "<f4").tobytes()
             shape = b"".join(field(_DIMENSION, field(_EXTENT, extent)) for extent in tensor.shape)
-            fields = {_DTYPE: _FLOAT32, _SHAPE: shape, _OFFSET: file.tell(), _SIZE: len(data)}
-            entry = b"".join(field(number, value) for number, value in fields.items())
+            entry = (
+                field(_DTYPE, _FLOAT32) + field(_SHAPE, shape) + field(_OFFSET, file.tell()) + field(_SIZE, len(data))
+            )
             entries[name.encode()] = entry + wire.fixed32(_CHECKSUM, leveldb.checksum(data))
             file.write(data)
     leveldb.write(_index_file(prefix), entries)

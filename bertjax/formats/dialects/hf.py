@@ -95,6 +95,7 @@ class Dialect:
             *(rule for ours, theirs in modules.items() for rule in self._module(ours, theirs)),
             Rule("heads/masked_lm/bias", tuple(dict.fromkeys((bias, f"{decoder}.bias")))),
             Ignore(f"{encoder}pooler.dense.*", "unused, as RoBERTa's classifier has a pooling layer of its own"),
+            Ignore("*/embeddings/*", "Keras' second copy of the embeddings, which the masked-LM head refers to"),
             Ignore(f"{encoder}embeddings.position_ids", "the buffer 0, 1, 2, ...", _counts_up),
             Ignore(f"{encoder}embeddings.token_type_ids", "a buffer of zeros", lambda tensor: not tensor.any()),
         ]
@@ -146,7 +147,9 @@ def find_prefix(names: Collection[str], anchor: str = "embeddings.position_embed
 def keras_name(path: str) -> str:
     """Keras files a weight under its top layer, then the model's scope, and then that layer again."""
     layer, *scopes = path.split("/")
-    return ".".join(scopes[scopes.index(layer) :] if layer in scopes else [layer, *scopes])
+    if layer in scopes:
+        return ".".join(scopes[scopes.index(layer) :])
+    return path if "embeddings" in scopes[1:] else path.replace("/", ".")  # a head's copy keeps its path
 
 
 def _skip_rows(count: int) -> Operation:

@@ -94,7 +94,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         padded_size=padded_size,
         is_post_norm=is_post_norm,
     )
-    model = nest(remap.write(tensors, dialect.table(), config.num_layers))
+    model = _nest(remap.write(tensors, dialect.table(), config.num_layers))
     lowercase = tokenizer is None or tokenizer_writer.lowercases(tokenizer)
     args = {
         **megatron_args.write(config, padded_size),
@@ -116,9 +116,10 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         )
 
 
-def nest(tensors: remap.Tensors) -> dict[str, Any]:
+def _nest(tensors: remap.Tensors) -> dict[str, Any]:
     model: dict[str, Any] = {}
-    for name, tensor in tensors.items():
+    # Transformers' converter stops reading layers at the first name that is not a layer's.
+    for name, tensor in sorted(tensors.items(), key=lambda item: ".final_layernorm." in item[0]):
         scope = next(scope for scope in _NESTED if name.startswith(f"{scope}."))
         branch = model
         for part in scope.split("."):

@@ -7,6 +7,7 @@ from typing import Any
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.errors import BertjaxError
 from bertjax.core.files import read_optional_json, write_json
+from bertjax.core.notices import notice
 from bertjax.core.schema import flatten
 from bertjax.formats import exporting, remap, tokenizer_writer
 from bertjax.formats.containers import pdparams
@@ -70,6 +71,9 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         **paddle.write_config(config),
         **labels.write_task(tensors, checkpoint.task),
     }
+    if "choice" in heads:  # the head scores any number, but PaddleNLP's class does not run without one
+        values["num_choices"] = 2
+        notice("config.json says num_choices is 2; change it there if your questions have more")
     write_json(folder / "config.json", values | tokenizer_writer.padding_id(checkpoint))
     tokenizer_writer.write(checkpoint, folder, needs_wordpiece="PaddleNLP's BertTokenizer")
     exporting.report_lost_pooling(checkpoint, "paddle")
