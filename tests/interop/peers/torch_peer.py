@@ -1,0 +1,66 @@
+"""PyTorch, Transformers 5 and sentence-transformers."""
+
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from serving import named, serve
+
+torch.set_grad_enabled(False)
+
+
+def create(folder, class_name, settings):
+    """Every tensor random and large, as default initialisation would hide a swapped one."""
+    torch.manual_seed(0)
+    kind = getattr(transformers, class_name)
+    model = kind(kind.config_class(**settings))
+    for name, tensor in model.named_parameters():
+        tensor.normal_(float(tensor.ndim == 1 and name.endswith("weight")), 0.2)
+    model.save_pretrained(folder)
+
+
+def run(folder, inputs):
+    """The class that the config names, and its encoder."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = getattr(transformers, config.architectures[0])
+    model, report = kind.from_pretrained(folder, output_loading_info=True, attn_implementation="eager", dtype="float32")
+    inputs = {name: torch.tensor(rows) for name, rows in inputs.items()}
+    if config.model_type == "distilbert":
+        del inputs["token_type_ids"]
+    encoded = named(model.base_model(**inputs)) if inputs["input_ids"].ndim == 2 else {}
+    labels = [config.id2label[index] for index in range(config.num_labels)]
+    problems = sorted(map(str, [*report["missing_keys"], *report["unexpected_keys"], *report["mismatched_keys"]]))
+    return {**encoded, **named(model(**inputs)), "labels": labels, "problems": problems}
+
+
+def run_encoder(folder, inputs):
+    model = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager", dtype="float32")
+    return named(model(**{name: torch.tensor(rows) for name, rows in inputs.items()}))
+
+
+def tokenize(folder, texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return {str(index): tokenizer([text])["input_ids"][0] for index, text in enumerate(texts)}
+
+
+def resave(source, destination, zipped):
+    """Half-precision parameters that are strided views of one buffer, as a training framework leaves them."""
+    state = torch.load(source, weights_only=True)
+    buffer, views, start = torch.cat([tensor.t().flatten() for tensor in state.values()]).half(), {}, 0
+    for name, tensor in state.items():
+        views[name] = torch.nn.Parameter(buffer[start : start + tensor.numel()].view(tensor.t().shape).t())
+        start += tensor.numel()
+    torch.save({"epoch": 3, "state_dict": views}, destination, _use_new_zipfile_serialization=zipped)
+
+
+def create_embedder(encoder, folder, width, mode, bias):
+    dense = modules.Dense(width, 7, bias=bias)
+    steps = [modules.Transformer(encoder, max_seq_length=6), modules.Pooling(width, mode), dense, modules.Normalize()]
+    SentenceTransformer(modules=steps, device="cpu").save(folder, create_model_card=False)
+
+
+def embed(folder, texts):
+    return {"vectors": SentenceTransformer(folder, device="cpu").encode(texts)}
+
+
+serve(create, run, run_encoder, tokenize, resave, create_embedder, embed)
