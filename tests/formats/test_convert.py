@@ -96,6 +96,20 @@ def test_both_of_megatrons_gelus_survive(tmp_path, to, capsys):
     assert ("masked-LM head" in capsys.readouterr().err) == (to == "hf")
 
 
+@pytest.mark.parametrize(
+    ("to", "kind", "message"),
+    [
+        ("tf1", "none", "has the erf GELU"),
+        ("paddle", "choice", "num_choices is 2"),
+        ("megatron", "none", "is post-norm"),
+        ("megatron", "masked_lm", "drops the token types"),
+    ],
+)
+def test_what_the_framework_may_compute_otherwise_is_announced(tmp_path, capsys, to, kind, message):
+    targets.write(sample(kind), tmp_path, to)
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("to", ["tf1", "paddle", "megatron"])
 def test_a_model_without_token_types_gets_a_table_of_zeros(tmp_path, to):
     again = round_trip(sample("masked_lm", type_vocab_size=0), tmp_path, to)

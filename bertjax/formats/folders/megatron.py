@@ -109,6 +109,8 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     (folder / TRACKER).write_text(RELEASE)
     tokenizer_writer.write(checkpoint, folder, needs_wordpiece="Megatron's BERT")
     exporting.report_lost_pooling(checkpoint, "megatron")
+    if "lm_head" in model and "binary_head" not in model and tensors["encoder/embeddings/types"][0].any():
+        notice("without a next-sentence head, Megatron's pretraining script drops the token types that the model uses")
     if is_post_norm:
         notice(
             "the model is post-norm: run it in Megatron's legacy BERT with --apply-residual-connection-post-layernorm; "

@@ -37,7 +37,7 @@ class Ranks:
         first = torch.open_archive(files[min(files)])
         saved = first.content if isinstance(first.content, dict) else {}
         args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
-        args = args if isinstance(args, dict) else {}
+        args = {key: value for key, value in args.items() if _is_flat(value)} if isinstance(args, dict) else {}
         found = [1 + max(axis) for axis in zip(*files, strict=True)]
         stated = [size if type(size) is int and size < 1000 else 1 for size in megatron_args.parallel_sizes(args)]
         ranks, stages = map(max, found, stated)
@@ -47,7 +47,8 @@ class Ranks:
         joined = [_join_stages([files[rank, stage] for stage in range(stages)]) for rank in range(ranks)]
         if any(tensors.keys() != joined[0][0].keys() for tensors, _ in joined):
             raise BertjaxError("its tensor-parallel ranks hold different tensors")
-        return cls(args, saved.get("checkpoint_version", 0), [tensors for tensors, _ in joined], joined[0][1])
+        version = saved.get("checkpoint_version", 0)
+        return cls(args, version if _is_flat(version) else None, [tensors for tensors, _ in joined], joined[0][1])
 
     def merged(self, table: remap.Table) -> Source:
         axes = {name: rule.shard_axis for rule in remap.expand(table, self.layers) for name in rule.theirs}
@@ -59,6 +60,12 @@ class Ranks:
             shape = tuple(size * len(pieces) if index == axis else size for index, size in enumerate(first.shape))
             merged[name] = Stored(shape, functools.partial(_merge, name, pieces, axis))
         return merged
+
+
+def _is_flat(value: Any) -> bool:
+    """No setting that matters is nested, and a pickle's nested values can be too large to print."""
+    items = value.values() if isinstance(value, dict) else [value]
+    return not any(isinstance(item, dict | list | tuple) for item in items)
 
 
 def _find_files(path: Path) -> dict[tuple[int, int], Path]:
