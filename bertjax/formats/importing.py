@@ -110,7 +110,7 @@ class Weights:
 
 
 def head_count(stated: Mapping[str, Any]) -> int:
-    if type(count := stated.get("num_heads")) is not int or count < 1:
+    if (count := settings.build(ArchitectureOverrides, {"num_heads": stated.get("num_heads")}).num_heads) is None:
         raise BertjaxError(
             "no config gives the number of attention heads, and shapes cannot; set architecture.num_heads"
         )

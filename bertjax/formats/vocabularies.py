@@ -37,8 +37,10 @@ def read_lines(path: Path) -> dict[str, int]:
     """WordPiece's `vocab.txt`, in which an id is a physical line."""
     # `splitlines` would also break at U+2028, which is a token in Chinese BERT.
     lines = _lines(path)
-    while len(lines) > 1 and not lines[-1]:
+    while len(lines) > 1 and not lines[-1].strip(" \t"):
         lines.pop()
+    spelt = set(lines)  # an editor's trailing spaces go, unless they are all that tells two lines apart
+    lines = [line if (bare := line.rstrip(" \t")) in spelt or not bare else bare for line in lines]
     vocab = {token: index for index, token in enumerate(lines)}
     # The last of equal lines wins. The others keep their ids under names that no text can reach.
     return {token if vocab[token] == index else f"{token}\n{index}": index for index, token in enumerate(lines)}

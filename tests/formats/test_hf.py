@@ -75,6 +75,7 @@ def test_unknown_heads_are_announced(hf_folder, capsys):
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"num_hidden_layers": 1}, "no place for the encoder tensors"),
         ({"num_attention_heads": 5}, "not a multiple"),
+        ({"num_attention_heads": "4"}, "num_heads must be a whole number"),
     ],
 )
 def test_other_architectures_are_refused(hf_folder, changes, message):

@@ -49,6 +49,12 @@ def test_a_preset_takes_its_vocabulary_size_from_the_tokenizer(hf_folder):
     assert read_checkpoint("tiny", tokenizer=TokenizerConfig(str(hf_folder))).config.vocab_size == 37
 
 
+def test_an_editors_spaces_change_no_id(tmp_path):
+    (tmp_path / "vocab.txt").write_text((SPECIALS + "cat\n\n").replace("\n", " \t\n"))
+    tokenizer = read_tokenizer(tmp_path / "vocab.txt")
+    assert (tokenizer.encode("cat").ids, tokenizer.vocab_size) == ([2, 5, 3], 6)
+
+
 def test_a_vocabulary_is_written_back_line_for_line(tmp_path):
     content = (SPECIALS + "\u2028\n\nx\n\nx\ncat\n").encode()
     (tmp_path / "vocab.txt").write_bytes(content)
