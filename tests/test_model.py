@@ -16,6 +16,7 @@ from bertjax.core.task import Grid
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import Compute
 from bertjax.tasks.losses import cross_entropy
+from bertjax.tasks.pretrain import Pretrain
 from tests.helpers import REFERENCE, TINY, TOKENIZER, assert_trees_close, random_params, random_sequences
 
 CLASSIFIER = (Head("classifier", 3), POOLER)
@@ -199,6 +200,14 @@ def test_fill_mask_gives_the_heads_own_ranking(model):
         for expected, candidates in zip(probabilities, answer["masks"], strict=True):
             assert [one["id"] for one in candidates] == list(np.argsort(-expected)[:5])
             assert candidates[0]["score"] == pytest.approx(expected.max(), abs=1e-5)
+
+
+def test_a_row_that_pads_the_word_table_never_fills_a_mask():
+    config = dataclasses.replace(TINY, vocab_size=128)
+    params = random_params(config, (MASKED_LM,))
+    params["heads"]["masked_lm"]["bias"][37:] = 50
+    [answer] = Model(config, params, TOKENIZER, Pretrain()).predict(["my [MASK]"])
+    assert all(one["id"] < 37 and one["score"] > 1e-3 for one in answer["masks"][0])
 
 
 @pytest.mark.parametrize(

@@ -116,8 +116,9 @@ class Model:
         native.write(stored, Path(folder).expanduser())
 
     def _predict(self, records: Iterable[Record], data: DataConfig) -> Iterator[Mapping[str, Any]]:
-        task = self._task_with_heads()
-        return predictor.predict(self._runner, self._placed_params, task, records, self._featurizer(data))
+        task, featurizer = self._task_with_heads(), self._featurizer(data)
+        params = _without_spare_rows(self._placed_params, featurizer.tokenizer.vocab_size)
+        return predictor.predict(self._runner, params, task, records, featurizer)
 
     def _embed(self, records: Iterable[Record], data: DataConfig) -> Iterator[np.ndarray]:
         return predictor.embed(self._runner, self._placed_params, self.pooling, records, self._featurizer(data))
@@ -183,6 +184,14 @@ def _choose_task(checkpoint: Checkpoint, run: RunConfig, overrides: Mapping[str,
     section = f"{stored.get('name')}."
     given = {key.removeprefix(section): value for key, value in dotted(overrides).items() if key.startswith(section)}
     return restore_task(stored | given)
+
+
+def _without_spare_rows(params: Params, tokens: int) -> Params:
+    """A word table may be padded past the vocabulary, and a row that spells nothing must never fill a mask."""
+    head = params.get("heads", {}).get("masked_lm")
+    if head is None or head["bias"].size == tokens:
+        return params
+    return params | {"heads": params["heads"] | {"masked_lm": head | {"bias": head["bias"].at[tokens:].set(-1e9)}}}
 
 
 def _data_config(max_length: int | None) -> DataConfig:
