@@ -12,6 +12,7 @@ from bertjax.core.schema import flatten
 from bertjax.formats import targets
 from bertjax.formats.containers import safetensors, torch
 from bertjax.formats.detect import read_checkpoint
+from bertjax.formats.dialects import hf
 from tests.formats.samples import ORIGINAL, sample
 from tests.helpers import REFERENCE, assert_trees_close, edit_json
 
@@ -129,6 +130,13 @@ def test_pytorch_shards_are_joined(hf_folder):
     weight_map = {key: name for name, shard in shards.items() for key in shard}
     (hf_folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert_trees_close(read_checkpoint(str(hf_folder)).params, ORIGINAL.params)
+
+
+@pytest.mark.parametrize("scope", ["bert/tf_bert_model_1/", ""])
+def test_keras_scopes_are_left_out_of_names(scope):
+    table = "bert/embeddings/position_embeddings/embeddings"
+    assert hf.keras_name(scope + table) == table.replace("/", ".")
+    assert hf.find_prefix([hf.keras_name(name + table) for name in (scope, "mlm___cls/tf_bert_model_1/")]) == "bert."
 
 
 def test_weights_without_a_config_need_only_the_head_count(hf_folder):

@@ -145,11 +145,11 @@ def find_prefix(names: Collection[str], anchor: str = "embeddings.position_embed
 
 
 def keras_name(path: str) -> str:
-    """Keras files a weight under its top layer, then the model's scope, and then that layer again."""
+    """Keras files a weight under its top layer, then the model's scope, and then that layer again. Shards do not."""
     layer, *scopes = path.split("/")
     if layer in scopes:
         return ".".join(scopes[scopes.index(layer) :])
-    return path if "embeddings" in scopes[1:] else path.replace("/", ".")  # a head's copy keeps its path
+    return path if "embeddings" in scopes[1:-1] else path.replace("/", ".")  # a head's copy keeps its path
 
 
 def _skip_rows(count: int) -> Operation:
