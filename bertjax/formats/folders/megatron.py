@@ -1,5 +1,6 @@
 """A checkpoint folder as Megatron-LM saves it, or the zip that NVIDIA ships one in."""
 
+import math
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -120,14 +121,19 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
 
 def _nest(tensors: remap.Tensors) -> dict[str, Any]:
     model: dict[str, Any] = {}
-    # Transformers' converter stops reading layers at the first name that is not a layer's.
-    for name, tensor in sorted(tensors.items(), key=lambda item: ".final_layernorm." in item[0]):
+    for name in sorted(tensors, key=_place):
         scope = next(scope for scope in _NESTED if name.startswith(f"{scope}."))
         branch = model
         for part in scope.split("."):
             branch = branch.setdefault(part, {})
-        branch[name.removeprefix(f"{scope}.")] = tensor
+        branch[name.removeprefix(f"{scope}.")] = tensors[name]
     return model
+
+
+def _place(name: str) -> float:
+    """Transformers' converter relies on Megatron's own order: layer by layer, and the final norm last."""
+    layer = name.partition(".layers.")[2].partition(".")[0]
+    return int(layer) if layer else math.inf
 
 
 def _read(path: Path, ranks: Ranks, root: Path, request: Request) -> Checkpoint:
