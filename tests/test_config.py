@@ -88,7 +88,7 @@ def test_toml_errors_name_the_file_and_line(tmp_path):
 
 
 def test_every_model_setting_can_be_overridden():
-    assert vars(ArchitectureOverrides()).keys() == vars(ModelConfig()).keys()
+    assert vars(ArchitectureOverrides()).keys() - {"pretraining_heads"} == vars(ModelConfig()).keys()
 
 
 def test_the_reference_lists_every_key_and_no_other():

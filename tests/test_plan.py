@@ -52,12 +52,14 @@ def test_the_reference_step_compiles_with_the_kernel_and_has_not_slowed(length):
     assert figures["cycles"] <= 1.03 * CYCLES[length]
 
 
+@pytest.mark.xdist_group("unrolled")
 def test_scanned_layers_cost_about_the_same_as_unrolled_ones():
     unrolled, scanned = plan(128, *UNROLLED), plan(128, SMALL_VOCABULARY, "compute.scan=true")
     assert scanned["cycles"] == pytest.approx(unrolled["cycles"], rel=0.2)
     assert scanned["breakdown"]["attention kernel"] == unrolled["breakdown"]["attention kernel"]
 
 
+@pytest.mark.xdist_group("unrolled")
 def test_twice_the_accumulation_costs_about_twice():
     twice = plan(128, *UNROLLED, "train.accumulation=2", "train.batch_size=512")
     assert twice["cycles"] == pytest.approx(2 * plan(128, *UNROLLED)["cycles"], rel=0.1)

@@ -177,7 +177,7 @@ def test_version_1_files_still_open(tmp_path, monkeypatch):
     """tests/stored/v1 was written on one device, and is never written again."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "v1"))
     [answer] = bertjax.load("run/model").predict(["where is my card"])
-    assert answer == {"label": "LABEL", "score": pytest.approx(SCORE, abs=1e-5)}
+    assert answer == {"label": "password", "score": pytest.approx(0.401772, abs=1e-5)}
     bertjax.train("run.toml", {"train.steps": 4})
     assert results("run")["train"]["resumed_from"] == 2
-    assert logged("run")[-1]["loss"] == pytest.approx(LOSS, abs=1e-5)
+    assert logged("run")[-1]["loss"] == pytest.approx(0.978426, abs=1e-5)

@@ -13,7 +13,7 @@ from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import POOLER, Params, heads_in, with_heads
+from bertjax.core.schema import Params, heads_in, with_heads
 from bertjax.core.task import Dataset, Featurizer, Task
 from bertjax.core.tokenizer import SpecialTokens, wordpiece
 from bertjax.data.vocabulary import train_wordpiece
@@ -27,6 +27,7 @@ from bertjax.training.reporting import summarize
 from bertjax.training.step import Trainer
 
 _DEFAULT_EPOCHS = 3
+_CARRIED = ("pooler", "projection")
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,8 @@ class Setup:
         return fill_missing(kept, start.config, self.task.heads, train.seed, train.init)
 
     def final_params(self, trained: Params) -> Params:
-        """A pooler that the task did not use is carried through, so that later fine-tuning still finds it."""
-        carried = with_heads(self.start.params, (POOLER,)).get("heads", {}) if self.start.params else {}
+        """The pooler and an embedder's projection are carried through, so that later tasks still find them."""
+        carried = {name: head for name, head in self.start.params.get("heads", {}).items() if name in _CARRIED}
         return trained | {"heads": carried | trained["heads"]}
 
 
@@ -112,7 +113,9 @@ def _with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Check
     if start.params:
         raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
     lowercase = run.tokenizer.lowercase is not False
-    tokenizer = train_wordpiece(lambda: task.texts(run.data.train, run), start.config.vocab_size, lowercase)
+    tokenizer = train_wordpiece(
+        lambda: task.texts(run.data.train, run), start.config.vocab_size, lowercase, run.tokenizer.strip_accents
+    )
     status(
         f"trained a {'lower-case' if lowercase else 'cased'} WordPiece vocabulary of {tokenizer.vocab_size:,} tokens"
     )

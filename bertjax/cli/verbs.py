@@ -53,8 +53,8 @@ def embed(options: Namespace) -> None:
 
     model = load(options.model, options.overrides)
     blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
-    count = write_vectors(Path(options.output), blocks, model.config.hidden_size)
-    status(f"wrote {count:,} vectors of {model.config.hidden_size} numbers to {options.output}")
+    count = write_vectors(Path(options.output), blocks, model.embedding_size)
+    status(f"wrote {count:,} vectors of {model.embedding_size} numbers to {options.output}")
 
 
 def _read_settings(options: Namespace) -> RunConfig:

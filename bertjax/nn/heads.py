@@ -9,7 +9,7 @@ from bertjax.core.model_config import ModelConfig
 from bertjax.core.schema import Head
 from bertjax.nn.compute import Compute
 from bertjax.nn.dropout import Seed, dropout
-from bertjax.nn.layers import activate, dense, gather, layer_norm
+from bertjax.nn.layers import activate, add_bias, dense, gather, layer_norm
 from bertjax.nn.pooling import activate_pooled
 
 
@@ -26,7 +26,8 @@ class MaskedLm(nn.Module):
         x = activate(x, config.masked_lm_activation or config.activation)
         x = layer_norm(config, self.compute, "norm")(x)
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
-        return jnp.einsum("...h,vh->...v", x, words.astype(dtype), preferred_element_type=jnp.float32) + bias
+        # Rounded to the compute dtype first, so that a training step never stores float32 logits.
+        return add_bias(x @ words.astype(dtype).T, bias).astype(jnp.float32)
 
 
 class Heads(nn.Module):

@@ -40,6 +40,13 @@ class Classify:
             return cls(tuple(sorted(sorted(found), key=float)))
         return cls(tuple(sorted(found)))
 
+    @classmethod
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
+        count, length = run.train.batch_size, featurizer.max_length
+        tokens = np.random.default_rng(0).integers(featurizer.config.vocab_size, size=count * length, dtype=np.int32)
+        targets = {"label": np.arange(count, dtype=np.int32) % 2}
+        return cls(("0", "1")), Sequences(tokens, 0 * tokens, np.full(count, length), targets, packed=featurizer.pack)
+
     @property
     def heads(self) -> tuple[Head, ...]:
         return POOLER, Head("classifier", len(self.labels))
