@@ -8,11 +8,12 @@ import pytest
 from bertjax import BertjaxError, ModelConfig
 from bertjax.core.run_config import ComputeConfig
 from bertjax.nn.compute import choose_compute
-from bertjax.nn.dropout import derive, dropout
+from bertjax.nn.dropout import derive, dropout, keeps, keeps_by_floats
 from bertjax.nn.kernels import attention_gpu, attention_reference, attention_tpu
 
 kernel = functools.partial(attention_tpu.attend, interpret=True)
 SEED = np.uint32(7)
+each_rule = pytest.mark.parametrize("rule", [keeps, keeps_by_floats])
 
 
 def both_passes(attend, query, key, value, out_grad, ids, **options):
@@ -55,10 +56,10 @@ def test_huge_scores_of_other_sequences_do_not_leak():
 
 
 @functools.cache
-def masks_at(step):
+def masks_at(step, rule):
     """Each pass's `[rows, heads, queries, keys]` mask: with uniform attention, identity values show it."""
     identity = np.tile(np.eye(128, dtype=np.float32), (4, 1, 3))
-    options = {"heads": 3, "rate": 0.1, "seed": derive(SEED, step)}
+    options = {"heads": 3, "rate": 0.1, "seed": derive(SEED, step), "mask_rule": rule}
     out, _, _, value_grad = both_passes(
         kernel, 0 * identity, 0 * identity, identity, identity, np.ones((4, 128), int), **options
     )
@@ -67,20 +68,31 @@ def masks_at(step):
     return out.reshape(by_head).transpose(0, 2, 1, 3) > 0, value_grad.reshape(by_head).transpose(0, 2, 3, 1) > 0
 
 
-def test_both_passes_use_the_same_mask():
-    np.testing.assert_array_equal(*masks_at(0))
+@each_rule
+def test_both_passes_use_the_same_mask(rule):
+    np.testing.assert_array_equal(*masks_at(0, rule))
 
 
-def test_keep_rate_and_its_spread_are_binomial():
-    mask = masks_at(0)[0]
+@each_rule
+def test_the_kernel_draws_the_references_mask(rule):
+    identity = np.tile(np.eye(128, dtype=np.float32), (4, 1, 3))
+    options = {"heads": 3, "rate": 0.1, "seed": derive(SEED, 0), "mask_rule": rule}
+    out = attention_reference.attend(0 * identity, 0 * identity, identity, np.ones((4, 128), int), **options)
+    np.testing.assert_array_equal(out.reshape(4, 128, 3, 128).transpose(0, 2, 1, 3) > 0, masks_at(0, rule)[0])
+
+
+@each_rule
+def test_keep_rate_and_its_spread_are_binomial(rule):
+    mask = masks_at(0, rule)[0]
     assert mask.mean() == pytest.approx(0.9, abs=0.003)
     for axis in 2, 3:
         assert mask.sum(axis).var() == pytest.approx(128 * 0.9 * 0.1, rel=0.15)
 
 
 @pytest.mark.parametrize("axis", range(5), ids=["steps", "rows", "heads", "queries", "keys"])
-def test_masks_are_independent_along(axis):
-    masks = np.moveaxis(np.stack([masks_at(step)[0] for step in range(3)]), axis, 0)
+@each_rule
+def test_masks_are_independent_along(axis, rule):
+    masks = np.moveaxis(np.stack([masks_at(step, rule)[0] for step in range(3)]), axis, 0)
     slices = masks.reshape(len(masks), -1)
     correlations = np.corrcoef(slices)[np.triu_indices(len(slices), 1)]
     assert np.abs(correlations).max() < 5 / np.sqrt(slices.shape[1])
@@ -101,7 +113,7 @@ def test_the_gpu_form_masks_as_the_reference_does(monkeypatch):
 
 @pytest.mark.parametrize(("capability", "dtype"), [("9.0", "bfloat16"), ("7.5", "float32")])
 def test_a_gpu_without_cudnn_falls_back(capability, dtype, capsys):
-    gpu = type("Device", (), {"platform": "gpu", "compute_capability": capability})()
+    gpu = type("Device", (), {"platform": "gpu", "device_kind": "NVIDIA", "compute_capability": capability})()
     compute = choose_compute(ComputeConfig(), ModelConfig(), 128, gpu)
     assert (compute.dtype, compute.attention) == (dtype, "xla")
     assert ("slower than cuDNN's" in capsys.readouterr().err) == (dtype == "bfloat16")

@@ -11,6 +11,7 @@ from bertjax.core.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.notices import notice
 from bertjax.core.run_config import ComputeConfig
+from bertjax.nn.dropout import MaskRule, keeps, mask_rule_for
 from bertjax.nn.kernels import attention_gpu, attention_reference
 
 Attention = Literal["xla", "pallas", "interpret", "cudnn"]
@@ -23,21 +24,27 @@ class Compute:
     attention: Attention = "xla"
     remat: bool = False
     scan: bool = False
+    mask_rule: MaskRule = keeps
 
     @property
     def attend(self) -> Callable[..., jax.Array]:
-        if self.attention in ("xla", "cudnn"):
-            return attention_reference.attend if self.attention == "xla" else attention_gpu.attend
+        if self.attention == "cudnn":
+            return attention_gpu.attend
+        if self.attention == "xla":
+            return functools.partial(attention_reference.attend, mask_rule=self.mask_rule)
         from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
 
-        return functools.partial(attention_tpu.attend, interpret=self.attention == "interpret")
+        return functools.partial(
+            attention_tpu.attend, mask_rule=self.mask_rule, interpret=self.attention == "interpret"
+        )
 
 
 @functools.cache
 def choose_compute(settings: ComputeConfig, config: ModelConfig, length: int, device: jax.Device) -> Compute:
     """Settle the "auto" settings for rows of this length on this kind of device."""
     dtype = _native_dtype(device) if settings.dtype == "auto" else settings.dtype
-    return Compute(dtype, _choose_attention(settings, config, length, dtype, device), settings.remat, settings.scan)
+    attention = _choose_attention(settings, config, length, dtype, device)
+    return Compute(dtype, attention, settings.remat, settings.scan, mask_rule_for(device))
 
 
 def _choose_attention(

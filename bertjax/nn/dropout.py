@@ -6,6 +6,7 @@ and it is plain integer arithmetic, so a CPU, a TPU kernel and the kernel's inte
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32, UInt32
 
 Seed = UInt32[Array, ""]
+MaskRule = Callable[[Array, Array, float], Array]
 
 
 def derive(seed: Seed | None, counter: ArrayLike) -> Seed | None:
@@ -37,6 +39,23 @@ def keeps(row_words: Int32[Array, "..."], column_words: Int32[Array, "..."], rat
     return row_words * column_words >= int(rate * 2**32) - 2**31
 
 
+def keeps_by_floats(
+    row_words: Int32[Array, "..."], column_words: Int32[Array, "..."], rate: float
+) -> Bool[Array, "..."]:
+    """Another mask, for chips that emulate an integer multiplication in some twenty operations.
+
+    The low bits of a float product are the well-mixed middle of the exact one. A second product, of other bits of the
+    words, keeps two rows with nearly equal floats from sharing a mask.
+    """
+
+    def low_bits(shift: int) -> Array:
+        one_to_two = ((words >> shift) & 0x7FFFFF | 0x3F800000 for words in (row_words, column_words))
+        row, column = (jax.lax.bitcast_convert_type(bits, jnp.float32) for bits in one_to_two)
+        return jax.lax.bitcast_convert_type(row * column, jnp.int32)
+
+    return (low_bits(0) ^ low_bits(9)) & 0xFFFF >= round(rate * 2**16)
+
+
 def dropout(x: Float[Array, "... hidden"], rate: float, seed: Seed | None) -> Float[Array, "... hidden"]:
     if seed is None or rate == 0:
         return x
@@ -44,6 +63,11 @@ def dropout(x: Float[Array, "... hidden"], rate: float, seed: Seed | None) -> Fl
     # Scaled in float32: 1 / 0.9 is 0.16% off in bfloat16, which would bias every activation.
     scaled = (x.astype(jnp.float32) * (1 / (1 - rate))).astype(x.dtype)
     return jnp.where(keeps(tokens[..., None], features, rate), scaled, 0)
+
+
+def mask_rule_for(device: jax.Device) -> MaskRule:
+    """For attention, whose masks are large enough that their cost shows."""
+    return keeps_by_floats if device.device_kind in ("TPU v2", "TPU v3", "TPU v4") else keeps
 
 
 def _hash(seed: Seed, counter: ArrayLike) -> UInt32[Array, "..."]:

@@ -29,10 +29,24 @@ def layer_norm(config: ModelConfig, compute: Compute, name: str) -> nn.LayerNorm
     return nn.LayerNorm(config.norm_epsilon, compute.dtype, use_fast_variance=one_pass, name=name)
 
 
-# The backward pass starts again from the input, so that is all that is stored, and XLA fuses the rest into matmuls.
-@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=1)
 def activate(x: Float[Array, "..."], activation: Activation) -> Float[Array, "..."]:
+    """Only the input is stored. The backward pass starts again from it, and XLA fuses that into the matmuls."""
+    if x.dtype == jnp.float32:
+        return jax.checkpoint(_ACTIVATIONS[activation], prevent_cse=False)(x)
+    return _activate_rounded(x, activation)
+
+
+def _in_float32(x: Array, activation: Activation) -> Array:
     return _ACTIVATIONS[activation](x.astype(jnp.float32)).astype(x.dtype)
+
+
+def _activate_again(activation: Activation, x: Array, grad: Array) -> tuple[Array, ...]:
+    # Without the barrier XLA may share the forward pass's work, and store it in float32.
+    return jax.vjp(lambda x: _in_float32(x, activation), jax.lax.optimization_barrier(x))[1](grad)
+
+
+_activate_rounded = jax.custom_vjp(_in_float32, nondiff_argnums=(1,))
+_activate_rounded.defvjp(lambda x, activation: (_in_float32(x, activation), x), _activate_again)
 
 
 def gather(

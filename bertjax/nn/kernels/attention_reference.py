@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Int32
 
-from bertjax.nn.dropout import Seed, keeps, mask_words
+from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_words
 
 Tokens = Float[Array, "rows length hidden"]
 
@@ -28,6 +28,7 @@ def attend(
     heads: int,
     rate: float = 0.0,
     seed: Seed | None = None,
+    mask_rule: MaskRule = keeps,
 ) -> Tokens:
     """Each token attends to those with its sequence id. Padding attends to padding, so no softmax is empty."""
     rows, length, hidden = query.shape
@@ -37,5 +38,5 @@ def attend(
     weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN_SCORE))
     if seed is not None and rate:
         queries, keys = dropout_words(seed, rows, heads, length)
-        weights = jnp.where(keeps(queries[..., :, None], keys[..., None, :], rate), weights * (1 / (1 - rate)), 0)
+        weights = jnp.where(mask_rule(queries[..., :, None], keys[..., None, :], rate), weights * (1 / (1 - rate)), 0)
     return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(v.dtype), v).reshape(query.shape)

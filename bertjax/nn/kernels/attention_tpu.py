@@ -20,7 +20,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from bertjax.nn.dropout import Seed, keeps
+from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_rule_for
 from bertjax.nn.kernels.attention_reference import HIDDEN_SCORE, Tokens, dropout_words
 
 LANES = 128
@@ -34,6 +34,7 @@ Ref = Any
 class _Static(NamedTuple):
     head_size: int
     rate: float
+    mask_rule: MaskRule
     interpret: bool
 
     @property
@@ -68,11 +69,12 @@ def attend(
     heads: int,
     rate: float = 0.0,
     seed: Seed | None = None,
+    mask_rule: MaskRule = keeps,
     interpret: bool = False,
 ) -> Tokens:
     """`attention_reference.attend`, down to the dropout mask."""
     rows, length, hidden = query.shape
-    static = _Static(hidden // heads, 0.0 if seed is None else rate, interpret)
+    static = _Static(hidden // heads, 0.0 if seed is None else rate, mask_rule, interpret)
     query_words, key_words = dropout_words(jnp.uint32(0) if seed is None else seed, rows, heads, length)
     query_words = query_words.reshape(rows, -1, _block_width(query, static) // static.head_size, length)
     return _attend(static, _Masks(sequence_ids[:, None].astype(jnp.int32), key_words, query_words), (query, key, value))
@@ -82,7 +84,8 @@ def trace_alone(device: jax.Device, rows: int, length: int, hidden: int, heads: 
     """Both kernels and nothing else, ready to lower for a device that need not be attached."""
 
     def both_passes(qkv: tuple[Tokens, ...], out_grad: Tokens, ids: Array, seed: Seed) -> Any:
-        out, pull_back = jax.vjp(lambda q, k, v: attend(q, k, v, ids, heads=heads, rate=rate, seed=seed), *qkv)
+        options: dict[str, Any] = {"heads": heads, "rate": rate, "seed": seed, "mask_rule": mask_rule_for(device)}
+        out, pull_back = jax.vjp(lambda q, k, v: attend(q, k, v, ids, **options), *qkv)
         return out, pull_back(out_grad)
 
     mesh, whole = Mesh(np.array([device]), ("chip",)), PartitionSpec()
@@ -189,7 +192,7 @@ def _attention_backward(
 def _read_masks(masks: _Masks, static: _Static) -> tuple[Array, Callable[[slice], Array]]:
     """Which keys each query sees, and the function that gives a head's dropout mask."""
     ids, key_words = masks.sequence_ids[...], _along_keys(masks.key_words[...])
-    return _along_keys(ids) == ids, lambda head: keeps(masks.query_words[head, :], key_words, static.rate)
+    return _along_keys(ids) == ids, lambda head: static.mask_rule(masks.query_words[head, :], key_words, static.rate)
 
 
 def _along_keys(vector: Array) -> Array:
