@@ -39,7 +39,7 @@ def test_long_inputs_are_streamed_in_order_and_cuts_counted(cli, tmp_path, monke
     texts = ["my " * (index % 14) + "card" for index in range(30)]
     expected = bertjax.load(CLASSIFIER).embed(texts)
     (tmp_path / "texts.txt").write_text("\n".join(texts))
-    monkeypatch.setattr("bertjax.inference.predictor._CHUNK", 7)
+    monkeypatch.setattr("bertjax.inference.predictor._CHUNK_RECORDS", 7)
     assert (
         "8 texts were cut to 12 tokens"
         in cli("embed", CLASSIFIER, tmp_path / "texts.txt", "-o", tmp_path / "o.npy").err

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from bertjax import BertjaxError
-from bertjax.core.run_config import DataConfig, PretrainConfig
+from bertjax.core.data_config import DataConfig
+from bertjax.core.run_config import PretrainConfig
 from bertjax.core.task import Grid
 from bertjax.core.tokenizer import wordpiece
 from bertjax.data.corpus import Corpus, Line, read_lines, tokenize

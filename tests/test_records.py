@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bertjax import BertjaxError
-from bertjax.core.run_config import DataConfig
+from bertjax.core.data_config import DataConfig
 from bertjax.data.records import read_records
 
 CLEAN = "text,label\ncafé,a\nNA,b\n"

@@ -15,10 +15,11 @@ import numpy as np
 from bertjax.api.inputs import check_batch, padded_batch
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.data_config import DataConfig
 from bertjax.core.errors import BertjaxError, some
 from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
-from bertjax.core.run_config import ComputeConfig, DataConfig, RunConfig, read_run_config
+from bertjax.core.run_config import ComputeConfig, RunConfig, read_run_config
 from bertjax.core.schema import POOLER, Params, heads_in, validate
 from bertjax.core.settings import dotted
 from bertjax.core.task import Featurizer, Record, Task
@@ -87,7 +88,7 @@ class Model:
         attention = "xla" if self.compute.attention == "auto" else self.compute.attention
         settings = dataclasses.replace(self.compute, attention=attention)
         compute = choose_compute(settings, self.config, batch.token_ids.shape[-1], jax.local_devices()[0])
-        return _forward(Bert(self.config, heads_in(params), compute), params, batch, dropout_key)
+        return _forward(Bert(self.config, heads_in(params), compute, self.pooling), params, batch, dropout_key)
 
     def predict(self, texts: Iterable[Text], *, max_length: int | None = None) -> list[Mapping[str, Any]]:
         """The task's answer for each text or pair of texts."""
@@ -121,7 +122,7 @@ class Model:
         return predictor.predict(self._runner, params, task, records, featurizer)
 
     def _embed(self, records: Iterable[Record], data: DataConfig) -> Iterator[np.ndarray]:
-        return predictor.embed(self._runner, self._placed_params, self.pooling, records, self._featurizer(data))
+        return predictor.embed(self._runner, self._placed_params, records, self._featurizer(data))
 
     @property
     def _stored_task(self) -> dict[str, Any] | None:
@@ -129,7 +130,7 @@ class Model:
 
     @functools.cached_property
     def _runner(self) -> Runner:
-        return Runner(self.config, self.compute, make_mesh(jax.local_devices()))
+        return Runner(self.config, self.compute, make_mesh(jax.local_devices()), self.pooling)
 
     @functools.cached_property
     def _placed_params(self) -> Params:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from bertjax.api.setup import Setup, make_trainer
+from bertjax.api.setup import Setup
 from bertjax.core.batch import Batch
 from bertjax.core.errors import BertjaxError
 from bertjax.core.notices import notice
@@ -30,7 +30,7 @@ def rehearse(run: RunConfig, mesh: Mesh) -> Rehearsal:
     steps: int | None
     if (obstacle := _why_not_own_data(run)) is None:
         setup = Setup.read(run)
-        data = setup.dataset(run.data.train, "training")
+        data = setup.training_data()
         steps = setup.steps(data)
     else:
         notice(f"made-up text of the full length stands in for the data, as {obstacle}")
@@ -39,9 +39,7 @@ def rehearse(run: RunConfig, mesh: Mesh) -> Rehearsal:
     length_of_run = steps or 1000
     batch_at = data.stream(run.train.seed, run.train.batch_size, length_of_run, grid_for(mesh, run.train.accumulation))
     length = batch_at(0).token_ids.shape[1]
-    return Rehearsal(
-        setup, make_trainer(run, setup.featurizer.config, setup.task, length, length_of_run, mesh), batch_at, steps
-    )
+    return Rehearsal(setup, setup.trainer(length, length_of_run, mesh), batch_at, steps)
 
 
 def _why_not_own_data(run: RunConfig) -> str | None:

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import jax
 from jax.sharding import Mesh
 
+from bertjax.api.model import Model
 from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.data_config import Inputs
 from bertjax.core.errors import BertjaxError, some
 from bertjax.core.initialize import fill_missing
-from bertjax.core.model_config import ModelConfig
+from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Params, heads_in, with_heads
@@ -18,7 +21,8 @@ from bertjax.core.task import Dataset, Featurizer, Task
 from bertjax.core.tokenizer import SpecialTokens, wordpiece
 from bertjax.data.vocabulary import train_wordpiece
 from bertjax.formats.detect import read_checkpoint
-from bertjax.inference.predictor import report_truncation
+from bertjax.inference.predictor import evaluate, report_truncation
+from bertjax.inference.runner import Runner
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel.mesh import first_device
@@ -62,7 +66,20 @@ class Setup:
         task, dataset = kind.stand_in(run, featurizer)
         return cls(run, start, task, featurizer), dataset
 
-    def dataset(self, files: tuple[str, ...], role: str) -> Dataset:
+    def training_data(self) -> Dataset:
+        return self._dataset(self.run.data.train, "training")
+
+    def evaluation_data(self) -> Dataset | None:
+        return self._dataset(self.run.data.eval, "evaluation") if self.run.data.eval else None
+
+    def trainer(self, length: int, steps: int, mesh: Mesh) -> Trainer:
+        return make_trainer(self.run, self.featurizer.config, self.task, length, steps, mesh, self.start.pooling)
+
+    def evaluate(self, params: Params, dataset: Dataset, mesh: Mesh) -> dict[str, float]:
+        runner = Runner(self.featurizer.config, self.run.compute, mesh, self.start.pooling)
+        return evaluate(runner, params, self.task, dataset)
+
+    def _dataset(self, files: Inputs, role: str) -> Dataset:
         dataset = self.task.dataset(files, self.run, self.featurizer)
         status(f"{role} data: {summarize(dataset.summary())}")
         report_truncation(dataset.summary().get("truncated", 0), f"{role} examples", self.featurizer)
@@ -82,15 +99,20 @@ class Setup:
             notice(f"these heads start with fresh weights, as {self.run.model} has none that fit: {some(fresh)}")
         return fill_missing(kept, start.config, self.task.heads, train.seed, train.init)
 
-    def final_params(self, trained: Params) -> Params:
+    def model(self, trained: Params) -> Model:
         """The pooler and an embedder's projection are carried through, so that later tasks still find them."""
         carried = {name: head for name, head in self.start.params.get("heads", {}).items() if name in _CARRIED}
-        return trained | {"heads": carried | trained["heads"]}
+        heads = carried | trained.get("heads", {})
+        params = jax.device_put({"encoder": trained["encoder"]} | ({"heads": heads} if heads else {}))
+        start, limit = self.start, self.featurizer.max_length
+        return Model(start.config, params, start.tokenizer, self.task, start.pooling, limit, self.run.compute)
 
 
-def make_trainer(run: RunConfig, config: ModelConfig, task: Task, length: int, steps: int, mesh: Mesh) -> Trainer:
+def make_trainer(
+    run: RunConfig, config: ModelConfig, task: Task, length: int, steps: int, mesh: Mesh, pooling: Pooling = Pooling()
+) -> Trainer:
     compute = choose_compute(run.compute, config, length, first_device(mesh))
-    return Trainer(Bert(config, task.heads, compute), task, run.train, steps, mesh)
+    return Trainer(Bert(config, task.heads, compute, pooling), task, run.train, steps, mesh)
 
 
 def _task_and_model(run: RunConfig) -> tuple[type[Task], str]:

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import jax
 
 from bertjax.api.model import Model
-from bertjax.api.setup import Setup, make_trainer
+from bertjax.api.setup import Setup
 from bertjax.core.errors import BertjaxError
 from bertjax.core.files import write_json
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import ConfigSource, RunConfig, read_run_config
 from bertjax.core.schema import Params
 from bertjax.formats import native
-from bertjax.inference import predictor
-from bertjax.inference.runner import Runner
 from bertjax.parallel import compilation_cache, cpu
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
 from bertjax.training.checkpoints import Checkpoints, describe_run
@@ -42,21 +40,19 @@ def run_training(run: RunConfig) -> Trained:
     native.check_destination(output / "model")
     compilation_cache.enable()
     setup = Setup.read(run)
-    config, task = setup.featurizer.config, setup.task
-    data = setup.dataset(run.data.train, "training")
-    held_out = setup.dataset(run.data.eval, "evaluation") if run.data.eval else None
+    data, held_out = setup.training_data(), setup.evaluation_data()
 
     steps, mesh = setup.steps(data), make_mesh(shards=run.train.shards)
     batch_at = data.stream(run.train.seed, run.train.batch_size, steps, grid_for(mesh, run.train.accumulation))
-    trainer = make_trainer(run, config, task, batch_at(0).token_ids.shape[1], steps, mesh)
+    trainer = setup.trainer(batch_at(0).token_ids.shape[1], steps, mesh)
     compute = trainer.bert.compute
     status(f"devices: {describe(mesh)}; {compute.dtype}, {compute.attention} attention, {run.train.parallel}")
 
     def evaluate(params: Params) -> dict[str, float]:
         assert held_out is not None
-        return predictor.evaluate(Runner(config, run.compute, mesh), params, task, held_out)
+        return setup.evaluate(params, held_out, mesh)
 
-    description = describe_run(run, config, data.fingerprint(), steps)
+    description = describe_run(run, setup.featurizer.config, data.fingerprint(), steps)
     with closing(Checkpoints(output / "checkpoints", run.train.keep_checkpoints, description)) as checkpoints:
         start = checkpoints.latest
         if start >= steps:
@@ -71,11 +67,7 @@ def run_training(run: RunConfig) -> Trained:
             state, figures = loop.run(state, batch_at, start, steps)
         evaluation = loop.evaluation or (evaluate(state.params) if held_out else {})
 
-    params = jax.device_put(jax.device_get(setup.final_params(state.params)))
-    featurizer = setup.featurizer
-    model = Model(
-        setup.start.config, params, featurizer.tokenizer, task, setup.start.pooling, featurizer.max_length, run.compute
-    )
+    model = setup.model(jax.device_get(state.params))
     model.save(output / "model")
     progress = {"steps": max(start, steps), "resumed_from": start, "loss": reporter.last.get("loss")}
     results = {"train": progress | data.summary() | figures, "eval": evaluation}

@@ -50,3 +50,5 @@ class Outputs(NamedTuple):
     """[rows, length]"""
     end_logits: Array = None
     """[rows, length]"""
+    sentence_embedding: Array = None
+    """[rows, slots, width], pooled as the checkpoint says: what `embed` gives"""

@@ -11,6 +11,7 @@ from bertjax.core.settings import Count, Natural, Positive, Rate
 Activation = Literal["gelu_erf", "gelu_tanh", "relu"]
 NormPosition = Literal["post", "pre"]
 PooledActivation = Literal["tanh", "relu", "none"]
+Pooler = Literal["cls", "textcnn"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class ModelConfig:
 
     vocab_size: Count = 30522
     hidden_size: Count = 768
-    num_layers: Count = 12
+    num_layers: Natural = 12
     num_heads: Count = 12
     intermediate_size: Count = 3072
     max_positions: Count = 512
@@ -34,10 +35,15 @@ class ModelConfig:
     init_std: Positive = 0.02
     masked_lm_activation: Activation | None = None  # None: the layers' own. Megatron mixes the two GELUs.
     pooler_activation: PooledActivation = "tanh"  # DistilBERT's is ReLU
+    pooler: Pooler = "cls"
+    cnn_filters: Count = 128
+    cnn_widths: tuple[Count, ...] = (1, 2, 3)
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_heads:
             raise BertjaxError(f"hidden_size {self.hidden_size} is not a multiple of num_heads {self.num_heads}")
+        if not self.cnn_widths:
+            raise BertjaxError("cnn_widths needs at least one width")
 
     @property
     def head_size(self) -> int:
@@ -67,4 +73,5 @@ PRESETS = {
     "medium": _preset(8, 512),
     "base": _preset(12, 768),
     "large": _preset(24, 1024),
+    "textcnn": dataclasses.replace(_preset(0, 128), pooler="textcnn", pooler_activation="relu"),
 }

@@ -9,25 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from bertjax.core import settings
+from bertjax.core.data_config import DataConfig
 from bertjax.core.errors import BertjaxError
+from bertjax.core.faq_config import FaqConfig
 from bertjax.core.files import read_text
-from bertjax.core.model_config import Activation, ModelConfig, NormPosition, PooledActivation
+from bertjax.core.model_config import Activation, ModelConfig, NormPosition, PooledActivation, Pooler
 from bertjax.core.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Seed, Share
+from bertjax.core.task_config import DistillConfig, EmbedConfig, MultilabelConfig, SpanConfig, TagConfig
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 InitScheme = Literal["plain", "depth_scaled"]
-SequenceLength = Annotated[int, Limit("of at least 5", lambda value: value >= 5)]  # a pair and its special tokens
-
-
-@dataclass(frozen=True)
-class DataConfig:
-    train: tuple[str, ...] = ()
-    eval: tuple[str, ...] = ()
-    text: str | None = None
-    text_pair: str | None = None
-    label: str | None = None
-    max_length: SequenceLength | None = None
-    pack: bool = True
 
 
 @dataclass(frozen=True)
@@ -38,6 +29,7 @@ class TrainConfig:
     accumulation: Count = 1
     optimizer: Literal["adamw", "lamb"] = "adamw"
     learning_rate: NonNegative = 5e-5
+    layer_decay: Annotated[float, Limit("above 0 and at most 1", lambda value: 0 < value <= 1)] = 1.0
     warmup: Share = 0.1
     decay: Literal["linear", "cosine", "constant"] = "linear"
     weight_decay: NonNegative = 0.01
@@ -94,7 +86,7 @@ class ArchitectureOverrides:
 
     vocab_size: Count | None = None
     hidden_size: Count | None = None
-    num_layers: Count | None = None
+    num_layers: Natural | None = None
     num_heads: Count | None = None
     intermediate_size: Count | None = None
     max_positions: Count | None = None
@@ -108,6 +100,9 @@ class ArchitectureOverrides:
     init_std: Positive | None = None
     masked_lm_activation: Activation | None = None
     pooler_activation: PooledActivation | None = None
+    pooler: Pooler | None = None
+    cnn_filters: Count | None = None
+    cnn_widths: tuple[Count, ...] | None = None
     pretraining_heads: bool = True
 
     def apply(self, config: ModelConfig) -> ModelConfig:
@@ -123,6 +118,12 @@ class RunConfig:
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     pretrain: PretrainConfig = PretrainConfig()
+    multilabel: MultilabelConfig = MultilabelConfig()
+    tag: TagConfig = TagConfig()
+    span: SpanConfig = SpanConfig()
+    embed: EmbedConfig = EmbedConfig()
+    faq: FaqConfig = FaqConfig()
+    distill: DistillConfig = DistillConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     architecture: ArchitectureOverrides = ArchitectureOverrides()
     compute: ComputeConfig = ComputeConfig()

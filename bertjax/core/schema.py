@@ -111,11 +111,20 @@ def _encoder(config: ModelConfig) -> Params:
     }
 
 
+def _textcnn(config: ModelConfig) -> Params:
+    hidden, filters = config.hidden_size, config.cnn_filters
+    convolutions = {
+        f"conv_{index}": {"kernel": Spec((1, width, hidden, filters), "kernel"), "bias": Spec((filters,), "bias")}
+        for index, width in enumerate(config.cnn_widths)
+    }
+    return convolutions | {"output": _dense(len(convolutions) * filters, hidden)}
+
+
 def _head(config: ModelConfig, head: Head) -> Params:
     hidden = config.hidden_size
     match head.name:
         case "pooler":
-            return _dense(hidden, hidden)
+            return _textcnn(config) if config.pooler == "textcnn" else _dense(hidden, hidden)
         case "masked_lm":  # its decoder is the word table
             bias = Spec((config.vocab_size,), "bias")
             return {"transform": _dense(hidden, hidden), "norm": _norm(hidden), "bias": bias}

@@ -1,16 +1,17 @@
 """What the loop and the predictor need from a task and its data. They know no task by name."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import Head
-from bertjax.core.tokenizer import Text, Tokenizer
+from bertjax.core.schema import Head, Params
+from bertjax.core.tokenizer import Tokenizer
 
 Readout = dict[str, np.ndarray]
 
@@ -18,8 +19,10 @@ Readout = dict[str, np.ndarray]
 class Record(NamedTuple):
     """One input, and where it came from, for error messages."""
 
-    text: Text
-    label: str | None
+    text: Any
+    """A text or a pair of texts, unless the task reads something richer"""
+    label: Any
+    """None where labels were not asked for"""
     origin: str
 
 
@@ -40,6 +43,14 @@ class Grid(NamedTuple):
     length_multiple: int = 1
     sweep_tokens: int = 2048
     """Tokens in a batch where no batch size is given: evaluation and prediction"""
+    microbatches: int = 1
+    """Equal pieces that each device splits its rows into; a factor of `row_multiple`"""
+    hosts: int = 1
+    host: int = 0
+
+    def own_rows(self, rows: int) -> range:
+        """The rows that this host builds, of a batch with so many over all hosts."""
+        return range(rows // self.hosts * self.host, rows // self.hosts * (self.host + 1))
 
 
 class Dataset(Protocol):
@@ -55,10 +66,13 @@ class Dataset(Protocol):
     def steps_in(self, epochs: float, batch_size: int) -> int: ...
 
     def stream(self, seed: int, batch_size: int, steps: int, grid: Grid) -> Callable[[int], Batch]:
-        """The training batch at each step, as a pure function."""
+        """This host's rows of the training batch at each step, as a pure function."""
 
     def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Every example once. Beside each batch, the example in each slot (or row), and -1 where there is none."""
+        """Everything once, as this host's rows of each batch.
+
+        Beside them, for each row, slot or token (whichever the task reads out), its place in the readout, or -1.
+        """
 
 
 class Task(Protocol):
@@ -79,22 +93,27 @@ class Task(Protocol):
     @property
     def heads(self) -> tuple[Head, ...]: ...
 
-    def texts(self, files: Sequence[str], run: RunConfig) -> Iterator[str]:
+    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]: ...
+
+    def texts(self, files: Inputs, run: RunConfig) -> Iterator[str]:
         """The raw text, to train a vocabulary on."""
 
-    def dataset(self, files: Sequence[str], run: RunConfig, featurizer: Featurizer) -> Dataset:
+    def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Dataset:
         """Examples with targets, to train or evaluate on."""
 
-    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> tuple[Dataset, np.ndarray]:
-        """Examples to predict on, in order, and how many each record gave."""
+    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Dataset:
+        """Examples to predict on, in order."""
 
-    def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Array]:
-        """On the device: unreduced losses, each shaped like the batch's weights of the same name."""
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        """On the device: unreduced losses, each shaped like the batch's weights of the same name.
 
-    def readout(self, outputs: Outputs, batch: Batch) -> dict[str, Array]:
+        `heads` has the heads' parameters, for those that compare sequences and so are the task's to apply.
+        """
+
+    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         """On the device: what `metrics` or `decode` needs of each example."""
 
-    def metrics(self, readout: Readout) -> dict[str, float]: ...
+    def metrics(self, readout: Readout, dataset: Any) -> dict[str, float]: ...
 
-    def decode(self, record: Record, readout: Readout, featurizer: Featurizer) -> Mapping[str, Any]:
-        """The answer for one record, from the readout of its examples."""
+    def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> Iterable[Mapping[str, Any]]:
+        """The answer for each record that `featurize` made `dataset` from."""

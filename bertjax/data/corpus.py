@@ -2,13 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.errors import BertjaxError
-from bertjax.core.run_config import DataConfig
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.ragged import offsets_of
 from bertjax.data.records import is_plain_text, records_in
@@ -31,7 +31,7 @@ class Corpus(NamedTuple):
     """The same for lines, which are the best places to split a next-sentence pair"""
 
 
-def read_lines(files: Sequence[str], data: DataConfig, document_start: str | None) -> Iterator[Line]:
+def read_lines(files: Inputs, data: DataConfig, document_start: str | None) -> Iterator[Line]:
     """In plain text a blank line ends a document, unless `document_start` is given. In a table each record is one."""
     try:
         pattern = None if document_start is None else re.compile(document_start)

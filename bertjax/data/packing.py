@@ -1,7 +1,7 @@
 """Which sequence goes where in which row, and how many rows a batch gets."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,15 @@ class Placement(NamedTuple):
     @property
     def rows(self) -> int:
         return int(self.row.max(initial=-1)) + 1
+
+    @classmethod
+    def interleave(cls, parts: Sequence["Placement"], run: int) -> "Placement":
+        """One placement in which the parts take turns, `run` rows at a time."""
+        moved = [
+            part._replace(row=(part.row // run * len(parts) + turn) * run + part.row % run)
+            for turn, part in enumerate(parts)
+        ]
+        return cls(*map(np.concatenate, zip(*moved, strict=True)))
 
 
 def pack(lengths: np.ndarray, length: int, slots: int) -> Placement:
@@ -59,14 +68,7 @@ def lay_out(
     shape: Shape,
 ) -> Batch:
     """Sequences, given end to end, as a batch. Padding is id 0: nothing reads it."""
-    rows, length, _ = shape
-    cells = ranges(placement.row * length + placement.start, lengths)
-
-    def scatter(values: np.ndarray) -> np.ndarray:
-        grid = np.zeros(rows * length, np.int32)
-        grid[cells] = values
-        return grid.reshape(rows, length)
-
+    scatter = token_scatter(lengths, placement, shape)
     return Batch(
         token_ids=scatter(token_ids),
         type_ids=scatter(type_ids),
@@ -74,6 +76,20 @@ def lay_out(
         sequence_ids=scatter(np.repeat(placement.slot + 1, lengths)),
         starts=by_slot(placement.start.astype(np.int32), placement, shape),
     )
+
+
+def token_scatter(
+    lengths: np.ndarray, placement: Placement, shape: Shape, empty: int = 0
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from one integer a token to `[rows, length]`."""
+    cells = ranges(placement.row * shape.length + placement.start, lengths)
+
+    def scatter(values: np.ndarray) -> np.ndarray:
+        grid = np.full(shape.rows * shape.length, empty, np.int32)
+        grid[cells] = values
+        return grid.reshape(shape.rows, shape.length)
+
+    return scatter
 
 
 def by_slot(values: np.ndarray, placement: Placement, shape: Shape, empty: int = 0) -> np.ndarray:

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.errors import BertjaxError, some
 from bertjax.core.notices import notice
-from bertjax.core.run_config import DataConfig
 from bertjax.core.task import Record
 from bertjax.data import tables
 from bertjax.data.sources import Source, find_sources, is_unicode
@@ -31,7 +31,7 @@ class _Columns(NamedTuple):
     label: int | None
 
 
-def read_records(files: Sequence[str], data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+def read_records(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """Every record of these files in order. Labels are required if `labelled`, and not looked at otherwise."""
     for source in find_sources(files):
         yield from records_in(source, data, labelled=labelled)

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from tokenizers import Encoding
 
 from bertjax.core.batch import Batch
 from bertjax.core.errors import BertjaxError
 from bertjax.core.task import Featurizer, Grid, Record
-from bertjax.data.packing import Placement, Shape, bucket_for, by_slot, choose_buckets, lay_out, pack
+from bertjax.core.tokenizer import Text
+from bertjax.data.packing import Placement, Shape, bucket_for, by_slot, choose_buckets, lay_out, pack, token_scatter
 from bertjax.data.ragged import digest, offsets_of, ranges, round_up
 
 _SHORTEST_ROW = 64  # anything less leaves the packer little choice
@@ -28,32 +30,62 @@ class Sequences:
     type_ids: np.ndarray
     lengths: np.ndarray
     targets: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """One entry a sequence, by the name of the loss"""
+    """One entry a sequence. The loss of the same name counts each once, unless `weights` says otherwise."""
+    weights: Mapping[str, np.ndarray] = field(default_factory=dict)
+    token_targets: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """One integer a token, negative where there is nothing to learn"""
     masked_offsets: np.ndarray | None = None
     """The one position in each sequence that the masked-LM head predicts"""
+    records: Sequence[Record] = ()
+    owners: np.ndarray | None = None
+    """Each sequence's record, ascending; None where every record has just one"""
+    grouped: bool = False
+    """Whether a record's sequences make one example, as its loss compares them. Evaluation then leaves that loss
+    to the task's metrics, so that it does not depend on how batches are cut."""
+    reads_tokens: bool = False
+    """Whether the readout has an entry for each token, and not for each sequence"""
     truncated: int = 0
     packed: bool = True
 
     @classmethod
-    def encode(cls, records: Sequence[Record], featurizer: Featurizer) -> Self:
+    def encode(
+        cls, records: Sequence[Record], featurizer: Featurizer, split: Callable[[Record], Sequence[Text]] | None = None
+    ) -> Self:
+        """A sequence for each record's text, or a group of them for the texts that `split` gives."""
+        groups = [split(record) for record in records] if split else None
+        texts = [text for group in groups for text in group] if groups else [record.text for record in records]
         tokens, types, lengths, truncated = [], [], [], 0
-        for first in range(0, len(records), _ENCODE_AT_ONCE):
-            texts = [record.text for record in records[first : first + _ENCODE_AT_ONCE]]
-            encodings = featurizer.tokenizer.encode_batch(texts, featurizer.max_length)
-            tokens.append(np.fromiter(itertools.chain.from_iterable(one.ids for one in encodings), np.int32))
-            types.append(np.fromiter(itertools.chain.from_iterable(one.type_ids for one in encodings), np.int8))
+        for first in range(0, len(texts), _ENCODE_AT_ONCE):
+            encodings = featurizer.tokenizer.encode_batch(texts[first : first + _ENCODE_AT_ONCE], featurizer.max_length)
+            tokens.append(joined(encodings, "ids", np.int32))
+            types.append(joined(encodings, "type_ids", np.int8))
             lengths.append(np.array([len(one) for one in encodings]))
             truncated += sum(bool(one.overflowing) for one in encodings)
-        type_ids = np.concatenate(types)
-        if 0 < featurizer.config.type_vocab_size <= type_ids.max():
-            raise BertjaxError("the model has a single token type, so it cannot take pairs of texts")
         return cls(
-            np.concatenate(tokens), type_ids, np.concatenate(lengths), truncated=truncated, packed=featurizer.pack
+            np.concatenate(tokens),
+            checked_types(np.concatenate(types), featurizer),
+            np.concatenate(lengths),
+            records=records,
+            owners=np.repeat(np.arange(len(groups)), [len(group) for group in groups]) if groups else None,
+            grouped=bool(groups),
+            truncated=truncated,
+            packed=featurizer.pack,
         )
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
+        """Where each sequence starts among the tokens, and then the end."""
         return offsets_of(self.lengths)
+
+    @functools.cached_property
+    def record_offsets(self) -> np.ndarray:
+        """Where each record starts among the sequences, and then the end."""
+        return np.arange(len(self.lengths) + 1) if self.owners is None else offsets_of(np.bincount(self.owners))
+
+    def by_record(self) -> Iterator[slice]:
+        """Each record's part of the readout."""
+        edges = self.offsets[self.record_offsets] if self.reads_tokens else self.record_offsets
+        return itertools.starmap(slice, itertools.pairwise(edges.tolist()))
 
     def take(self, indices: np.ndarray) -> Self:
         tokens = ranges(self.offsets[indices], self.lengths[indices])
@@ -63,41 +95,66 @@ class Sequences:
             type_ids=self.type_ids[tokens],
             lengths=self.lengths[indices],
             targets={name: values[indices] for name, values in self.targets.items()},
+            weights={name: values[indices] for name, values in self.weights.items()},
+            token_targets={name: values[tokens] for name, values in self.token_targets.items()},
             masked_offsets=None if self.masked_offsets is None else self.masked_offsets[indices],
+            owners=indices if self.owners is None else self.owners[indices],
         )
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.record_offsets) - 1 if self.grouped else len(self.lengths)
 
     def summary(self) -> dict[str, float]:
-        return {"examples": len(self), "truncated": self.truncated}
+        records = len(self.record_offsets) - 1
+        return {
+            "examples": records,
+            **({"windows": len(self)} if len(self) > records else {}),
+            "truncated": self.truncated,
+        }
 
     def fingerprint(self) -> str:
-        return digest(self.token_ids, self.type_ids, self.lengths, *self.targets.values())
+        labels = self.targets, self.weights, self.token_targets
+        return digest(self.token_ids, self.type_ids, self.lengths, *(one for kind in labels for one in kind.values()))
 
     def steps_in(self, epochs: float, batch_size: int) -> int:
         return math.ceil(round(epochs * math.ceil(len(self) / batch_size), 6))
 
     def stream(self, seed: int, batch_size: int, steps: int, grid: Grid) -> Callable[[int], Batch]:
         """`batch_size` examples a step, shuffled each epoch. An epoch's last batch is smaller, as in other trainers."""
-        length = round_up(self._least_row_length(), math.lcm(8, grid.length_multiple))
-        slots = min(length // int(self.lengths.min()), batch_size) if self.packed else 1
         steps_per_epoch = self.steps_in(1, batch_size)
 
         @functools.lru_cache(maxsize=1)
         def order(epoch: int) -> np.ndarray:
             return np.random.default_rng([seed, epoch]).permutation(len(self))
 
-        def plan(step: int) -> tuple[np.ndarray, Placement]:
+        def choose(step: int) -> np.ndarray:
             epoch, index = divmod(step, steps_per_epoch)
-            examples = order(epoch)[index * batch_size : (index + 1) * batch_size]
-            return examples, pack(self.lengths[examples], length, slots)
+            return order(epoch)[index * batch_size : (index + 1) * batch_size]
 
-        buckets = choose_buckets([plan(step)[1].rows for step in range(min(steps, _STEPS_SAMPLED))], grid.row_multiple)
+        return self.stream_of(choose, batch_size, steps, grid)
+
+    def stream_of(
+        self, choose: Callable[[int], np.ndarray], batch_size: int, steps: int, grid: Grid
+    ) -> Callable[[int], Batch]:
+        """Batches of the examples, `batch_size` at most, that `choose` gives for each step."""
+        length = round_up(self._least_row_length(), math.lcm(8, grid.length_multiple))
+        edges = self.record_offsets if self.grouped else np.arange(len(self) + 1)
+        sizes = np.diff(edges)
+        slots = min(length // int(self.lengths.min()), batch_size * int(sizes.max())) if self.packed else 1
+        pieces = grid.microbatches if self.grouped else 1  # a group must not straddle two microbatches
+
+        def plan(step: int) -> tuple[list[np.ndarray], list[Placement], int]:
+            parts = [ranges(edges[examples], sizes[examples]) for examples in np.array_split(choose(step), pieces)]
+            placements = [pack(self.lengths[part], length, slots) for part in parts]
+            return parts, placements, pieces * max(placement.rows for placement in placements)
+
+        buckets = choose_buckets([plan(step)[2] for step in range(min(steps, _STEPS_SAMPLED))], grid.row_multiple)
 
         def batch_at(step: int) -> Batch:
-            examples, placement = plan(step)
-            return self.take(examples)._collate(placement, Shape(bucket_for(placement.rows, buckets), length, slots))
+            parts, placements, need = plan(step)
+            shape = Shape(bucket_for(need, buckets), length, slots)
+            placement = Placement.interleave(placements, shape.rows // grid.row_multiple)
+            return self._collate(np.concatenate(parts), placement, shape, grid)[0]
 
         return batch_at
 
@@ -112,21 +169,44 @@ class Sequences:
             rows = min(4 * rows, most_rows)
         by_row = np.argsort(placement.row, kind="stable")
         cuts = np.searchsorted(placement.row[by_row], np.arange(rows, placement.rows, rows))
-        shape = Shape(rows, length, slots)
-        for examples in np.split(by_row, cuts):
-            part = Placement(placement.row[examples] % rows, placement.slot[examples], placement.start[examples])
-            yield self.take(examples)._collate(part, shape), by_slot(examples, part, shape, empty=-1)
+        for indices in np.split(by_row, cuts):
+            part = Placement(placement.row[indices] % rows, placement.slot[indices], placement.start[indices])
+            batch, places = self._collate(indices, part, Shape(rows, length, slots), grid)
+            yield batch._replace(weights={}) if self.grouped else batch, places
 
     def _least_row_length(self) -> int:
         return max(int(self.lengths.max()), _SHORTEST_ROW if self.packed else 0)
 
-    def _collate(self, placement: Placement, shape: Shape) -> Batch:
-        batch = lay_out(self.token_ids, self.type_ids, self.lengths, placement, shape)
-        if self.masked_offsets is not None:
-            positions = (placement.start + self.masked_offsets).astype(np.int32)
-            batch = batch._replace(masked_positions=by_slot(positions, placement, shape))
-        is_real = by_slot(np.ones(len(self), np.float32), placement, shape)
-        return batch._replace(
-            targets={name: by_slot(values, placement, shape) for name, values in self.targets.items()},
-            weights=dict.fromkeys(self.targets, is_real),
+    def _collate(self, indices: np.ndarray, placement: Placement, shape: Shape, grid: Grid) -> tuple[Batch, np.ndarray]:
+        """This host's rows of the batch with these sequences, and where its slots or tokens belong in a readout."""
+        rows = grid.own_rows(shape.rows)
+        is_own = (placement.row >= rows.start) & (placement.row < rows.stop)
+        placement = Placement(placement.row[is_own] - rows.start, placement.slot[is_own], placement.start[is_own])
+        indices, shape = indices[is_own], shape._replace(rows=len(rows))
+        own = self.take(indices)
+        in_slots = functools.partial(by_slot, placement=placement, shape=shape)
+        in_tokens = token_scatter(own.lengths, placement, shape, empty=-1)
+
+        batch = lay_out(own.token_ids, own.type_ids, own.lengths, placement, shape)
+        if own.masked_offsets is not None:
+            batch = batch._replace(masked_positions=in_slots((placement.start + own.masked_offsets).astype(np.int32)))
+        token_targets = {name: in_tokens(values) for name, values in own.token_targets.items()}
+        weights = dict.fromkeys(own.targets, np.ones(len(indices))) | dict(own.weights)
+        batch = batch._replace(
+            targets={name: in_slots(values) for name, values in own.targets.items()} | token_targets,
+            weights={name: in_slots(values.astype(np.float32)) for name, values in weights.items()}
+            | {name: (values >= 0).astype(np.float32) for name, values in token_targets.items()},
         )
+        if self.reads_tokens:
+            return batch, in_tokens(ranges(self.offsets[indices], own.lengths))
+        return batch, in_slots(indices, empty=-1)
+
+
+def joined(encodings: Sequence[Encoding], field: str, dtype: type) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(getattr(one, field) for one in encodings), dtype)
+
+
+def checked_types(type_ids: np.ndarray, featurizer: Featurizer) -> np.ndarray:
+    if 0 < featurizer.config.type_vocab_size <= type_ids.max():
+        raise BertjaxError("the model has a single token type, so it cannot take pairs of texts")
+    return type_ids

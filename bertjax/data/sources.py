@@ -8,10 +8,11 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from bertjax.core.data_config import Inputs
 from bertjax.core.errors import BertjaxError, suggest
 from bertjax.core.files import file_errors
 
@@ -53,9 +54,9 @@ def is_unicode(text: str) -> bool:
     return True
 
 
-def find_sources(names: Sequence[str]) -> Iterator[Source]:
+def find_sources(names: Inputs) -> Iterator[Source]:
     """The files that paths, globs, `sample:NAME` and `-` (standard input) stand for."""
-    for name in names:
+    for name in map(str, names):
         path = Path(name).expanduser()
         if name.startswith("sample:"):
             samples = {f"sample:{file.name}": file for file in sorted(_SAMPLES.iterdir()) if file.suffix != ".md"}

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from bertjax.core.batch import Array, Batch, Outputs
-from bertjax.core.model_config import ModelConfig
+from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig
 from bertjax.core.schema import Head, Params, with_heads
 from bertjax.core.task import Dataset, Readout
@@ -33,9 +33,9 @@ class Reader(Protocol):
     @property
     def heads(self) -> tuple[Head, ...]: ...
 
-    def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Array]: ...
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]: ...
 
-    def readout(self, outputs: Outputs, batch: Batch) -> dict[str, Array]: ...
+    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]: ...
 
 
 class Sweep(NamedTuple):
@@ -49,6 +49,7 @@ class Runner:
     config: ModelConfig
     settings: ComputeConfig
     mesh: Mesh
+    pooling: Pooling = Pooling()
 
     def place(self, params: Params) -> Params:
         """A whole copy on each device."""
@@ -60,7 +61,7 @@ class Runner:
         pending: deque[Any] = deque()
         for batch, owners in prefetch(dataset.sweep(grid_for(self.mesh))):
             compute = choose_compute(self.settings, self.config, batch.token_ids.shape[1], first_device(self.mesh))
-            bert = Bert(self.config, reader.heads, compute)
+            bert = Bert(self.config, reader.heads, compute, self.pooling)
             placed = jax.device_put(batch, on(self.mesh, BY_ROWS))
             pending.append((owners, *_compile(bert, reader, self.mesh)(params, placed)))
             if len(pending) > _BATCHES_IN_FLIGHT:
@@ -82,12 +83,12 @@ def weighted(losses: Array, weights: Array) -> Array:
 def _compile(bert: Bert, reader: Reader, mesh: Mesh) -> Callable[[Params, Batch], Any]:
     def read_batch(params: Params, batch: Batch) -> Any:
         outputs: Any = bert.apply({"params": params}, batch)
-        losses = reader.losses(outputs, batch) if batch.weights else {}
+        heads = params.get("heads", {})
         sums = {
-            name: (weighted(losses[name], weights).sum()[None], weights.sum()[None])
-            for name, weights in batch.weights.items()
+            name: (weighted(losses, batch.weights[name]).sum()[None], batch.weights[name].sum()[None])
+            for name, losses in (reader.losses(outputs, batch, heads) if batch.weights else {}).items()
         }
-        return reader.readout(outputs, batch), sums
+        return reader.readout(outputs, batch, heads), sums
 
     mapped = jax.shard_map(read_batch, mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=BY_ROWS, check_vma=False)
     return jax.jit(mapped, compiler_options=cpu.compiler_options(mesh))

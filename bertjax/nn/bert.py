@@ -6,7 +6,7 @@ import jax
 from flax import linen as nn
 
 from bertjax.core.batch import Batch, Outputs
-from bertjax.core.model_config import ModelConfig
+from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Head
 from bertjax.nn.compute import Compute
 from bertjax.nn.dropout import Seed, derive
@@ -18,6 +18,7 @@ class Bert(nn.Module):
     config: ModelConfig
     heads: tuple[Head, ...] = ()
     compute: Compute = Compute()
+    pooling: Pooling = Pooling()
 
     @nn.compact
     def __call__(self, batch: Batch, seed: Seed | None = None) -> Outputs:
@@ -26,4 +27,5 @@ class Bert(nn.Module):
         is_exact = self.compute.dtype == "float32"
         with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
             hidden, words = Encoder(self.config, self.compute, name="encoder")(batch, derive(seed, 0))
-            return Heads(self.config, self.heads, self.compute, name="heads")(hidden, words, batch, derive(seed, 1))
+            heads = Heads(self.config, self.heads, self.compute, self.pooling, name="heads")
+            return heads(hidden, words, batch, derive(seed, 1))

@@ -109,7 +109,7 @@ class Encoder(nn.Module):
         def run(x: Tokens, params: Params, index: Array | int) -> Any:
             return layer.apply({"params": params}, x, sequence_ids, derive(seed, index))
 
-        if self.compute.scan:
+        if self.compute.scan and layers:
             # Always with remat: on a TPU, stacking a layer's activations costs more than computing them again.
             step = jax.checkpoint(run, prevent_cse=False)
             # Stacked only here, so that scanning changes no file and no optimizer state.

@@ -1,16 +1,18 @@
 """What turns hidden states into pooled vectors and logits."""
 
+import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jaxtyping import Array, Float
 
 from bertjax.core.batch import Batch, Outputs
-from bertjax.core.model_config import ModelConfig
+from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Head
 from bertjax.nn.compute import Compute
-from bertjax.nn.dropout import Seed, dropout
+from bertjax.nn.dropout import Seed, derive, dropout
 from bertjax.nn.layers import activate, add_bias, dense, gather, layer_norm
-from bertjax.nn.pooling import activate_pooled
+from bertjax.nn.pooling import activate_pooled, normalize, pool
+from bertjax.nn.textcnn import TextCnn
 
 
 class MaskedLm(nn.Module):
@@ -34,6 +36,7 @@ class Heads(nn.Module):
     config: ModelConfig
     heads: tuple[Head, ...]
     compute: Compute = Compute()
+    pooling: Pooling = Pooling()
 
     @nn.compact
     def __call__(
@@ -50,8 +53,11 @@ class Heads(nn.Module):
             return dense(outputs, config, "float32", name)(dropout(x, config.classifier_dropout, seed))
 
         if "pooler" in sizes:
-            pooler = dense(config.hidden_size, config, self.compute.dtype, "pooler")
-            pooled = activate_pooled(pooler(gather(hidden, batch.starts)).astype(jnp.float32), config.pooler_activation)
+            if config.pooler == "textcnn":
+                pooled = TextCnn(config, self.compute, name="pooler")(hidden, batch, derive(seed, 0))
+            else:
+                pooled = dense(config.hidden_size, config, self.compute.dtype, "pooler")(gather(hidden, batch.starts))
+            pooled = activate_pooled(pooled.astype(jnp.float32), config.pooler_activation)
             if "next_sentence" in sizes:
                 nsp_logits = dense(2, config, "float32", "next_sentence")(pooled)
             if "classifier" in sizes:
@@ -65,4 +71,14 @@ class Heads(nn.Module):
             logits = MaskedLm(config, self.compute, name="masked_lm")(masked, words)
         if "span" in sizes:
             start_logits, end_logits = jnp.unstack(dense(2, config, "float32", "span")(hidden), axis=-1)
-        return Outputs(hidden.astype(jnp.float32), pooled, logits, nsp_logits, start_logits, end_logits)
+        hidden = hidden.astype(jnp.float32)
+        return Outputs(hidden, pooled, logits, nsp_logits, start_logits, end_logits, self._embed(hidden, batch))
+
+    @nn.nowrap
+    @jax.default_matmul_precision("highest")
+    def _embed(self, hidden: Float[Array, "rows length hidden"], batch: Batch) -> Float[Array, "rows *slots width"]:
+        vectors = pool(hidden, batch, self.pooling.mode)
+        if width := dict(self.heads).get("projection"):  # sentence-transformers' dense layer
+            vectors = dense(width, self.config, "float32", "projection")(vectors)
+            vectors = activate_pooled(vectors, self.pooling.activation)
+        return normalize(vectors) if self.pooling.normalize else vectors

@@ -38,7 +38,7 @@ def grid_for(mesh: Mesh, accumulation: int = 1) -> Grid:
     platform = first_device(mesh).platform
     # A CPU is fastest while a batch's activations stay in cache; an accelerator wants large matmuls.
     tokens_per_device = 1024 if platform == "cpu" else 8192
-    return Grid(mesh.size * accumulation, 128 if platform == "tpu" else 1, mesh.size * tokens_per_device)
+    return Grid(mesh.size * accumulation, 128 if platform == "tpu" else 1, mesh.size * tokens_per_device, accumulation)
 
 
 def on(mesh: Mesh, spec: PartitionSpec) -> NamedSharding:

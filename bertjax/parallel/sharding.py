@@ -1,5 +1,6 @@
 """Which part of each parameter a device holds, and the collectives that go between parts and wholes."""
 
+import contextlib
 import math
 
 import jax
@@ -32,3 +33,11 @@ def reduce(whole: Array, partition: PartitionSpec, axes: tuple[str, ...]) -> Arr
         # A CPU would copy the tensor even to sum it over one device.
         return jax.lax.psum(whole, axes) if jax.lax.axis_size(axes) > 1 else whole
     return jax.lax.psum(jax.lax.psum_scatter(whole, SHARD, scatter_dimension=len(partition) - 1, tiled=True), REPLICA)
+
+
+def all_rows(own: Array) -> Array:
+    """On each device: every device's rows. Gradients flow back to the device that a row came from."""
+    for axis in SHARD, REPLICA:
+        with contextlib.suppress(NameError):  # `pmap` names only one of the axes
+            own = jax.lax.all_gather(own, axis, tiled=True)
+    return own

@@ -9,12 +9,14 @@ import jax
 import numpy as np
 
 from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.errors import BertjaxError
 from bertjax.core.run_config import PretrainConfig, RunConfig
-from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head
+from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record, Task
 from bertjax.data.corpus import Corpus, read_lines, tokenize
 from bertjax.data.pretraining import MaskedRows
+from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
 from bertjax.tasks.losses import cross_entropy
 
@@ -42,16 +44,19 @@ class Pretrain(PretrainConfig):
     def heads(self) -> tuple[Head, ...]:
         return (MASKED_LM, POOLER, NEXT_SENTENCE) if self.next_sentence else (MASKED_LM,)
 
-    def texts(self, files: Sequence[str], run: RunConfig) -> Iterator[str]:
+    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+        return read_records(files, data, labelled=False)
+
+    def texts(self, files: Inputs, run: RunConfig) -> Iterator[str]:
         return (line.text for line in read_lines(files, run.data, self.document_start))
 
-    def dataset(self, files: Sequence[str], run: RunConfig, featurizer: Featurizer) -> MaskedRows:
+    def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> MaskedRows:
         corpus = tokenize(read_lines(files, run.data, self.document_start), featurizer.tokenizer)
         if not corpus.tokens.size:
-            raise BertjaxError(f"there is no text in {', '.join(files)}")
+            raise BertjaxError(f"there is no text in {', '.join(map(str, files))}")
         return MaskedRows(corpus, featurizer, self)
 
-    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> tuple[Sequences, np.ndarray]:
+    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         """One copy of a text for each of its masks, so that any number of them fits the same shapes."""
         sequences, mask = Sequences.encode(records, featurizer), featurizer.tokenizer.special.mask
         at = np.flatnonzero(sequences.token_ids == featurizer.tokenizer.id_of(mask))
@@ -62,12 +67,12 @@ class Pretrain(PretrainConfig):
                 raise BertjaxError(f"{record.origin}: a {mask} lies beyond the first {featurizer.max_length} tokens")
             if not count:
                 raise BertjaxError(f"{record.origin}: this model fills masks, and the text has no {mask}")
-        return dataclasses.replace(sequences.take(owners), masked_offsets=at - sequences.offsets[owners]), counts
+        return dataclasses.replace(sequences.take(owners), masked_offsets=at - sequences.offsets[owners])
 
-    def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Array]:
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {name: cross_entropy(_logits(outputs, name), targets) for name, targets in batch.targets.items()}
 
-    def readout(self, outputs: Outputs, batch: Batch) -> dict[str, Array]:
+    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         if not batch.targets:
             scores, ids = jax.lax.top_k(jax.nn.softmax(outputs.logits), _CANDIDATES)
             return {"scores": scores, "ids": ids}
@@ -77,7 +82,7 @@ class Pretrain(PretrainConfig):
             counts[f"{name}_targets"] = weights.sum(1)
         return counts
 
-    def metrics(self, readout: Readout) -> dict[str, float]:
+    def metrics(self, readout: Readout, dataset: MaskedRows) -> dict[str, float]:
         def accuracy(name: str) -> float:
             hits, targets = (readout[f"{name}_{part}"].sum(dtype=np.float64) for part in ("hits", "targets"))
             return float(hits / max(targets, 1))
@@ -85,14 +90,14 @@ class Pretrain(PretrainConfig):
         pairs = {"next_sentence_accuracy": accuracy("next_sentence")} if self.next_sentence else {}
         return {"accuracy": accuracy("masked_lm"), **pairs}
 
-    def decode(self, record: Record, readout: Readout, featurizer: Featurizer) -> dict[str, Any]:
+    def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         """The likeliest tokens for each mask, best first."""
         spell = featurizer.tokenizer.backend.id_to_token
         masks = [
             [{"token": spell(token), "id": token, "score": score} for token, score in zip(ids, scores, strict=True)]
             for ids, scores in zip(readout["ids"].tolist(), readout["scores"].tolist(), strict=True)
         ]
-        return {"masks": masks}
+        return ({"masks": masks[own]} for own in dataset.by_record())
 
 
 def _logits(outputs: Outputs, loss: str) -> Array:

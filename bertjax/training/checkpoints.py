@@ -23,11 +23,12 @@ _RECORD = "run.json"
 # With any of these changed, a checkpoint would go on as some other run.
 _IDENTITY = (
     *("task", "model", "data.fingerprint", "architecture.", "pretrain."),
+    *("tag.", "span.overlap", "embed.", "faq.", "distill."),
     *("train.seed", "train.batch_size", "train.optimizer", "train.freeze_", "train.init"),
 )
 # These may change on purpose, such as a lower rate after a divergence.
 _RECIPE = (
-    *("train.steps", "train.learning_rate", "train.warmup", "train.decay"),
+    *("train.steps", "train.learning_rate", "train.layer_decay", "train.warmup", "train.decay"),
     *("train.weight_decay", "train.beta", "train.epsilon", "train.clip_norm"),
 )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array
@@ -36,13 +37,25 @@ def make_schedule(train: TrainConfig, steps: int) -> optax.Schedule:
     return schedule  # type: ignore[return-value]
 
 
-def make_optimizer(train: TrainConfig, steps: int, specs: Mapping[str, Spec]) -> optax.GradientTransformation:
+def make_optimizer(
+    train: TrainConfig, steps: int, specs: Mapping[str, Spec], layers: int
+) -> optax.GradientTransformation:
     is_matrix = unflatten({name: spec.role in ("kernel", "embedding") for name, spec in specs.items()})
+    shares = unflatten({name: train.layer_decay ** _layers_above(name, layers) for name in specs})
     return optax.chain(
         optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
         optax.scale_by_adam(train.beta1, train.beta2, train.epsilon),
         optax.add_decayed_weights(train.weight_decay, is_matrix),
         # As in Google's LAMB, norms and biases skip the trust ratio as well as the decay.
         optax.masked(optax.scale_by_trust_ratio(), is_matrix) if train.optimizer == "lamb" else optax.identity(),
+        optax.stateless(lambda updates, _: jax.tree.map(lambda update, share: update * share, updates, shares)),
         optax.scale_by_learning_rate(make_schedule(train, steps)),
     )
+
+
+def _layers_above(name: str, layers: int) -> int:
+    """0 for the heads, 1 for the top layer, and so on down to the embeddings."""
+    part = name.split("/")[1]
+    if part.startswith("layer_"):
+        return layers - int(part.removeprefix("layer_"))
+    return layers + 1 if part.startswith("embedding") else 0

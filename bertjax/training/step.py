@@ -41,7 +41,7 @@ class Trainer:
         self.bert, self.task, self.train, self.mesh = bert, task, train, mesh
         self._specs = schema(bert.config, bert.heads)
         self._trainable = trainable_specs(bert.config, bert.heads, train)
-        self._optimizer = make_optimizer(train, steps, self._trainable)
+        self._optimizer = make_optimizer(train, steps, self._trainable, bert.config.num_layers)
         self._schedule = make_schedule(train, steps)
 
         mode = train.sharding if train.sharding != "auto" else "replicated" if train.parallel == "pmap" else "fsdp"
@@ -90,10 +90,11 @@ class Trainer:
         seed = derive(derive(derive(jnp.uint32(0), np.uint32(self.train.seed)), step), jax.lax.axis_index(axes))
 
         def objective(trainable: Params, rows: Batch, index: Array | int) -> tuple[Any, Metrics]:
-            outputs: Any = self.bert.apply({"params": unflatten(whole | trainable)}, rows, derive(seed, index))
+            tree = unflatten(whole | trainable)
+            outputs: Any = self.bert.apply({"params": tree}, rows, derive(seed, index))
             losses = {
                 name: weighted(values, rows.weights[name]).sum() / jnp.where(totals[name] > 0, totals[name], 1)
-                for name, values in self.task.losses(outputs, rows).items()
+                for name, values in self.task.losses(outputs, rows, tree.get("heads", {})).items()
             }
             return optax.tree.sum(losses), losses
 

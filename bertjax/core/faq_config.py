@@ -1,0 +1,8 @@
+"""The `[faq]` keys."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FaqConfig:
+    pass

@@ -1,0 +1,39 @@
+"""The keys of the fine-tuning tasks that have any."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bertjax.core.settings import Count, Natural, Positive, Share
+
+
+@dataclass(frozen=True)
+class MultilabelConfig:
+    threshold: Share = 0.5
+
+
+@dataclass(frozen=True)
+class TagConfig:
+    overlap: Natural | None = None
+
+
+@dataclass(frozen=True)
+class SpanConfig:
+    overlap: Natural | None = None
+    max_answer: Count = 30
+    no_answer: bool | None = None
+    no_answer_margin: float = 0.0
+
+
+@dataclass(frozen=True)
+class EmbedConfig:
+    pooling: Literal["mean", "cls", "max"] | None = None
+    normalize: bool | None = None
+    temperature: Positive = 0.05
+
+
+@dataclass(frozen=True)
+class DistillConfig:
+    teacher: str | None = None
+    temperature: Positive = 2.0
+    weight: Share = 0.9
+    copies: Natural = 0

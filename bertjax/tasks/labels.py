@@ -1,0 +1,59 @@
+"""A model's label names, and which of them a file's labels mean."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from bertjax.core.data_config import DataConfig
+from bertjax.core.errors import BertjaxError, some, suggest
+from bertjax.core.files import read_json, read_text
+from bertjax.core.notices import notice
+
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+
+
+def given_labels(data: DataConfig) -> tuple[str, ...]:
+    """`data.labels`: the names in order, or one file that has them as lines or as a JSON array."""
+    names = data.labels
+    if len(names) == 1:
+        path = Path(names[0]).expanduser()
+        items = read_json(path, list) if path.suffix == ".json" else read_text(path).rstrip().splitlines()
+        names = tuple(str(item).strip() for item in items)
+    if "" in names or len(set(names)) < len(names):
+        raise BertjaxError(f"data.labels must not have an empty or repeated name: {some(names)}")
+    return names
+
+
+def choose_labels(found: Collection[str], data: DataConfig, previous: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of `data.labels`; else the checkpoint's, if it knows all that were found; else those found, sorted."""
+    if data.labels:
+        return given_labels(data)
+    if set(found) <= set(previous) or set(found) == set(_indices(previous)):
+        return previous
+    if not all(map(_NUMBER.fullmatch, found)):
+        return tuple(sorted(found))
+    if any("." in label for label in found):
+        notice(f"the labels look like scores, and each of the {len(found)} values becomes a class; see task=regress")
+    return tuple(sorted(sorted(found), key=float))
+
+
+def match_labels(labels: Sequence[str], found: Iterable[tuple[str, str]]) -> dict[str, int]:
+    """The class of each (label, origin) found. Names are matched first; integers that match no name are indices."""
+    origins = dict(reversed(list(found)))
+    classes = {label: index for index, label in enumerate(labels)}
+    if origins and all(map(str.isdecimal, origins)) and not any(map(_NUMBER.fullmatch, labels)):
+        notice(f"the labels are numbers, so they are read as indices into {some(labels)}")
+        classes = _indices(labels)
+    by_any_case = {label.casefold(): index for label, index in classes.items()}
+    if len(by_any_case) == len(classes):  # published models often shout their labels
+        classes |= {label: by_any_case[label.casefold()] for label in origins if label.casefold() in by_any_case}
+    for label, origin in reversed(origins.items()):
+        if label not in classes:
+            is_unnamed = labels[0] == "LABEL_0"
+            hint = "its classes have no names, so list them in data.labels" if is_unnamed else suggest(label, labels)
+            raise BertjaxError(f"{origin}: the label {label!r} was not seen in training; {hint}")
+    return classes
+
+
+def _indices(labels: Sequence[str]) -> dict[str, int]:
+    return {str(index): index for index in range(len(labels))}
