@@ -36,6 +36,8 @@ def train(config: ConfigSource = None, overrides: Mapping[str, Any] | None = Non
 def run_training(run: RunConfig) -> Trained:
     if not run.output:
         raise BertjaxError("output is not set; give a folder for the model, checkpoints and metrics")
+    if run.train.best_metric and not run.data.eval:
+        raise BertjaxError("train.best_by and train.patience compare evaluations; set data.eval")
     output = Path(run.output).expanduser()
     native.check_destination(output / "model")
     compilation_cache.enable()
@@ -54,22 +56,27 @@ def run_training(run: RunConfig) -> Trained:
 
     description = describe_run(run, setup.featurizer.config, data.fingerprint(), steps)
     with closing(Checkpoints(output / "checkpoints", run.train.keep_checkpoints, description)) as checkpoints:
-        start = checkpoints.latest
+        start, like = checkpoints.latest, trainer.abstract_state()
+        if checkpoints.best.has_outlasted(run.train.patience):
+            steps = start
         if start >= steps:
             notice(f"{output} has already reached step {start}; choose another output to train afresh")
         elif start:
             status(f"resuming from step {start}")
-        state = (
-            checkpoints.restore(trainer.abstract_state()) if start else trainer.initial_state(setup.initial_params())
-        )
+        state = checkpoints.restore(start, like) if start else trainer.initial_state(setup.initial_params())
+        eval_every = run.train.eval_every or (data.steps_in(1, run.train.batch_size) if run.train.best_metric else 0)
         with closing(Reporter(output, start, steps)) as reporter, cpu.reusing_memory(mesh):
-            loop = Loop(trainer, checkpoints, reporter, evaluate if held_out else None)
+            loop = Loop(trainer, checkpoints, reporter, evaluate if held_out else None, eval_every, checkpoints.best)
             state, figures = loop.run(state, batch_at, start, steps)
-        evaluation = loop.evaluation or (evaluate(state.params) if held_out else {})
+        reached, best = int(state.step), loop.best
+        if best.step:
+            status(f"stopped at step {reached}; keeping step {best.step}, the best by {run.train.best_metric}")
+            state, figures = checkpoints.restore(best.step, like), figures | {"best_step": best.step}
+        evaluation = best.evaluation or loop.evaluation or (evaluate(state.params) if held_out else {})
 
     model = setup.model(jax.device_get(state.params))
     model.save(output / "model")
-    progress = {"steps": max(start, steps), "resumed_from": start, "loss": reporter.last.get("loss")}
+    progress = {"steps": reached, "resumed_from": start, "loss": reporter.last.get("loss")}
     results = {"train": progress | data.summary() | figures, "eval": evaluation}
     write_json(output / "results.json", results)
     return Trained(model, output / "model", results)

@@ -47,6 +47,8 @@ class TrainConfig:
     shards: Count | None = None
     log_every: Count = 10
     eval_every: Natural = 0
+    best_by: str | None = None
+    patience: Count | None = None
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 2
 
@@ -55,6 +57,11 @@ class TrainConfig:
             raise BertjaxError("train.epochs and train.steps are both set; keep one")
         if self.parallel == "pmap" and self.sharding in ("optimizer", "fsdp"):
             raise BertjaxError(f"train.sharding={self.sharding} needs train.parallel=shard_map")
+
+    @property
+    def best_metric(self) -> str | None:
+        """What picks the model to keep; None keeps the last."""
+        return self.best_by or ("loss" if self.patience else None)
 
 
 @dataclass(frozen=True)

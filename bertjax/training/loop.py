@@ -14,6 +14,7 @@ from bertjax.core.batch import Batch
 from bertjax.core.errors import BertjaxError
 from bertjax.core.schema import Params
 from bertjax.parallel.prefetch import prefetch
+from bertjax.training.best import Best
 from bertjax.training.checkpoints import Checkpoints
 from bertjax.training.reporting import Reporter
 from bertjax.training.step import Metrics, State, Trainer
@@ -43,6 +44,8 @@ class Loop:
     checkpoints: Checkpoints
     reporter: Reporter
     evaluate: Callable[[Params], dict[str, float]] | None
+    eval_every: int
+    best: Best
     evaluation: dict[str, float] | None = None
     """The newest evaluation"""
     _unread: list[_Taken] = field(default_factory=list)
@@ -65,10 +68,12 @@ class Loop:
             real_tokens, all_tokens = real_tokens + fed.real_tokens, all_tokens + fed.all_tokens
             self.reporter.advance()
 
-            evaluates = step == steps or bool(train.eval_every and self.evaluate and step % train.eval_every == 0)
+            evaluates = step == steps or bool(self.eval_every and self.evaluate and step % self.eval_every == 0)
             saves = step == steps or step % train.checkpoint_every == 0
             if evaluates or saves:
                 self._pause(step, state, evaluates, saves)
+            if self.best.has_outlasted(train.patience):
+                break
         seconds = time.perf_counter() - began
         return state, {
             "seconds": seconds,
@@ -78,17 +83,20 @@ class Loop:
         }
 
     def _pause(self, step: int, state: State, evaluates: bool, saves: bool) -> None:
-        scalars = self._read()
+        train, scalars = self.trainer.train, self._read()
         if not _all_finite(state):
             raise self._diverged("a weight", step)
         if evaluates and self.evaluate:
             self.evaluation = self.evaluate(state.params)
             if not math.isfinite(self.evaluation["loss"]):
                 raise self._diverged("the evaluation loss", step)
-        if evaluates or step % self.trainer.train.log_every == 0:
+            if train.best_metric:
+                self.best = self.best.after(step, self.evaluation, train.best_metric)
+                saves |= self.best.step == step or self.best.has_outlasted(train.patience)
+        if evaluates or step % train.log_every == 0:
             self.reporter.log(step, scalars, self.evaluation if evaluates else None)
         if saves:
-            self.checkpoints.save(step, state)
+            self.checkpoints.save(step, state, self.best)
         self._read_at = time.perf_counter()
 
     def _read(self) -> dict[str, float]:
