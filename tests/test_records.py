@@ -82,7 +82,7 @@ def test_plain_text_is_one_record_a_line(read, capsys):
         ("a.csv", 'text,label\n"a\nb",c\nd\n', r"a\.csv:4: the row has 1 cells and the header has 2"),
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', r"a\.csv:3: a quote is not closed"),
         ("a.csv", "text,label\na,\n", r"a\.csv:2: the label is empty"),
-        ("a.csv", b"text,label\na,b\ncaf\xe9,b\n", r"a\.csv:3: this is not UTF-8"),
+        ("a.csv", b"text,label\na,b\n\xc4\xe3\xba\xc3,b\n", r"a\.csv:3: this is not UTF-8"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": null, "label": 1}\n', r"a\.jsonl:2: 'text' is null"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": \n', r"a\.jsonl:3: not valid JSON"),

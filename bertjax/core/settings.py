@@ -21,6 +21,13 @@ class Limit(NamedTuple):
     holds: Callable[[Any], bool]
 
 
+class Parser(NamedTuple):
+    """For a key that has its own way to read a value. `parse` raises TypeError if it cannot."""
+
+    wording: str
+    parse: Callable[[Any], Any]
+
+
 Count = Annotated[int, Limit("of at least 1", lambda value: value >= 1)]
 Natural = Annotated[int, Limit("of at least 0", lambda value: value >= 0)]
 Seed = Annotated[int, Limit("from 0 to 4294967295", lambda value: 0 <= value < 2**32)]
@@ -106,13 +113,15 @@ def _check(key: str, value: Any, hint: Any) -> Any:
             return _convert(reading, hint)
         except TypeError:
             continue
-    raise BertjaxError(f"{key} must be {_describe(hint)}, not {readings[0]!r}")
+    raise BertjaxError(f"{key} must be {_describe(hint)}, not {readings[0]!r:.200}")
 
 
 def _convert(value: Any, hint: Any) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):  # always `X | None`
         return None if value is None else _convert(value, arguments[0])
+    if origin is Annotated and isinstance(arguments[1], Parser):
+        return arguments[1].parse(value)
     if origin is Annotated and arguments[1].holds(number := _convert(value, arguments[0])):
         return number
     if origin is Literal and value in arguments:
@@ -133,6 +142,8 @@ def _convert(value: Any, hint: Any) -> Any:
 
 def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated and isinstance(arguments[1], Parser):
+        return arguments[1].wording
     if origin is Annotated:
         return f"{_describe(arguments[0])} {arguments[1].wording}"
     if origin is Literal:

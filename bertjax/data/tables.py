@@ -1,116 +1,157 @@
-"""Rows of named cells from CSV, TSV, JSON and JSON Lines. No row is ever skipped unless it is empty."""
+"""Rows of named cells from any source. No row is skipped silently unless it is empty."""
 
-import csv
-import json
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
+import numpy as np
+
+from bertjax.core.data_config import DataConfig, Listed
 from bertjax.core.errors import BertjaxError
+from bertjax.core.notices import notice
+from bertjax.core.task import Record
+from bertjax.data.cells import shown
+from bertjax.data.columns import Columns, Row, columns_of, given_columns, is_column_name
+from bertjax.data.layouts import binary, delimited, headers
+from bertjax.data.layouts.json_values import read_json
 from bertjax.data.sources import Source
 
-Layout = Literal["delimited", "json", "text"]
-_DELIMITERS = "\t,;|"
+Layout = Literal["listed", "parquet", "xlsx", "json", "delimited", "text"]
+Shape = Callable[[Sequence[Any], bool], Mapping[str, Any]]
+"""Names the parts of a Python tuple, given whether it ends with a label"""
+
 _LAYOUTS: dict[str, Layout] = {
     ".csv": "delimited",
     ".tsv": "delimited",
     ".json": "json",
     ".jsonl": "json",
     ".ndjson": "json",
+    ".parquet": "parquet",
+    ".xlsx": "xlsx",
 }
-
-csv.field_size_limit(max(csv.field_size_limit(), 2**27))  # the default of 128 kB is less than a long document
-
-
-class Row(NamedTuple):
-    origin: str
-    names: tuple[str, ...]
-    cells: list[Any]
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[ *\n\s*"')
+_NO_CHOICES = DataConfig()  # for cells that have no names in the input, and get theirs here
+_TEXT, _LABELLED_TEXT = Columns(("text",), _NO_CHOICES), Columns(("text", "label"), _NO_CHOICES)
 
 
-def find_layout(source: Source, is_column: Callable[[str], bool]) -> Layout:
-    """By the file's ending, or else by its first line."""
+def find_layout(source: Source, data: DataConfig) -> Layout:
+    """By the file's first bytes, its ending, or else its first lines."""
+    if source.listed is not None:
+        return "listed"
+    if source.magic.startswith((b"PAR1\x15", b"PK\x03\x04")):
+        return "xlsx" if source.magic.startswith(b"PK") else "parquet"
+    if source.magic.startswith(b"\xd0\xcf\x11\xe0"):
+        raise BertjaxError(f"{source.name} is an old or encrypted Excel file; save it as xlsx or CSV")
     if source.suffix in _LAYOUTS:
         return _LAYOUTS[source.suffix]
-    first = _first_line(source)
-    if first.startswith(('{"', '[{"', "{ ")) or first in ("[", "{"):
+    if _JSON.match(source.head):
         return "json"
-    names = _split_header(first, _delimiter(first))
-    return "delimited" if len(names) > 1 and any(map(is_column, names)) else "text"
+    return "delimited" if source.path.name != "seq.in" and _is_table(source, data) else "text"
 
 
-def read_delimited(source: Source) -> Iterator[Row]:
-    delimiter = _delimiter(_first_line(source), default="\t" if source.suffix == ".tsv" else ",")
-    return _rows(source, delimiter, quoted=delimiter != "\t" or _uses_quotes(source))
+def read_rows(source: Source, data: DataConfig, labelled: bool, shape: Shape) -> Iterator[Row]:
+    match find_layout(source, data):
+        case "listed":
+            assert source.listed is not None
+            return _listed_rows(source.listed, data, labelled, shape)
+        case "parquet":
+            return binary.read_parquet(source, data)
+        case "xlsx":
+            return headers.named_rows(source.name, binary.read_sheet(source), data, None)
+        case "json":
+            return _object_rows(read_json(source, data), data, "a JSON object")
+        case "delimited":
+            delimiter = delimited.find_delimiter(source, data)
+            return headers.named_rows(source.name, delimited.split(source, delimiter), data, delimiter)
+        case "text":
+            return _text_rows(source, labelled)
 
 
-def read_json(source: Source) -> Iterator[Row]:
-    """An array of objects, or one object a line. A bare string stands for `{"text": ...}`."""
-    if _first_line(source).startswith("["):
-        array = _parse_json("".join(source.lines()), source, 1)
-        items = ((f"{source.name}, record {number}", item) for number, item in enumerate(array, 1))
-    else:
-        numbered = ((number, line) for number, line in enumerate(source.lines(), 1) if line.strip())
-        items = ((f"{source.name}:{number}", _parse_json(line.rstrip(), source, number)) for number, line in numbered)
-    for origin, item in items:
-        fields = {"text": item} if isinstance(item, str) else item
-        if not isinstance(fields, dict):
-            raise BertjaxError(f"{origin}: a record must be a JSON object, not {type(item).__name__}")
-        yield Row(origin, tuple(fields), list(fields.values()))
-
-
-def _parse_json(text: str, source: Source, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise BertjaxError(f"{source.name}:{line + error.lineno - 1}: not valid JSON: {error.msg}") from None
-    except (ValueError, RecursionError) as error:
-        raise BertjaxError(f"{source.name}:{line}: not valid JSON: {error}") from None
-
-
-def _first_line(source: Source) -> str:
-    return next((line.strip(" \n") for line in source.lines() if line.strip()), "")
-
-
-def _split_header(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter), [])
-
-
-def _delimiter(header: str, default: str = "\t") -> str:
-    return max(default + _DELIMITERS, key=lambda delimiter: len(_split_header(header, delimiter)))
-
-
-def _uses_quotes(source: Source) -> bool:
-    """Some TSV files quote their cells and others, like GLUE's, hold stray quotes that would swallow rows."""
-
-    def count(quoted: bool) -> int | None:
+def to_records(rows: Iterable[Row], convert: Callable[[Row], tuple[Any, Any]]) -> Iterator[Record]:
+    """`convert` gives a row's text and label. Its errors get the row's origin."""
+    for row in rows:
         try:
-            return sum(1 for _ in _rows(source, "\t", quoted))
-        except BertjaxError:
-            return None
-
-    with_quotes = count(quoted=True)
-    return with_quotes is not None and count(quoted=False) in (None, with_quotes)
+            text, label = convert(row)
+        except BertjaxError as error:
+            raise BertjaxError(f"{row.origin}: {error}") from None
+        yield Record(text, label, row.origin)
 
 
-def _rows(source: Source, delimiter: str, quoted: bool) -> Iterator[Row]:
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    is_spaced = f"{delimiter} " in _first_line(source)  # as in `text, label`
-    reader = csv.reader(source.lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=is_spaced)
-    names: tuple[str, ...] = ()
-    line = 1
-    try:
-        for cells in reader:
-            origin, line = f"{source.name}:{line}", reader.line_num + 1
-            if not any(cell.strip() for cell in cells) and not (len(names) == 1 and cells):
-                continue
-            if not names:
-                names = tuple(cells)
-            elif len(cells) == len(names):
-                yield Row(origin, names, cells)
-            else:
-                raise BertjaxError(
-                    f"{origin}: the row has {len(cells)} cells and the header has {len(names)}; the first line must "
-                    f"name the columns, and a cell that holds {delimiter!r} must be quoted"
-                )
-    except csv.Error as error:
-        raise BertjaxError(f"{source.name}:{line}: a quote is not closed where it should be ({error})") from None
+def sample_of(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
+    """The first rows, and all of them."""
+    sample = list(itertools.islice(rows, headers.SAMPLE_ROWS))
+    return sample, itertools.chain(sample, rows)
+
+
+def _is_table(source: Source, data: DataConfig) -> bool:
+    if any(column.isdecimal() for column in given_columns(data)):
+        return True
+    delimiter = delimited.find_delimiter(source, data)
+    rows = delimited.preview(source, delimiter)
+    header, width = headers.find_header(rows, data), delimited.usual_width(rows)
+    if header is None:
+        is_even = all(len(row) >= width for row in rows if any(row))
+        return delimiter == "\t" and is_even and bool({"label", "score"} & set(headers.guess_names(rows).values()))
+    names = sum(is_column_name(cell, data) for cell in rows[header])
+    # Prose may well begin "Question, ...", so one name is enough only if the other lines bear it out.
+    is_borne_out = len(rows[header]) == width > 1 and (delimiter == "\t" or source.suffix != ".txt")
+    return is_borne_out or (names > 1 and delimited.usual_width(rows[header + 1 :]) in (0, len(rows[header])))
+
+
+def _text_rows(source: Source, labelled: bool) -> Iterator[Row]:
+    columns, blank = _LABELLED_TEXT if labelled else _TEXT, 0
+    lines = _with_labels(source) if labelled else ((line[:-1],) for line in source.lines())
+    for number, cells in enumerate(lines, 1):
+        if cells[0].strip():
+            yield Row(f"{source.name}:{number}", columns, cells)
+        else:
+            blank += 1
+    if blank:
+        notice(f"{source.name}: skipped {blank} blank lines")
+
+
+def _with_labels(source: Source) -> Iterator[tuple[str, ...]]:
+    """Intent data sets keep their texts in `seq.in` and, line for line, their labels in `label`."""
+    path = source.path.with_name("label")
+    if source.path.name != "seq.in" or not path.is_file():
+        raise BertjaxError(f"{source.name} is plain text and has no labels; give a table with a header, or JSON Lines")
+    for text, label in itertools.zip_longest(source.lines(), Source(str(path), path).lines(), fillvalue="\n"):
+        if label.strip() and not text.strip():
+            raise BertjaxError(f"{path} has the label {label.strip()!r} where {source.name} has no text")
+        yield text[:-1], label[:-1]
+
+
+def _object_rows(items: Iterable[tuple[str, Any]], data: DataConfig, expected: str) -> Iterator[Row]:
+    names, columns = None, _TEXT
+    for origin, item in items:
+        if isinstance(item, dict | Mapping):
+            if (keys := tuple(item)) != names:
+                names, columns = keys, columns_of(tuple(map(str, keys)), data)
+            yield Row(origin, columns, tuple(item.values()))
+        elif isinstance(item, str):
+            yield Row(origin, _TEXT, (item,))
+        elif isinstance(item, Row):
+            yield item
+        else:
+            raise BertjaxError(f"{origin} must be a string or {expected}, not {shown(item)}")
+
+
+def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: Shape) -> Iterator[Row]:
+    items = listed.items
+    if hasattr(items, "iloc") and hasattr(items, "columns"):  # a pandas table iterates over its column names
+        items = items.to_dict("records")
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise BertjaxError(f"expected a list of texts, not one {type(items).__name__}; write [text] for a single one")
+
+    def named(index: int, item: Any) -> tuple[str, Any]:
+        origin = f"{listed.name}[{index}]"
+        if not isinstance(item, tuple | list | np.ndarray):
+            return origin, item
+        try:
+            fields = shape(list(item), labelled or listed.labelled)
+        except BertjaxError as error:
+            raise BertjaxError(f"{origin} must be {error}, not {shown(item)}") from None
+        return origin, Row(origin, columns_of(tuple(fields), _NO_CHOICES), tuple(fields.values()))
+
+    return _object_rows(itertools.starmap(named, enumerate(items)), data, "a pair, tuple or dict")

@@ -1,0 +1,1 @@
+"""How each kind of file is split into rows."""
