@@ -6,11 +6,11 @@ Each shuffled batch is padded to its longest text. Needs torch and transformers.
 import argparse
 import csv
 import json
-import math
 from pathlib import Path
 
 import torch
 import transformers
+from torch_loop import fit
 
 
 def read(path: Path) -> tuple[list[str], list[str]]:
@@ -39,24 +39,12 @@ def main() -> None:
     def encode(batch: list[str]) -> transformers.BatchEncoding:
         return tokenizer(batch, padding=True, truncation=True, max_length=64, return_tensors="pt")
 
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=options.learning_rate, fused=True)
-    steps = options.epochs * math.ceil(len(texts) / 32)
-    schedule = transformers.get_linear_schedule_with_warmup(optimizer, round(0.1 * steps), steps)
-    model.train()
-    for _ in range(options.epochs):
-        for indices in torch.randperm(len(texts)).split(32):
-            model(**encode([texts[index] for index in indices]), labels=labels[indices]).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
+    def batch_of(indices: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {**encode([texts[index] for index in indices]), "labels": labels[indices]}
+
+    fit(model, batch_of, len(texts), options.epochs, 32, options.learning_rate)
 
     if options.eval:
-        model.eval()
         texts, names = read(options.eval)
         with torch.inference_mode():
             logits = torch.cat([model(**encode(texts[at : at + 64])).logits for at in range(0, len(texts), 64)])

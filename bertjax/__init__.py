@@ -11,23 +11,44 @@ if TYPE_CHECKING:
     from bertjax.api.training import train
     from bertjax.core.batch import Batch, Outputs
     from bertjax.core.model_config import ModelConfig
+    from bertjax.core.schema import Head
+    from bertjax.tasks.base import Task
+    from bertjax.tasks.registry import register_task
 
-__all__ = ["Batch", "BertjaxError", "Model", "ModelConfig", "Outputs", "convert", "inspect", "load", "train"]
+__all__ = [
+    "Batch",
+    "BertjaxError",
+    "Head",
+    "Model",
+    "ModelConfig",
+    "Outputs",
+    "Task",
+    "convert",
+    "inspect",
+    "load",
+    "register_task",
+    "train",
+]
 
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
     "Batch": "core.batch",
+    "Head": "core.schema",
     "Model": "api.model",
     "ModelConfig": "core.model_config",
     "Outputs": "core.batch",
+    "Task": "tasks.base",
     "convert": "api.conversion",
     "inspect": "api.conversion",
     "load": "api.model",
+    "register_task": "tasks.registry",
     "train": "api.training",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module("bertjax.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'bertjax' has no attribute {name!r}")
     return getattr(import_module(f"bertjax.{_HOMES[name]}"), name)

@@ -24,7 +24,7 @@ def test_bert_base_fills_a_mask():
 
 def test_batches_of_banking77_are_mostly_real_tokens():
     run = read_run_config(ROOT / "configs/banking77.toml", {"data.train": public_data("banking77/train.csv")})
-    data = Setup.read(run).dataset(run.data.train, "training")
+    data = Setup.read(run).training_data()
     for grid in Grid(), Grid(length_multiple=128):
         ids = [batch.sequence_ids for batch in map(data.stream(0, 32, 313, grid), range(313))]
         assert (np.concatenate(ids) > 0).mean() >= 0.75 and len({one.shape for one in ids}) <= 3

@@ -1,5 +1,6 @@
 """`bertjax.load` and the model that it gives."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -15,8 +16,8 @@ import numpy as np
 from bertjax.api.inputs import check_batch, padded_batch
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.checkpoint import Checkpoint, length_limit
-from bertjax.core.data_config import DataConfig
-from bertjax.core.errors import BertjaxError, some
+from bertjax.core.data_config import DataConfig, Inputs, Listed
+from bertjax.core.errors import BertjaxError, about, some
 from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig, RunConfig, read_run_config
@@ -33,7 +34,9 @@ from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel import compilation_cache
 from bertjax.parallel.mesh import make_mesh
-from bertjax.tasks.registry import LOGITS_ONLY, find_task, restore_task, store_task
+from bertjax.tasks.embed import Embed
+from bertjax.tasks.labels import name_classes
+from bertjax.tasks.registry import find_task, restore_task, store_task
 
 PathName = str | os.PathLike[str]
 _PADDED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -50,8 +53,8 @@ class Model:
     pooling: Pooling = Pooling()
     max_length: int | None = None
     compute: ComputeConfig = ComputeConfig()
-    imported_task: Mapping[str, Any] | None = None
-    """The `name` and `labels` of a checkpoint's task, where bertjax gives only its head's logits"""
+    unknown_task: Mapping[str, Any] | None = field(default=None, repr=False)
+    """The stored form of a task that is not registered, so that saving does not lose it"""
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -90,22 +93,39 @@ class Model:
         compute = choose_compute(settings, self.config, batch.token_ids.shape[-1], jax.local_devices()[0])
         return _forward(Bert(self.config, heads_in(params), compute, self.pooling), params, batch, dropout_key)
 
-    def predict(self, texts: Iterable[Text], *, max_length: int | None = None) -> list[Mapping[str, Any]]:
-        """The task's answer for each text or pair of texts."""
-        return list(self._predict(records_from(texts), _data_config(max_length)))
+    def predict(self, texts: Iterable[Any], *, max_length: int | None = None) -> list[Mapping[str, Any]]:
+        """The task's answer for each text, pair of texts, or dict with the columns that a file would have."""
+        return list(self._predict([Listed(texts)], _data_config(max_length)))
+
+    def rerank(self, query: str, passages: Sequence[str], *, top_k: int | None = None) -> list[dict[str, Any]]:
+        """The passages' `index`, `text` and `score`, best first, by a cross-encoder with one output or two classes."""
+        if dict(self._task_with_heads().heads).get("classifier") not in (1, 2):
+            raise BertjaxError("rerank needs a cross-encoder: a regressor, or a classifier with two classes")
+        if isinstance(passages, str) or (top_k is not None and top_k < 0):
+            raise BertjaxError("rerank takes a query, a list of passages, and a top_k of 0 or more")
+        logits = self._logits(records_from((query, passage) for passage in passages))
+        scores = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        order = np.argsort(-scores, kind="stable")[:top_k].tolist()
+        return [{"index": index, "text": passages[index], "score": float(scores[index])} for index in order]
 
     def embed(self, texts: Iterable[Text], *, max_length: int | None = None) -> np.ndarray:
         """One float32 vector a text, pooled as `self.pooling` says."""
         blocks = self._embed(records_from(texts), _data_config(max_length))
         return np.concatenate([np.zeros((0, self.embedding_size), np.float32), *blocks])
 
-    def evaluate(
-        self, files: PathName | Sequence[PathName], overrides: Mapping[str, Any] | None = None
-    ) -> dict[str, float]:
-        """The task's metrics on labelled files. `overrides` are config keys, such as `{"data.label": "intent"}`."""
+    def evaluate(self, files: PathName | Sequence[Any], overrides: Mapping[str, Any] | None = None) -> dict[str, float]:
+        """The task's metrics on labelled files, or a list of examples. A model with no task is scored as an embedder.
+
+        `overrides` are config keys, such as `{"data.label": "intent"}`.
+        """
         run = read_run_config(overrides, {"data.eval": files})
-        task, featurizer = self._task_with_heads(), self._featurizer(run.data)
-        dataset = task.dataset(run.data.eval, run, featurizer)
+        if not run.data.eval:
+            raise BertjaxError("there is nothing to evaluate on; give a file or a list of examples")
+        task: Task | None = self._task_with_heads() if self._stored_task else None
+        with contextlib.nullcontext() if task else about("the model has no head, so it is scored as an embedder"):
+            task = task or Embed(projection=dict(heads_in(self.params)).get("projection", 0))
+            featurizer = self._featurizer(run.data)
+            dataset = task.dataset(run.data.eval, run, featurizer)
         predictor.report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
         return predictor.evaluate(self._runner, self._placed_params, task, dataset)
 
@@ -116,17 +136,25 @@ class Model:
         stored = Checkpoint(self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length)
         native.write(stored, Path(folder).expanduser())
 
-    def _predict(self, records: Iterable[Record], data: DataConfig) -> Iterator[Mapping[str, Any]]:
+    def _predict(self, files: Inputs, data: DataConfig) -> Iterator[Mapping[str, Any]]:
         task, featurizer = self._task_with_heads(), self._featurizer(data)
         params = _without_spare_rows(self._placed_params, featurizer.tokenizer.vocab_size)
-        return predictor.predict(self._runner, params, task, records, featurizer)
+        return predictor.predict(self._runner, params, task, task.read(files, data, labelled=False), featurizer)
+
+    def _logits(self, records: Iterable[Record]) -> np.ndarray:
+        """The classifier's, [records, classes]."""
+        heads, featurizer = self._task_with_heads().heads, self._featurizer(DataConfig())
+        blocks = predictor.outputs(
+            self._runner, self._placed_params, predictor.Output("logits", heads), records, featurizer
+        )
+        return np.concatenate([np.zeros((0, dict(heads)["classifier"]), np.float32), *blocks])
 
     def _embed(self, records: Iterable[Record], data: DataConfig) -> Iterator[np.ndarray]:
         return predictor.embed(self._runner, self._placed_params, records, self._featurizer(data))
 
     @property
     def _stored_task(self) -> dict[str, Any] | None:
-        return store_task(self.task) or (dict(self.imported_task) if self.imported_task else None)
+        return store_task(self.task) or (dict(self.unknown_task) if self.unknown_task else None)
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -143,9 +171,12 @@ class Model:
         return Featurizer(self.tokenizer, self.config, limit, data.pack)
 
     def _task_with_heads(self) -> Task:
-        if self.task is None and self.imported_task:
-            name = self.imported_task["name"]
-            raise BertjaxError(f"bertjax cannot decode or score a {name} head; call model(input_ids) for its logits")
+        if self.task is None and self.unknown_task:
+            name, remedy = (
+                self.unknown_task.get("name"),
+                "import the module that registers it, or set task=MODULE:CLASS",
+            )
+            raise BertjaxError(f"the model's task, {name!r}, is not known; {remedy}")
         if self.task is None:
             raise BertjaxError("the model has no head to predict with; train it on a task first, or use embed")
         if missing := [head.name for head in self.task.heads if head not in heads_in(self.params)]:
@@ -163,28 +194,28 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
     compilation_cache.enable()
     checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
+    task = _choose_task(checkpoint, run, overrides or {})
     return Model(
         checkpoint.config,
         jax.device_put(params),
         checkpoint.tokenizer,
-        _choose_task(checkpoint, run, overrides or {}),
-        checkpoint.pooling,
+        task,
+        run.embed.apply(checkpoint.pooling),
         run.data.max_length or checkpoint.max_length,
         run.compute,
-        checkpoint.task if checkpoint.task and checkpoint.task.get("name") in LOGITS_ONLY else None,
+        None if task else checkpoint.task,
     )
 
 
 def _choose_task(checkpoint: Checkpoint, run: RunConfig, overrides: Mapping[str, Any]) -> Task | None:
     """The model's own task, unless another is asked for, with any keys of the task's own section on top."""
-    stored = checkpoint.task
-    if run.task is not None and (stored is None or stored.get("name") != run.task):
-        stored = {"name": find_task(run.task).name}
-    if stored is None:
-        return None
-    section = f"{stored.get('name')}."
+    kind = find_task(run.task) if run.task else None
+    section = f"{kind.name if kind else (checkpoint.task or {}).get('name')}."
     given = {key.removeprefix(section): value for key, value in dotted(overrides).items() if key.startswith(section)}
-    return restore_task(stored | given)
+    task = restore_task(checkpoint, kind, given)
+    if run.data.labels and (labels := getattr(task, "labels", ())):
+        return restore_task(checkpoint, kind, given | {"labels": name_classes(labels, run.data)})
+    return task
 
 
 def _without_spare_rows(params: Params, tokens: int) -> Params:

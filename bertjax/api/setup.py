@@ -3,14 +3,14 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 from jax.sharding import Mesh
 
+from bertjax.api import distillation
 from bertjax.api.model import Model
 from bertjax.core.checkpoint import Checkpoint, length_limit
-from bertjax.core.data_config import Inputs
 from bertjax.core.errors import BertjaxError, some
 from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
@@ -26,6 +26,7 @@ from bertjax.inference.runner import Runner
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel.mesh import first_device
+from bertjax.tasks.distill import Distilled
 from bertjax.tasks.registry import TASKS, find_task, restore_task
 from bertjax.training.reporting import summarize
 from bertjax.training.step import Trainer
@@ -41,25 +42,32 @@ class Setup:
     task: Task
     featurizer: Featurizer
     """Its config has the run's dropout rates, which the saved model does not keep"""
+    teacher: Model | None = None
 
     @classmethod
     def read(cls, run: RunConfig) -> Self:
         kind, model = _task_and_model(run)
         if not run.data.train:
             raise BertjaxError("data.train is not set; give the file to train on")
-        if any(name == "-" or Path(name).is_fifo() for name in run.data.train):
+        if any(name == "-" or Path(name).is_fifo() for name in map(str, run.data.train)):
             raise BertjaxError("data.train cannot be a pipe: training reads it more than once")
-        start = read_checkpoint(model, run.architecture, run.tokenizer)
-        task = kind.for_run(run, restore_task(start.task))
+        start, teacher = _read_start(model, run), distillation.load_teacher(run)
+        task = kind.for_run(run, teacher.task if teacher else restore_task(start, kind))
+        if teacher and _labels(task) != teacher.labels:
+            raise BertjaxError(f"the data has labels that the teacher lacks; it knows {some(teacher.labels)}")
+        if start.tokenizer is None and start.params:
+            raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
         if start.tokenizer is None:
-            start = _with_new_vocabulary(start, task, run)
-        return cls(run, start, task, _featurizer(start, run))
+            start = (
+                distillation.with_tokenizer_of(teacher, start) if teacher else _with_new_vocabulary(start, task, run)
+            )
+        return cls(run, start, task, _featurizer(start, run), teacher)
 
     @classmethod
     def stand_in(cls, run: RunConfig) -> tuple[Self, Dataset]:
         """The run with made-up data, and a made-up vocabulary of the model's size."""
         kind, model = _task_and_model(run)
-        start = read_checkpoint(model, run.architecture, run.tokenizer)
+        start = _read_start(model, run)
         tokens = [*vars(SpecialTokens()).values(), *map(str, range(start.config.vocab_size))]
         vocab = {token: index for index, token in enumerate(tokens[: start.config.vocab_size])}
         featurizer = _featurizer(dataclasses.replace(start, tokenizer=wordpiece(vocab, lowercase=True)), run)
@@ -67,20 +75,23 @@ class Setup:
         return cls(run, start, task, featurizer), dataset
 
     def training_data(self) -> Dataset:
-        return self._dataset(self.run.data.train, "training")
+        if self.teacher:
+            return self._reported(distillation.lessons(self.task, self.teacher, self.run, self.featurizer), "training")
+        return self._reported(self.task.dataset(self.run.data.train, self.run, self.featurizer), "training")
 
     def evaluation_data(self) -> Dataset | None:
-        return self._dataset(self.run.data.eval, "evaluation") if self.run.data.eval else None
+        files = self.run.data.eval
+        return self._reported(self.task.dataset(files, self.run, self.featurizer), "evaluation") if files else None
 
     def trainer(self, length: int, steps: int, mesh: Mesh) -> Trainer:
-        return make_trainer(self.run, self.featurizer.config, self.task, length, steps, mesh, self.start.pooling)
+        task: Any = Distilled(self.task, self.run.distill) if self.teacher else self.task
+        return make_trainer(self.run, self.featurizer.config, task, length, steps, mesh, self.start.pooling)
 
     def evaluate(self, params: Params, dataset: Dataset, mesh: Mesh) -> dict[str, float]:
         runner = Runner(self.featurizer.config, self.run.compute, mesh, self.start.pooling)
         return evaluate(runner, params, self.task, dataset)
 
-    def _dataset(self, files: Inputs, role: str) -> Dataset:
-        dataset = self.task.dataset(files, self.run, self.featurizer)
+    def _reported(self, dataset: Dataset, role: str) -> Dataset:
         status(f"{role} data: {summarize(dataset.summary())}")
         report_truncation(dataset.summary().get("truncated", 0), f"{role} examples", self.featurizer)
         return dataset
@@ -92,11 +103,13 @@ class Setup:
     def initial_params(self) -> Params:
         """The checkpoint's encoder under the task's heads. A head that it lacks, or has for other labels, is fresh."""
         start, train = self.start, self.run.train
-        is_same_task = restore_task(start.task) == self.task
-        reusable = tuple(head for head in self.task.heads if is_same_task or not head.outputs)
+        means_the_same = _labels(restore_task(start, type(self.task))) == _labels(self.task)
+        reusable = tuple(head for head in self.task.heads if means_the_same or not head.outputs)
         kept = with_heads(start.params, reusable) if start.params else {}
         if kept and (fresh := [head.name for head in self.task.heads if head not in heads_in(kept)]):
             notice(f"these heads start with fresh weights, as {self.run.model} has none that fit: {some(fresh)}")
+        if self.teacher and not kept:
+            kept = distillation.inherited_words(start, self.teacher)
         return fill_missing(kept, start.config, self.task.heads, train.seed, train.init)
 
     def model(self, trained: Params) -> Model:
@@ -123,6 +136,16 @@ def _task_and_model(run: RunConfig) -> tuple[type[Task], str]:
     return find_task(run.task), run.model
 
 
+def _read_start(model: str, run: RunConfig) -> Checkpoint:
+    start = read_checkpoint(model, run.architecture, run.tokenizer)
+    return dataclasses.replace(start, pooling=run.embed.apply(start.pooling))
+
+
+def _labels(task: Task | None) -> object:
+    """What the outputs of a task's head stand for. A task without `labels` is taken as a whole."""
+    return getattr(task, "labels", getattr(task, "projection", task))
+
+
 def _featurizer(start: Checkpoint, run: RunConfig) -> Featurizer:
     assert start.tokenizer is not None
     config = start.config if run.train.dropout is None else start.config.with_dropout(run.train.dropout)
@@ -132,8 +155,6 @@ def _featurizer(start: Checkpoint, run: RunConfig) -> Featurizer:
 
 
 def _with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Checkpoint:
-    if start.params:
-        raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
     lowercase = run.tokenizer.lowercase is not False
     tokenizer = train_wordpiece(
         lambda: task.texts(run.data.train, run), start.config.vocab_size, lowercase, run.tokenizer.strip_accents

@@ -12,6 +12,13 @@ from typing import Any
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig, read_run_config
 
+_SAMPLE_INPUTS = {
+    "pretrain": "The cat sat on the [MASK].",
+    "choice": '{"context": "The glass fell.", "options": ["It broke.", "It sang."]}',
+    "span": '{"question": "Where is the cat?", "context": "The cat sat on the mat."}',
+    "embed": '{"text": "Where is my parcel?", "text_pair": "My order has not come."}',
+}
+
 
 def train(options: Namespace) -> None:
     """Pretrain or fine-tune; run again with the same output, it resumes."""
@@ -20,7 +27,7 @@ def train(options: Namespace) -> None:
 
     trained = run_training(run)
     _show(trained.results if options.json else trained.results["eval"], options.json)
-    text = "The cat sat on the [MASK]." if run.task == "pretrain" else "Where is my parcel? It should be here by now."
+    text = _SAMPLE_INPUTS.get(str(run.task), "Where is my parcel? It should be here by now.")
     command = f"echo {shlex.quote(text)} | {_program()} predict {shlex.quote(str(trained.folder))} -"
     status(f"Saved the model in {trained.folder}. Try it:\n  {command}")
 
@@ -34,13 +41,11 @@ def evaluate(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    """Print one JSON line for each record: a label, or the tokens that fill its masks."""
+    """Print one JSON line for each record: its label, score, entities or answer."""
     run = _read_settings(options)
     from bertjax.api.model import load
-    from bertjax.data.records import read_records
 
-    records = read_records([options.file], run.data, labelled=False)
-    for answer in load(options.model, options.overrides)._predict(records, run.data):
+    for answer in load(options.model, options.overrides)._predict([options.file], run.data):
         print(json.dumps(answer, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
 
 
@@ -59,7 +64,7 @@ def embed(options: Namespace) -> None:
 
 def _read_settings(options: Namespace) -> RunConfig:
     run = read_run_config(None, options.overrides)
-    for_training = ("train.", "data.train", "data.eval", "output", "model")
+    for_training = ("train.", "distill.", "data.train", "data.eval", "output", "model")
     if unused := [key for key in options.overrides if key.startswith(for_training)]:
         notice(f"only `bertjax train` uses {', '.join(unused)}")
     return run

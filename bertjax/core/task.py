@@ -83,8 +83,8 @@ class Task(Protocol):
     def __hash__(self) -> int: ...
 
     @classmethod
-    def for_run(cls, run: RunConfig, previous: "Task | None") -> Self:
-        """The task that `run` trains. `previous` is the task of the checkpoint that it starts from."""
+    def for_run(cls, run: RunConfig, previous: Any) -> Self:
+        """The task that `run` trains. `previous` is the checkpoint that it starts from, read as such a task."""
 
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Dataset]:

@@ -1,8 +1,9 @@
 """The keys of the fine-tuning tasks that have any."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from bertjax.core.model_config import Pooling
 from bertjax.core.settings import Count, Natural, Positive, Share
 
 
@@ -29,6 +30,10 @@ class EmbedConfig:
     pooling: Literal["mean", "cls", "max"] | None = None
     normalize: bool | None = None
     temperature: Positive = 0.05
+
+    def apply(self, pooling: Pooling) -> Pooling:
+        normalize = pooling.normalize if self.normalize is None else self.normalize
+        return replace(pooling, mode=self.pooling or pooling.mode, normalize=normalize)
 
 
 @dataclass(frozen=True)

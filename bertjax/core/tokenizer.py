@@ -44,19 +44,24 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
             backend.enable_truncation(max_length)
             self._truncating[max_length] = backend
-        encodings = self._truncating[max_length].encode_batch_fast(list(texts))
-        if not self._has_reported_unknown:
-            self._report_unknown([token for encoding in encodings[:_TEXTS_SAMPLED] for token in encoding.ids])
-        return encodings
+        return self._checked(self._truncating[max_length].encode_batch_fast(list(texts)))
 
-    def _report_unknown(self, ids: list[int]) -> None:
-        """A vocabulary of another language, or the wrong casing, shows in no other way."""
+    def encode_whole(self, texts: Sequence[Text]) -> list[tokenizers.Encoding]:
+        """Encodings of any length, with offsets."""
+        return self._checked(self.backend.encode_batch(list(texts)))
+
+    def _checked(self, encodings: list[tokenizers.Encoding]) -> list[tokenizers.Encoding]:
+        """A vocabulary of another language, or the wrong casing, shows in no other way than in unknown tokens."""
+        if self._has_reported_unknown:
+            return encodings
+        ids = [token for encoding in encodings[:_TEXTS_SAMPLED] for token in encoding.ids]
         unknown_id = self.backend.token_to_id(self.special.unk)
         unknown = sum(token == unknown_id for token in ids)
         if unknown >= max(_UNKNOWN_SHARE * len(ids), _UNKNOWN_COUNT):
             self._has_reported_unknown = True
             remedy = "check the model's language, tokenizer.lowercase and tokenizer.strip_accents"
             notice(f"{unknown / len(ids):.0%} of the tokens in a sample of the texts are {self.special.unk}; {remedy}")
+        return encodings
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in ids])

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from tokenizers import Encoding
@@ -49,16 +49,16 @@ class Sequences:
 
     @classmethod
     def encode(
-        cls, records: Sequence[Record], featurizer: Featurizer, split: Callable[[Record], Sequence[Text]] | None = None
+        cls, records: Sequence[Record], featurizer: Featurizer, split: Callable[[Any], Sequence[Text]] | None = None
     ) -> Self:
-        """A sequence for each record's text, or a group of them for the texts that `split` gives."""
-        groups = [split(record) for record in records] if split else None
+        """A sequence for each record's text, or a group of them for the texts that `split` makes of it."""
+        groups = [split(record.text) for record in records] if split else None
         texts = [text for group in groups for text in group] if groups else [record.text for record in records]
         tokens, types, lengths, truncated = [], [], [], 0
         for first in range(0, len(texts), _ENCODE_AT_ONCE):
             encodings = featurizer.tokenizer.encode_batch(texts[first : first + _ENCODE_AT_ONCE], featurizer.max_length)
-            tokens.append(joined(encodings, "ids", np.int32))
-            types.append(joined(encodings, "type_ids", np.int8))
+            tokens.append(_joined(encodings, "ids", np.int32))
+            types.append(_joined(encodings, "type_ids", np.int8))
             lengths.append(np.array([len(one) for one in encodings]))
             truncated += sum(bool(one.overflowing) for one in encodings)
         return cls(
@@ -81,6 +81,11 @@ class Sequences:
     def record_offsets(self) -> np.ndarray:
         """Where each record starts among the sequences, and then the end."""
         return np.arange(len(self.lengths) + 1) if self.owners is None else offsets_of(np.bincount(self.owners))
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """Each sequence's place among its record's."""
+        return ranges(0, np.diff(self.record_offsets))
 
     def by_record(self) -> Iterator[slice]:
         """Each record's part of the readout."""
@@ -202,7 +207,7 @@ class Sequences:
         return batch, in_slots(indices, empty=-1)
 
 
-def joined(encodings: Sequence[Encoding], field: str, dtype: type) -> np.ndarray:
+def _joined(encodings: Sequence[Encoding], field: str, dtype: type) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(getattr(one, field) for one in encodings), dtype)
 
 

@@ -9,7 +9,6 @@ from bertjax.core.run_config import ArchitectureOverrides
 from bertjax.core.schema import flatten, unflatten
 
 _POSITIONS = "encoder/embeddings/positions"
-_PRETRAINING_HEADS = ("heads/masked_lm/", "heads/next_sentence/")
 
 
 def trim(checkpoint: Checkpoint, wanted: ArchitectureOverrides) -> Checkpoint:
@@ -20,10 +19,18 @@ def trim(checkpoint: Checkpoint, wanted: ArchitectureOverrides) -> Checkpoint:
             if _POSITIONS in fate.used_as:
                 notes = filter(None, (fate.note, f"cut to {wanted.max_positions} positions"))
                 fates[name] = fate._replace(note="; ".join(notes))
-    if not wanted.pretraining_heads:
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_PRETRAINING_HEADS)}
+
+    def drop(heads: tuple[str, ...], reason: str) -> None:
+        prefixes = tuple(f"heads/{head}/" for head in heads)
+        for name in [name for name in tensors if name.startswith(prefixes)]:
+            del tensors[name]
         for name, fate in fates.items():
-            if any(ours.startswith(_PRETRAINING_HEADS) for ours in fate.used_as):
-                fates[name] = Fate(fate.shape, note="architecture.pretraining_heads is false")
+            if any(ours.startswith(prefixes) for ours in fate.used_as):
+                fates[name] = Fate(fate.shape, note=reason)
+
+    if not wanted.pretraining_heads:
+        drop(("masked_lm", "next_sentence"), "architecture.pretraining_heads is false")
         task = None if task and task.get("name") == "pretrain" else task
+    if wanted.pooler not in (None, checkpoint.config.pooler):
+        drop(("pooler", "classifier", "choice", "next_sentence"), f"architecture.pooler is {wanted.pooler}")
     return dataclasses.replace(checkpoint, params=unflatten(tensors), fates=fates, task=task)

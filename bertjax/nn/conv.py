@@ -1,7 +1,7 @@
 """The layers that Paddle users know, with Paddle's arguments and results, on Flax's layers and parameter layouts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
@@ -43,6 +43,9 @@ class Conv2D(nn.Module):
         if x.shape[axis] % self.groups or self.num_filters % self.groups:
             sizes = f"the {x.shape[axis]} input channels and the {self.num_filters} filters"
             raise BertjaxError(f"groups is {self.groups}, which must divide {sizes}")
+        x = jnp.moveaxis(x, axis, -1)
+        reach = [(size - 1) * gap + 1 for size, gap in zip(_pair(self.filter_size), _pair(self.dilation), strict=True)]
+        _padded_size(x, reach, self.padding)
         conv = nn.Conv(
             self.num_filters,
             _pair(self.filter_size),
@@ -54,7 +57,7 @@ class Conv2D(nn.Module):
             dtype=self.dtype,
         )
         nn.share_scope(self, conv)
-        return _activate(jnp.moveaxis(conv(jnp.moveaxis(x, axis, -1)), -1, axis), self.act)
+        return _activate(jnp.moveaxis(conv(x), -1, axis), self.act)
 
 
 class Pool2D(nn.Module):
@@ -84,7 +87,7 @@ class Pool2D(nn.Module):
     @nn.nowrap
     def _in_windows(self, x: Images) -> Images:
         window, strides, pads = _pair(self.pool_size), _pair(self.pool_stride), _pair(self.pool_padding)
-        padded = [size + 2 * pad for size, pad in zip(x.shape[1:3], pads, strict=True)]
+        padded = _padded_size(x, window, pads)
         overhang = [(k - size) % step * self.ceil_mode for size, k, step in zip(padded, window, strides, strict=True)]
         padding = [(pad, pad + over) for pad, over in zip(pads, overhang, strict=True)]
         if self.pool_type == "max":
@@ -170,6 +173,14 @@ class Embedding(nn.Module):
 
 def _pair(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _padded_size(x: Images, window: Sequence[int], padding: Size) -> list[int]:
+    """XLA gives an empty result where no window fits."""
+    padded = [size + 2 * pad for size, pad in zip(x.shape[1:3], _pair(padding), strict=True)]
+    if window[0] > padded[0] or window[1] > padded[1]:
+        raise BertjaxError(f"the window, {list(window)}, is larger than the padded input, {padded}")
+    return padded
 
 
 def _channel_axis(x: Array, layout: Layout, ranks: tuple[int, ...]) -> int:

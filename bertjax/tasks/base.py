@@ -28,7 +28,7 @@ class Task(ABC):
     name: ClassVar[str]
 
     @classmethod
-    def for_run(cls, run: RunConfig, previous: Any) -> Self:
+    def for_run(cls, run: RunConfig, previous: Self) -> Self:
         return cls()
 
     @classmethod
@@ -76,11 +76,12 @@ class Task(ABC):
     def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> Iterable[Mapping[str, Any]]: ...
 
 
-def made_up(count: int, featurizer: Featurizer, **fields: Any) -> Sequences:
-    """Random sequences of the full length."""
-    length = featurizer.max_length
-    tokens = np.random.default_rng(0).integers(featurizer.config.vocab_size, size=count * length, dtype=np.int32)
-    return Sequences(tokens, 0 * tokens, np.full(count, length), packed=featurizer.pack, **fields)
+def made_up(count: int, featurizer: Featurizer, group: int = 1, **fields: Any) -> Sequences:
+    """Examples of `group` random sequences of the full length."""
+    owners = np.arange(count).repeat(group)
+    lengths = np.full(len(owners), featurizer.max_length)
+    tokens = np.random.default_rng(0).integers(featurizer.config.vocab_size, size=lengths.sum(), dtype=np.int32)
+    return Sequences(tokens, 0 * tokens, lengths, owners=owners, grouped=group > 1, packed=featurizer.pack, **fields)
 
 
 def _strings(value: Any) -> Iterator[str]:

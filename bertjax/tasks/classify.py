@@ -8,14 +8,16 @@ import jax
 import numpy as np
 
 from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.errors import BertjaxError, some
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
-from bertjax.tasks.labels import choose_labels, given_labels, match_labels
+from bertjax.tasks.labels import choose_labels, given_labels, match_labels, with_names
 from bertjax.tasks.losses import cross_entropy
 
 
@@ -25,9 +27,9 @@ class Classify(Task):
     labels: tuple[str, ...] = ()
 
     @classmethod
-    def for_run(cls, run: RunConfig, previous: Any) -> Self:
+    def for_run(cls, run: RunConfig, previous: Self) -> Self:
         found = {record.label for record in cls().examples(run.data.train, run.data)}
-        labels = choose_labels(found, run.data, previous.labels if isinstance(previous, cls) else ())
+        labels = choose_labels(found, run.data, previous.labels)
         if len(labels) < 2:
             raise BertjaxError(f"a classifier needs two labels or more, and data.train has only {some(labels)}")
         return cls(labels)
@@ -41,6 +43,9 @@ class Classify(Task):
     @property
     def heads(self) -> tuple[Head, ...]:
         return POOLER, Head("classifier", len(self.labels))
+
+    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+        return with_names(read_records(files, data, labelled=labelled), data)
 
     def targets(self, records: Sequence[Record]) -> dict[str, np.ndarray]:
         classes = match_labels(self.labels, ((record.label, record.origin) for record in records))

@@ -1,13 +1,15 @@
 """A model's label names, and which of them a file's labels mean."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from bertjax.core.data_config import DataConfig
 from bertjax.core.errors import BertjaxError, some, suggest
 from bertjax.core.files import read_json, read_text
 from bertjax.core.notices import notice
+from bertjax.core.task import Record
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
@@ -21,6 +23,27 @@ def given_labels(data: DataConfig) -> tuple[str, ...]:
         names = tuple(str(item).strip() for item in items)
     if "" in names or len(set(names)) < len(names):
         raise BertjaxError(f"data.labels must not have an empty or repeated name: {some(names)}")
+    return names
+
+
+def with_names(records: Iterator[Record], data: DataConfig) -> Iterator[Record]:
+    """Where `data.labels` is given, a label that is a number stands for the name in that place."""
+    names = given_labels(data)
+    meanings = {str(index): name for index, name in enumerate(names)} | dict(zip(names, names, strict=True))
+
+    def rename(label: Any) -> Any:
+        return tuple(map(rename, label)) if type(label) is tuple else meanings.get(label, label)
+
+    return (record._replace(label=rename(record.label)) for record in records) if names else records
+
+
+def name_classes(labels: Sequence[str], data: DataConfig) -> tuple[str, ...]:
+    """A model's labels, with `data.labels` in place of mere placeholders."""
+    names = given_labels(data)
+    if not (names and labels and _are_placeholders(labels)):
+        return tuple(labels)
+    if len(names) != len(labels):
+        raise BertjaxError(f"data.labels has {len(names)} names, and the model has {len(labels)} classes")
     return names
 
 
@@ -49,10 +72,15 @@ def match_labels(labels: Sequence[str], found: Iterable[tuple[str, str]]) -> dic
         classes |= {label: by_any_case[label.casefold()] for label in origins if label.casefold() in by_any_case}
     for label, origin in reversed(origins.items()):
         if label not in classes:
-            is_unnamed = labels[0] == "LABEL_0"
-            hint = "its classes have no names, so list them in data.labels" if is_unnamed else suggest(label, labels)
+            hint = suggest(label, labels)
+            if _are_placeholders(labels) and not label.isdecimal():
+                hint = "the model's classes have no names, so list them in data.labels"
             raise BertjaxError(f"{origin}: the label {label!r} was not seen in training; {hint}")
     return classes
+
+
+def _are_placeholders(labels: Sequence[str]) -> bool:
+    return [label.removeprefix("LABEL_") for label in labels] == list(_indices(labels))
 
 
 def _indices(labels: Sequence[str]) -> dict[str, int]:

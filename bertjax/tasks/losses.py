@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+IMPOSSIBLE = -1e30  # a logit with no probability; finite, so that a softmax over nothing else has a finite gradient
+
 
 def cross_entropy(logits: Float[Array, "... classes"], labels: Int[Array, "..."]) -> Float[Array, "..."]:
     # A comparison where a gather would be natural: it fuses with the sum beside it, and its gradient is no scatter.

@@ -20,7 +20,8 @@ def test_outputs_are_the_source_frameworks(case):
     model = bertjax.load(REFERENCE / case / "model")
     outputs, is_real = model(**inputs), inputs["attention_mask"] == 1
     unrecorded = {"logits", "nsp_logits"} if case == "keras-bert-h5" else set()  # its heads give probabilities
-    assert {name for name, value in outputs._asdict().items() if value is not None} == expected.keys() | unrecorded
+    found = {name for name, value in outputs._asdict().items() if value is not None}
+    assert found == expected.keys() | unrecorded | {"sentence_embedding"}
     for name, values in expected.items():
         real = is_real if values.shape[:2] == is_real.shape else ...
         np.testing.assert_allclose(np.asarray(getattr(outputs, name))[real], values[real], atol=5e-5, rtol=0)
@@ -52,12 +53,11 @@ def test_positions_can_be_cut_and_pretraining_heads_left_out():
         bertjax.load(path, {"architecture.max_positions": 13})
 
 
-def test_a_head_without_a_task_keeps_its_labels(tmp_path):
+def test_an_imported_tagger_keeps_its_labels(tmp_path):
     bertjax.load(REFERENCE / "torch-bin-legacy/model").save(tmp_path)
     model = bertjax.load(tmp_path)
     assert model.labels == ("O", "B-PER", "I-PER")
-    with pytest.raises(BertjaxError, match="cannot decode or score a tag head"):
-        model.predict(["my card"])
+    assert model.predict(["my card"])[0]["words"] == ["my", "card"]
 
 
 @pytest.mark.parametrize(("name", "hidden", "ignored"), [("allennlp-bert-xsmall", 20, 0), ("keras-bert-tf1", 4, 93)])

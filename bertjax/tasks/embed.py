@@ -1,0 +1,148 @@
+"""Contrastive training of sentence embeddings, with negatives from every device.
+
+A record is an anchor, its positive and any hard negatives; or a pair with a score.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.errors import BertjaxError
+from bertjax.core.notices import notice
+from bertjax.core.run_config import RunConfig
+from bertjax.core.schema import Head, Params
+from bertjax.core.settings import Natural, Positive
+from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.core.task_config import EmbedConfig
+from bertjax.data.records import read_matches
+from bertjax.data.sequences import Sequences
+from bertjax.nn.pooling import normalize
+from bertjax.parallel.sharding import all_rows
+from bertjax.tasks import metrics
+from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.losses import IMPOSSIBLE
+
+_ANCHOR, _POSITIVE = 1, 2  # a sequence's role; hard negatives come after, and padding is 0
+_EVALUATED_TOGETHER = 1024
+
+
+@dataclass(frozen=True)
+class Embed(Task):
+    name: ClassVar[str] = "embed"
+    temperature: Positive = EmbedConfig.temperature
+    projection: Natural = 0
+    """The width of the checkpoint's dense layer after pooling, if it has one"""
+
+    @classmethod
+    def for_run(cls, run: RunConfig, previous: Self) -> Self:
+        together = run.train.batch_size // run.train.accumulation
+        if together < 2:
+            raise BertjaxError("the contrastive loss needs two examples or more at once; raise train.batch_size")
+        if run.train.accumulation > 1:
+            notice(f"with train.accumulation, an example is contrasted only within its microbatch of {together}")
+        return cls(run.embed.temperature, previous.projection)
+
+    @classmethod
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
+        pairs = made_up(run.train.batch_size, featurizer, group=2)
+        return cls.for_run(run, cls()), _with_roles(pairs, {"meaning": np.arange(len(pairs.lengths), dtype=np.int32)})
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        return (Head("projection", self.projection),) if self.projection else ()
+
+    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+        return read_matches(files, data, labelled=labelled)
+
+    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
+        return Sequences.encode(records, featurizer, split=list)
+
+    def with_targets(self, dataset: Sequences) -> Sequences:
+        records = dataset.records
+        if odd := [record for record in records if (record.label is None) != (records[0].label is None)]:
+            raise BertjaxError(f"{odd[0].origin}: some records have a score and others have none")
+        if records[0].label is None:
+            return _with_roles(dataset, {"meaning": _meanings(records)})
+        scores = np.array([record.label for record in records], np.float32)
+        if scores.min() == scores.max() and len(scores) > 1:
+            raise BertjaxError("all pairs have the same score, so none ranks above another; leave the column out")
+        return _with_roles(dataset, {"score": scores[dataset.owners]})
+
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (outputs.sentence_embedding, batch.targets))
+        return {"example": _contrast(*flat, self.temperature)[0].reshape(batch.starts.shape)}
+
+    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        return {"vectors": normalize(outputs.sentence_embedding)}
+
+    def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
+        """The loss and accuracy are within blocks of consecutive records, whatever the batch size was."""
+        edges = [*dataset.record_offsets[:-1:_EVALUATED_TOGETHER], len(dataset.lengths)]
+        blocks = [
+            _contrast(readout["vectors"][a:b], {key: x[a:b] for key, x in dataset.targets.items()}, self.temperature)
+            for a, b in itertools.pairwise(edges)
+        ]
+        anchors = dataset.record_offsets[:-1]
+        losses, is_first = (np.concatenate(parts)[anchors] for parts in zip(*blocks, strict=True))
+        if "score" not in dataset.targets:
+            return {"loss": float(losses.mean()), "accuracy": float(is_first.mean())}
+        scores = dataset.targets["score"][anchors]
+        return {"loss": float(losses.mean()), **metrics.correlation(_cosines(readout, dataset), scores)}
+
+    def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
+        return ({"score": cosine} for cosine in _cosines(readout, dataset).tolist())
+
+
+@jax.jit
+def _contrast(vectors: Array, own: Mapping[str, Array], temperature: float) -> tuple[Array, Array]:
+    """For each sequence that is an anchor: its loss, and whether its positive beats every rival."""
+    vectors, others = normalize(vectors), jax.tree.map(all_rows, own)
+    logits = jnp.dot(vectors, all_rows(vectors).T, precision="highest") / temperature
+    is_positive = (own["example"][:, None] == others["example"]) & (others["role"] == _POSITIVE)
+    positive = jnp.where(is_positive, logits, 0).sum(-1)
+    if "score" in own:  # CoSENT: a pair's rivals are the pairs with lower scores
+        is_rival = (others["role"] == _ANCHOR) & (others["score"] < own["score"][:, None])
+        logits = all_rows(positive)
+    else:
+        is_rival = (others["role"] >= _POSITIVE) & ~is_positive & (others["meaning"] != own["meaning"][:, None])
+    rivals = jnp.where(is_rival, logits, IMPOSSIBLE)
+    return jax.nn.softplus(jax.nn.logsumexp(rivals, -1) - positive), positive > rivals.max(-1)
+
+
+def _with_roles(dataset: Sequences, more: Mapping[str, np.ndarray]) -> Sequences:
+    assert dataset.owners is not None
+    roles = (dataset.ranks + _ANCHOR).astype(np.int32)
+    targets = {"example": (dataset.owners + 1).astype(np.int32), "role": roles, **more}
+    return dataclasses.replace(dataset, targets=targets, weights={"example": roles == _ANCHOR})
+
+
+def _meanings(records: Sequence[Record]) -> np.ndarray:
+    """A number for each text, shared by all that pairs link. Those are paraphrases, and must not be negatives."""
+    numbers: dict[str, int] = {}
+    texts = [[numbers.setdefault(text, len(numbers)) for text in record.text] for record in records]
+    parents = list(range(len(numbers)))
+
+    def root(number: int) -> int:
+        while parents[number] != number:
+            parents[number] = number = parents[parents[number]]
+        return number
+
+    for anchor, positive, *_ in texts:
+        parents[root(positive)] = root(anchor)
+    meanings = np.array([root(number) for own in texts for number in own], np.int32)
+    if meanings.min() == meanings.max():
+        raise BertjaxError("every text is linked to every other through the pairs, so there are no negatives")
+    return meanings
+
+
+def _cosines(readout: Readout, dataset: Sequences) -> np.ndarray:
+    anchors = dataset.record_offsets[:-1]
+    return (readout["vectors"][anchors] * readout["vectors"][anchors + 1]).sum(-1)

@@ -1,0 +1,56 @@
+"""A number for each text or pair of texts. A cross-encoder that reranks passages is such a model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.errors import BertjaxError
+from bertjax.core.run_config import RunConfig
+from bertjax.core.schema import POOLER, Head, Params
+from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.data.records import read_scored
+from bertjax.data.sequences import Sequences
+from bertjax.tasks import metrics
+from bertjax.tasks.base import Task, made_up
+
+
+@dataclass(frozen=True)
+class Regress(Task):
+    name: ClassVar[str] = "regress"
+    labels: tuple[str, ...] = ("score",)
+    """What the outputs are called. Only an imported model has more than one."""
+
+    @classmethod
+    def for_run(cls, run: RunConfig, previous: Self) -> Self:
+        return previous if len(previous.labels) == 1 else cls()
+
+    @classmethod
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
+        count = run.train.batch_size
+        return cls(), made_up(count, featurizer, targets={"label": np.zeros(count, np.float32)})
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        return POOLER, Head("classifier", len(self.labels))
+
+    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+        return read_scored(files, data, labelled=labelled)
+
+    def targets(self, records: Sequence[Record]) -> dict[str, np.ndarray]:
+        if len(self.labels) > 1:
+            raise BertjaxError(f"the model gives {len(self.labels)} numbers a text, and a file gives one score")
+        return {"label": np.array([record.label for record in records], np.float32)}
+
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        return {"label": (outputs.logits[..., 0] - batch.targets["label"]) ** 2}
+
+    def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
+        return metrics.correlation(readout["logits"][:, 0], dataset.targets["label"])
+
+    def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
+        for scores in readout["logits"].tolist():
+            yield {"score": scores[0]} if len(scores) == 1 else {"labels": list(self.labels), "scores": scores}
