@@ -26,6 +26,7 @@ class Head(NamedTuple):
 
 
 POOLER, MASKED_LM, NEXT_SENTENCE = Head("pooler"), Head("masked_lm"), Head("next_sentence")
+ATTENTION_POOLING, RELATION, MGIMN = Head("attention_pooling"), Head("relation"), Head("mgimn")
 _OF_ANY_WIDTH = ("classifier", "tagger", "projection")
 _ON_THE_POOLER = ("classifier", "choice", "next_sentence")
 
@@ -132,6 +133,14 @@ def _head(config: ModelConfig, head: Head) -> Params:
             return _dense(hidden, 2)
         case "choice":
             return _dense(hidden, 1)
+        case "attention_pooling":
+            score = {"kernel": Spec((hidden, 1), "kernel")}  # a softmax would cancel its bias
+            return {"hidden": _dense(hidden, hidden), "score": score, "output": _dense(hidden, hidden)}
+        case "relation":
+            return {"hidden": _dense(4 * hidden, 4 * hidden), "output": _dense(4 * hidden, 1)}
+        case "mgimn":
+            widths = {"fuse": 10 * hidden, "compare": 4 * hidden, "hidden": 2 * hidden}
+            return {name: _dense(width, hidden) for name, width in widths.items()} | {"output": _dense(hidden, 1)}
         case name if name in _OF_ANY_WIDTH:
             return _dense(hidden, head.outputs)
     raise BertjaxError(f"unknown head {head.name!r}; a newer bertjax may know it")

@@ -50,6 +50,8 @@ def find_family(values: Mapping[str, Any], names: Collection[str] = ()) -> Famil
     model_type = values.get("model_type") or next(
         (one.model_type for one in FAMILIES.values() if one.scope in scopes), "bert"
     )
+    if model_type == "structbert":  # it differs from BERT only in how it was pretrained
+        return BERT
     if str(model_type) not in FAMILIES:
         raise BertjaxError(f"model_type is {model_type!r}; bertjax reads {some(FAMILIES, len(FAMILIES))}")
     return FAMILIES[model_type]

@@ -1,4 +1,4 @@
-"""A folder as Transformers or sentence-transformers saves it."""
+"""A folder as Transformers, sentence-transformers or ModelScope saves it."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from bertjax.core.schema import flatten
 from bertjax.formats import exporting, remap, tokenizer_files, tokenizer_writer
 from bertjax.formats.containers import hdf5, msgpack, safetensors, torch
 from bertjax.formats.containers.stored import Source
-from bertjax.formats.dialects import hf, hf_config, labels, sentence_transformers
+from bertjax.formats.dialects import hf, hf_config, labels, modelscope, sentence_transformers
 from bertjax.formats.folders import shards
 from bertjax.formats.importing import Request, Weights
 
@@ -63,7 +63,11 @@ def read(path: Path, request: Request, folder: Path | None = None) -> Checkpoint
         has_task_types=family == hf_config.ERNIE and bool(values.get("use_task_id")),
     )
     dialect = dataclasses.replace(dialect, head=_classifier_kind(path, source, dialect, values))
-    weights = Weights.read(path, source, dialect.table(), stated.get("num_layers"), dialect.closed_scopes)
+    faq = modelscope.FaqModel.find(path.parent)
+    table = [*dialect.table(), *(faq.table(dialect.outer) if faq else ())]
+    weights = Weights.read(path, source, table, stated.get("num_layers"), dialect.closed_scopes)
+    if faq:
+        faq.fold(weights, dialect.outer)
     if dialect.has_task_types:
         weights.fold_task_type(0)
     if modules.dense:
@@ -72,7 +76,8 @@ def read(path: Path, request: Request, folder: Path | None = None) -> Checkpoint
     if tokenizer and modules.lowercase and request.tokenizer.lowercase is None:
         tokenizer_files.lowercase_first(tokenizer)
     checkpoint = weights.checkpoint(backend.format, stated, values, request, tokenizer)
-    return dataclasses.replace(checkpoint, pooling=modules.pooling, max_length=modules.max_length)
+    checkpoint = dataclasses.replace(checkpoint, pooling=modules.pooling, max_length=modules.max_length)
+    return faq.describe(checkpoint) if faq else checkpoint
 
 
 def write(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None:

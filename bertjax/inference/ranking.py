@@ -1,0 +1,118 @@
+"""Scoring a support set's labels for query vectors, in NumPy. Every score is at most 1, and falls off topic."""
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import optimize, special
+from threadpoolctl import ThreadpoolController
+
+from bertjax.data.ragged import offsets_of
+
+METHODS = ("prototype", "nearest", "probe")
+_PROBE_ITERATIONS = 40
+_TINY = 1e-12
+_BLAS, _BLAS_LOCK = ThreadpoolController().select(user_api="blas"), threading.Lock()
+
+
+class Method(NamedTuple):
+    name: str
+    penalty: float = 0.0
+    """A probe's L2 penalty: 1 / C"""
+
+
+class Examples(NamedTuple):
+    vectors: np.ndarray
+    classes: np.ndarray
+
+    def take(self, which: np.ndarray | slice) -> "Examples":
+        return Examples(self.vectors[which], self.classes[which])
+
+
+@dataclass(frozen=True, eq=False)
+class Ranker:
+    """A method fitted to examples. The columns of its scores are their distinct `classes`, ascending."""
+
+    examples: Examples
+    method: Method
+    probe: np.ndarray | None = None
+    """`[width + 1, classes]`, with the biases last"""
+
+    @classmethod
+    def fit(cls, examples: Examples, method: Method) -> Self:
+        return cls(examples, method, _fit_probe(examples, method.penalty) if method.name == "probe" else None)
+
+    @functools.cached_property
+    def classes(self) -> np.ndarray:
+        return np.unique(self.examples.classes)
+
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        queries = unit(queries)
+        if self.method.name == "nearest":
+            return np.maximum.reduceat(queries @ self._units.T, self._edges[:-1], axis=1)
+        cosines = queries @ self._directions.T
+        if self.probe is None:
+            return cosines
+        # A probe ranks well, but is as sure of a question that is off topic. The closest prototype tells those apart.
+        logits = queries @ self.probe[:-1] + self.probe[-1]
+        return np.maximum(cosines.max(1, keepdims=True), 1e-6) * np.exp(logits - logits.max(1, keepdims=True))
+
+    def nearest_example(self, query: np.ndarray, column: int) -> int:
+        first, last = self._edges[column : column + 2]
+        return int(self._order[first + (self._units[first:last] @ query).argmax()])
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self.examples.classes, kind="stable")
+
+    @functools.cached_property
+    def _edges(self) -> np.ndarray:
+        return offsets_of(np.unique(self.examples.classes, return_counts=True)[1])
+
+    @functools.cached_property
+    def _units(self) -> np.ndarray:
+        return unit(self.examples.vectors[self._order])
+
+    @functools.cached_property
+    def _directions(self) -> np.ndarray:
+        return unit(prototypes(self.examples))
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), _TINY)
+
+
+def prototypes(examples: Examples) -> np.ndarray:
+    """Each class's mean vector."""
+    counts = np.unique(examples.classes, return_counts=True)[1]
+    sums = np.add.reduceat(examples.vectors[np.argsort(examples.classes, kind="stable")], offsets_of(counts)[:-1])
+    return sums / counts[:, None].astype(np.float32)
+
+
+def _fit_probe(examples: Examples, penalty: float) -> np.ndarray:
+    """Logistic regression in which each class weighs the same, however many examples someone wrote for it."""
+    _, labels, counts = np.unique(examples.classes, return_inverse=True, return_counts=True)
+    weights = (len(labels) / len(counts) / counts).astype(np.float32)[labels]
+    # Encoders differ in how far their vectors spread. Standardized, one penalty suits them all.
+    units = unit(examples.vectors)
+    center = units.mean(0)
+    spread = max(float(np.linalg.norm(units - center)) / len(units) ** 0.5, 1e-4)
+    inputs, each = np.pad((units - center) / spread, ((0, 0), (0, 1)), constant_values=1), np.arange(len(labels))
+
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        probe = flat.reshape(-1, len(counts)).astype(np.float32)
+        chances = special.log_softmax(inputs @ probe, axis=1)
+        errors = np.exp(chances)
+        errors[each, labels] -= 1
+        loss = -weights @ chances[each, labels] + penalty / 2 * np.square(probe).sum()
+        return float(loss), (inputs.T @ (errors * weights[:, None]) + penalty * probe).ravel().astype(np.float64)
+
+    start, options = np.zeros(inputs.shape[1] * len(counts)), {"maxiter": _PROBE_ITERATIONS}
+    # NumPy and SciPy each have a pool of threads that spin between calls. Taking turns, they are many times slower.
+    with _BLAS_LOCK, _BLAS.limit(limits=1):
+        probe = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x
+    probe = probe.reshape(-1, len(counts))
+    kernel = probe[:-1] / spread
+    return np.vstack([kernel, probe[-1] - center @ kernel]).astype(np.float32)
