@@ -1,10 +1,14 @@
 """PyTorch, Transformers 5 and sentence-transformers."""
 
+import types
+
+import seqeval.metrics
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from serving import named, serve
+from transformers.data.metrics import squad_metrics
 
 torch.set_grad_enabled(False)
 
@@ -63,4 +67,34 @@ def embed(folder, texts):
     return {"vectors": SentenceTransformer(folder, device="cpu").encode(texts)}
 
 
-serve(create, run, run_encoder, tokenize, resave, create_embedder, embed)
+def entities(folder, texts):
+    tagger = transformers.pipeline("ner", folder, aggregation_strategy="first")
+    found = [(index, one) for index, text in enumerate(texts) for one in tagger(text)]
+    return {
+        "entities": [f"{index} {one['start']} {one['end']} {one['entity_group']}" for index, one in found],
+        "scores": [one["score"] for _, one in found],
+    }
+
+
+def rerank(folder, query, passages):
+    return {"scores": CrossEncoder(folder, device="cpu").predict([(query, passage) for passage in passages])}
+
+
+def entity_scores(predicted, actual):
+    return {
+        name: getattr(seqeval.metrics, f"{name}_score")(actual, predicted) for name in ("f1", "precision", "recall")
+    }
+
+
+def answer_scores(predicted, actual):
+    questions = [
+        types.SimpleNamespace(qas_id=index, answers=[{"text": text} for text in texts])
+        for index, texts in enumerate(actual)
+    ]
+    exact, f1 = squad_metrics.get_raw_scores(questions, dict(enumerate(predicted)))
+    return {"exact_match": sum(exact.values()) / len(actual), "f1": sum(f1.values()) / len(actual)}
+
+
+serve(
+    create, run, run_encoder, tokenize, resave, create_embedder, embed, entities, rerank, entity_scores, answer_scores
+)
