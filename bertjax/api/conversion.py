@@ -35,7 +35,7 @@ def convert(
     checkpoint = _read(source, overrides)
     if not checkpoint.params:
         raise BertjaxError(f"{source} is a preset or a config, and has no weights to convert")
-    if to != "native" and (checkpoint.config.pooler != "cls" or not checkpoint.config.num_layers):
+    if to != "native" and checkpoint.config.has_textcnn:
         raise BertjaxError(f"{to} cannot hold this model: only the native format has a place for a TextCNN")
     targets.write(checkpoint, folder, to, force)
 

@@ -34,6 +34,7 @@ from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel import compilation_cache
 from bertjax.parallel.mesh import make_mesh
+from bertjax.serving.export import export
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.labels import name_classes
 from bertjax.tasks.registry import find_task, restore_task, store_task
@@ -131,10 +132,20 @@ class Model:
 
     def save(self, folder: PathName) -> None:
         """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
+        native.write(self._checkpoint(), Path(folder).expanduser())
+
+    def export(self, folder: PathName, format: str, *, quantize: str | None = None, force: bool = False) -> None:
+        """Write the model for serving, as hf, onnx, savedmodel or stablehlo, and check it in that runtime.
+
+        `quantize="int8"` is for onnx. `force` replaces the model in a folder that is not empty.
+        """
+        heads = self._task_with_heads().heads if self.task else None
+        export(self._checkpoint(), heads, Path(folder).expanduser(), format, quantize, force)
+
+    def _checkpoint(self) -> Checkpoint:
         params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)
         validate(params, self.config, "the model")
-        stored = Checkpoint(self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length)
-        native.write(stored, Path(folder).expanduser())
+        return Checkpoint(self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length)
 
     def _predict(self, files: Inputs, data: DataConfig) -> Iterator[Mapping[str, Any]]:
         task, featurizer = self._task_with_heads(), self._featurizer(data)

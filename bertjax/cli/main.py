@@ -69,11 +69,15 @@ def _build_parser() -> argparse.ArgumentParser:
     verb("predict", verbs.predict, on_files=True)
     verb("embed", verbs.embed, on_files=True).add_argument("-o", "--output", metavar="OUT.npy", required=True)
     convert = verb("convert", checkpoints.convert, on_model=True)
-    convert.add_argument("destination", metavar="DEST", help="the folder to write")
     convert.add_argument(
         "--to", metavar="FORMAT", default="native", help="native (the default), hf, torch, tf1, paddle or megatron"
     )
-    convert.add_argument("--force", action="store_true", help="replace the model in DEST; its other files stay")
+    export = verb("export", verbs.export, on_model=True)
+    export.add_argument("--format", required=True, help="hf, onnx, savedmodel or stablehlo")
+    export.add_argument("--quantize", metavar="int8", help="for onnx: a quarter of the size, and faster")
+    for command in convert, export:
+        command.add_argument("destination", metavar="DEST", help="the folder to write")
+        command.add_argument("--force", action="store_true", help="replace the model in DEST; its other files stay")
     inspect = verb("inspect", checkpoints.inspect, on_model=True)
     plan = verb("plan", speed.plan, on_files=False)
     plan.add_argument("--tpu", metavar="SLICE", required=True, help="such as v4-128, v5e-8, v5p-8 or v6e-4")

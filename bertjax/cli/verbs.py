@@ -62,6 +62,18 @@ def embed(options: Namespace) -> None:
     status(f"wrote {count:,} vectors of {model.embedding_size} numbers to {options.output}")
 
 
+def export(options: Namespace) -> None:
+    """Write a model for serving, and check it in its runtime."""
+    _read_settings(options)
+    from bertjax.api.model import load
+    from bertjax.serving.export import check_request
+
+    check_request(Path(options.destination).expanduser(), options.format, options.quantize, options.force)
+    model = load(options.model, options.overrides)
+    model.export(options.destination, options.format, quantize=options.quantize, force=options.force)
+    status(f"wrote the model to {options.destination}; its README.md shows how to run it")
+
+
 def _read_settings(options: Namespace) -> RunConfig:
     run = read_run_config(None, options.overrides)
     for_training = ("train.", "distill.", "data.train", "data.eval", "output", "model")

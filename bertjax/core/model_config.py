@@ -49,6 +49,10 @@ class ModelConfig:
     def head_size(self) -> int:
         return self.hidden_size // self.num_heads
 
+    @property
+    def has_textcnn(self) -> bool:
+        return self.pooler == "textcnn" or not self.num_layers
+
     def with_dropout(self, rate: float) -> Self:
         return dataclasses.replace(self, dropout=rate, attention_dropout=rate, classifier_dropout=rate)
 

@@ -31,15 +31,15 @@ class Embeddings(nn.Module):
         look_up = _look_up if words.dtype == jnp.float32 else _look_up_rounded
         summed = look_up(words, batch.token_ids).astype(jnp.float32)
         # The small tables are read by one matmul, whose gradient is another, where a gather's is a slow scatter.
-        picks = jnp.concatenate([jax.nn.one_hot(ids, len(rows), dtype=dtype) for rows, ids in small], axis=-1)
+        picks = jnp.concatenate([jax.nn.one_hot(ids, rows.shape[0], dtype=dtype) for rows, ids in small], axis=-1)
         summed += jnp.dot(
             picks, jnp.concatenate([rows for rows, _ in small], dtype=dtype), preferred_element_type=jnp.float32
         )
 
         # Traced ids cannot be checked, so one that is out of range gives NaN and never another token's vector.
-        is_valid = jnp.stack([(ids >= 0) & (ids < len(rows)) for rows, ids in [(words, batch.token_ids), *small]]).all(
-            0
-        )
+        is_valid = jnp.stack(
+            [(ids >= 0) & (ids < rows.shape[0]) for rows, ids in [(words, batch.token_ids), *small]]
+        ).all(0)
         return (summed + jnp.where(is_valid, 0, jnp.nan)[..., None]).astype(dtype), words
 
 

@@ -1,0 +1,1 @@
+"""Exports for other runtimes, each checked in its runtime."""

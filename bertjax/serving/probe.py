@@ -1,0 +1,45 @@
+"""Run a model card's snippet, then the model that it opened on given inputs.
+
+A script for a fresh process in the export's folder. It needs NumPy and the runtime, and not bertjax.
+"""
+
+import importlib.util
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+NOT_INSTALLED = 3
+
+
+def call(runtime: str, snippet: dict[str, Any], inputs: dict[str, np.ndarray]) -> dict[str, Any]:
+    if "run" in snippet:
+        return snippet["run"](inputs)
+    torch, model = snippet["torch"], snippet["model"].eval()
+    tensors = {name: torch.tensor(values) for name, values in inputs.items()}
+    if (model[0].auto_model if runtime == "sentence_transformers" else model).config.model_type == "distilbert":
+        del tensors["token_type_ids"]
+    with torch.no_grad():
+        if runtime == "sentence_transformers":
+            return {"sentence_embedding": model(tensors)["sentence_embedding"]}
+        return {name.removeprefix("prediction_"): value for name, value in model(**tensors).items()}
+
+
+def main(runtime: str, scratch: Path) -> None:
+    needed = {runtime, "torch"} if "transformers" in runtime else {runtime}
+    if not all(map(importlib.util.find_spec, needed)):
+        sys.exit(NOT_INSTALLED)
+    snippet = runpy.run_path(str(scratch / "snippet.py"))
+    if runtime == "transformers":
+        _, report = type(snippet["model"]).from_pretrained(".", output_loading_info=True)
+        if problems := {kind: names for kind, names in report.items() if names}:
+            sys.exit(f"its weights do not fit the class: {problems}")
+    for path in scratch.glob("*.inputs.npz"):
+        np.savez(str(path).removesuffix(".inputs.npz"), **call(runtime, snippet, dict(np.load(path))))
+    (scratch / "version").write_text(sys.modules[runtime].__version__)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

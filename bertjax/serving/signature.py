@@ -1,0 +1,77 @@
+"""What an exported model takes and gives, under Transformers' names, and the JAX function that computes it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from bertjax.core.batch import Batch
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.schema import Head, heads_in, unflatten, with_heads
+from bertjax.formats.exporting import head_names
+from bertjax.nn.bert import Bert
+
+INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+PLATFORMS = ("cpu", "cuda", "tpu")
+_ANSWERING = {"classifier", "choice", "tagger", "span"}
+
+Axes = tuple[str | int, ...]
+
+
+def serving(checkpoint: Checkpoint, task_heads: tuple[Head, ...] | None) -> Checkpoint:
+    """With the heads that its task answers by. An encoder for general use also keeps what pools its tokens."""
+    names = head_names(checkpoint) if task_heads is None else {head.name for head in task_heads}
+    if not names & _ANSWERING:
+        names = {"pooler", "projection"} | ({"masked_lm", "next_sentence"} if "masked_lm" in names else set())
+    heads = tuple(head for head in heads_in(checkpoint.params) if head.name in names)
+    return dataclasses.replace(checkpoint, params=with_heads(checkpoint.params, heads))
+
+
+def input_axes(checkpoint: Checkpoint) -> tuple[str, ...]:
+    return ("batch", "choices", "length") if "choice" in head_names(checkpoint) else ("batch", "length")
+
+
+def output_axes(checkpoint: Checkpoint) -> dict[str, Axes]:
+    heads, config = dict(heads_in(checkpoint.params)), checkpoint.config
+    by_head: dict[str, dict[str, Axes]] = {
+        "classifier": {"logits": ("batch", heads.get("classifier", 0))},
+        "choice": {"logits": ("batch", "choices")},
+        "tagger": {"logits": ("batch", "length", heads.get("tagger", 0))},
+        "span": {"start_logits": ("batch", "length"), "end_logits": ("batch", "length")},
+        "masked_lm": {"logits": ("batch", "length", config.vocab_size)},
+        "next_sentence": {"seq_relationship_logits": ("batch", 2)},
+    }
+    outputs = {name: axes for head, own in by_head.items() if head in heads for name, axes in own.items()}
+    if not heads.keys() & _ANSWERING:
+        outputs["last_hidden_state"] = ("batch", "length", config.hidden_size)
+        outputs |= {"pooler_output": ("batch", config.hidden_size)} if "pooler" in heads else {}
+        outputs["sentence_embedding"] = ("batch", heads.get("projection", config.hidden_size))
+    return outputs
+
+
+def length_constraint(checkpoint: Checkpoint) -> str:
+    return f"length <= {checkpoint.config.max_positions}"
+
+
+def function(checkpoint: Checkpoint) -> jax.stages.Wrapped:
+    """From the weights by name and the inputs by name, to the outputs. It is float32 on every device."""
+    bert, names = (
+        Bert(checkpoint.config, heads_in(checkpoint.params), pooling=checkpoint.pooling),
+        output_axes(checkpoint),
+    )
+
+    @jax.jit
+    def serve(weights: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:
+        *outer, length = inputs["input_ids"].shape
+        ids, mask, types = (inputs[name].reshape(-1, length) for name in INPUTS)
+        positions, starts = jnp.broadcast_to(jnp.arange(length), ids.shape), jnp.zeros(ids.shape[0], jnp.int32)
+        batch = Batch(ids, types, positions, (mask != 0).astype(jnp.int32), starts)
+        outputs: Any = bert.apply({"params": unflatten(weights)}, batch)
+        if len(outer) == 2:
+            return {"logits": outputs.logits.reshape(outer)}
+        return {name: getattr(outputs, name.replace("seq_relationship", "nsp")) for name in names}
+
+    return serve

@@ -1,0 +1,27 @@
+"""Exports in Transformers, sentence-transformers and TensorFlow. Each raises unless it is within 1e-4 there."""
+
+import os
+
+import pytest
+
+from bertjax.serving import check
+from tests.exporting import KINDS, model_of, was_checked
+
+pytestmark = pytest.mark.interop
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"textcnn"}))
+def test_hf(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(check, "PYTHON", os.environ["BERTJAX_TORCH_PYTHON"])
+    model_of(kind).export(tmp_path, "hf")
+    assert was_checked(tmp_path, "transformers")
+    assert was_checked(tmp_path, "sentence_transformers") == (kind in ("embed", "projected"))
+
+
+@pytest.mark.parametrize("kind", ["choice", "pretrain", "textcnn"])
+def test_savedmodel_runs_without_jax(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(check, "PYTHON", os.environ["BERTJAX_TENSORFLOW_PYTHON"])
+    model_of(kind, vocab_size=50_000).export(tmp_path, "savedmodel")
+    assert was_checked(tmp_path, "tensorflow")
+    variables = sum(path.stat().st_size for path in (tmp_path / "variables").iterdir())
+    assert (tmp_path / "saved_model.pb").stat().st_size < variables / 10
