@@ -27,10 +27,14 @@ class Listed:
 Inputs = Sequence[str | Listed]
 
 
+def by_rows(items: Any) -> Any:
+    """A pandas table iterates over its column names, which would pass for texts or files."""
+    return items.to_dict("records") if hasattr(items, "iloc") and hasattr(items, "columns") else items
+
+
 def _inputs(key: str) -> Parser:
     def parse(value: Any) -> tuple[str | Listed, ...]:
-        if hasattr(value, "iloc") and hasattr(value, "columns"):  # a pandas table iterates over its column names
-            value = value.to_dict("records")
+        value = by_rows(value)
         items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         if all(isinstance(item, str | os.PathLike | Listed) for item in items):
             return tuple(item if isinstance(item, Listed) else os.fspath(item) for item in items)

@@ -47,10 +47,16 @@ def label(cell: Any) -> str:
     return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
 
 
-def whole_number(cell: Any, what: str) -> int:
-    if is_empty(cell) or not re.fullmatch(r"-?\d{1,18}", digits := label(cell)):
+def whole_number(cell: Any) -> int | None:
+    """Also as a spreadsheet may write it: 16.0, or 1.6E+01."""
+    written = str(cell).strip()
+    return int(value) if _NUMBER.fullmatch(written) and (value := float(written)).is_integer() else None
+
+
+def offset(cell: Any, what: str) -> int:
+    if (value := whole_number(cell)) is None:
         raise BertjaxError(f"{what} is {shown(cell)}, not a whole number")
-    return int(digits)
+    return value
 
 
 def nested(cell: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import string
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -69,14 +68,16 @@ def _options(row: Row) -> tuple[str, ...]:
 def _index(cell: Any, options: tuple[str, ...]) -> int:
     label = cells.label(cell)
     places = range(len(options))
-    meanings = {at for at in places if label in (str(at), *string.ascii_letters[at:52:26][: 2 * (at < 26)])}
+    letter = re.fullmatch(r"\(?([a-z])[.)]?", label.lower())
+    place = ord(letter[1]) - ord("a") if letter else cells.whole_number(label)
+    meanings = {at for at in places if at == place}
     if isinstance(cell, str):
         named = [at for at in places if options[at].strip() == cell.strip()]
         meanings |= set() if meanings.intersection(named) else set(named[:1])
     if len(meanings) > 1:
         raise BertjaxError(
             f"the label {label!r} is the text of one option and the place of another; "
-            f"give {'letters' if label.isdecimal() else 'indices from 0'} as labels"
+            f"give {'indices from 0' if letter else 'letters'} as labels"
         )
     if not meanings:
         raise BertjaxError(f"the label {label!r} is not an index from 0 to {places[-1]}, or an option's letter or text")

@@ -92,7 +92,7 @@ def _zipped(texts: Any, starts: Any) -> list[tuple[Any, Any]]:
 
 
 def _start(cell: Any) -> int | None:
-    return None if cells.is_empty(cell) else cells.whole_number(cell, "answer_start")
+    return None if cells.is_empty(cell) else cells.offset(cell, "answer_start")
 
 
 def _locate(text: str, start: int | None, context: str) -> Answer:

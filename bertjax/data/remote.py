@@ -1,16 +1,17 @@
 """Data files on the Hugging Face Hub and in Google Cloud Storage."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from bertjax.core.errors import BertjaxError
 from bertjax.data.decoding import require
 
 
 @contextmanager
-def fetching(url: str) -> Iterator[None]:
+def _fetching(url: str) -> Iterator[None]:
     try:
         yield
     except BertjaxError:
@@ -24,7 +25,7 @@ def hub_files(url: str) -> Iterator[tuple[str, Path]]:
     """Each file that matches, downloaded to the Hub's cache when its turn comes."""
     import huggingface_hub  # slow to import, and local files never need it
 
-    with fetching(url):
+    with _fetching(url):
         hub = huggingface_hub.HfFileSystem()
         for match in _matches(hub, url, "hf://datasets/OWNER/NAME/data/train-*.parquet"):
             file: Any = hub.resolve_path(match)
@@ -34,11 +35,14 @@ def hub_files(url: str) -> Iterator[tuple[str, Path]]:
             yield f"hf://{match}", Path(path)
 
 
-def bucket_files(url: str) -> Iterator[tuple[str, IO[bytes]]]:
-    with fetching(url):
+def bucket_files(url: str) -> Iterator[tuple[str, Path]]:
+    """Each file that matches, as a local copy that lasts until the next is asked for."""
+    with _fetching(url):
         bucket = require("gcsfs", "gcsfs", url).GCSFileSystem()
         for match in _matches(bucket, url, "gs://BUCKET/data/*.jsonl"):
-            yield f"gs://{match.lstrip('/')}", bucket.open(match, "rb")
+            with tempfile.TemporaryDirectory() as scratch:
+                bucket.get_file(match, str(copy := Path(scratch, "input")))
+                yield f"gs://{match.lstrip('/')}", copy
 
 
 def _matches(filesystem: Any, url: str, example: str) -> list[str]:

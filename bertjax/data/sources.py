@@ -2,16 +2,17 @@
 
 import functools
 import glob
+import io
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from bertjax.core.data_config import Inputs, Listed
 from bertjax.core.errors import BertjaxError, suggest
@@ -29,6 +30,8 @@ class Source:
     path: Path
     listed: Listed | None = None
     """Examples from Python, which stand in for the file's content"""
+    pipe: IO[bytes] | None = None
+    """Where the rest comes from, if `path` has only what has been read so far"""
 
     @property
     def suffix(self) -> str:
@@ -36,18 +39,25 @@ class Source:
 
     @functools.cached_property
     def magic(self) -> bytes:
-        with file_errors("read", self.name), self.path.open("rb") as raw:
+        with self._open() as raw:
             return raw.read(32)
 
     @functools.cached_property
     def head(self) -> str:
         """The start of the text, to tell its layout by."""
-        with closing(self.blocks()) as blocks:  # type: ignore[type-var]
+        with closing(self.blocks()) as blocks:
             return next(blocks, "")
 
-    def blocks(self) -> Iterator[str]:
-        with file_errors("read", self.name), self.path.open("rb") as raw:
-            check_not_pointer(self.path, raw.peek())
+    def whole_file(self) -> Path:
+        """For formats that are read from the end."""
+        if self.pipe is not None:
+            with file_errors("read", self.name), self.path.open("ab") as copy:
+                shutil.copyfileobj(self.pipe, copy)
+        return self.path
+
+    def blocks(self) -> Generator[str, None, None]:
+        with self._open() as raw:
+            check_not_pointer(Path(self.name), raw.peek())
             yield from decode(raw, self.name)
 
     def lines(self) -> Iterator[str]:
@@ -65,6 +75,27 @@ class Source:
         if rest:
             yield rest + "\n"
 
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with file_errors("read", self.name):
+            raw = io.FileIO(self.path) if self.pipe is None else _Replay(self.path, self.pipe)
+            with io.BufferedReader(raw, 1 << 16) as buffered:
+                yield buffered
+
+
+class _Replay(io.FileIO):
+    """Reads what a pipe has given so far, and then goes on with the pipe. So its start can be read more than once."""
+
+    def __init__(self, path: Path, pipe: IO[bytes]) -> None:
+        super().__init__(path)
+        self._path, self._pipe = path, pipe
+
+    def readinto(self, buffer: Any) -> int | None:
+        if self.tell() == self._path.stat().st_size:
+            with self._path.open("ab") as copy:
+                copy.write(self._pipe.read(1 << 18))
+        return super().readinto(buffer)
+
 
 def find_sources(names: Inputs) -> Iterator[Source]:
     """What paths, globs, URLs, `sample:NAME`, `-` (standard input) and Python lists stand for.
@@ -76,7 +107,7 @@ def find_sources(names: Inputs) -> Iterator[Source]:
         if isinstance(given, Listed):
             yield Source(name, Path(os.devnull), given)
         elif name == "-":
-            yield from _copied("standard input", sys.stdin.buffer)
+            yield from _piped("standard input", sys.stdin.buffer)
         elif name.startswith("sample:"):
             samples = {f"sample:{file.name}": file for file in sorted(_SAMPLES.iterdir()) if file.suffix != ".md"}
             if name not in samples:
@@ -85,8 +116,7 @@ def find_sources(names: Inputs) -> Iterator[Source]:
         elif name.startswith("hf://"):
             yield from (Source(url, path) for url, path in remote.hub_files(name))
         elif name.startswith("gs://"):
-            for url, stream in remote.bucket_files(name):
-                yield from _copied(url, stream)
+            yield from (Source(url, path) for url, path in remote.bucket_files(name))
         else:
             yield from _local(name)
 
@@ -95,7 +125,7 @@ def _local(name: str) -> Iterator[Source]:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     with file_errors("read", name):
         if path.is_fifo():
-            yield from _copied(name, path.open("rb"))
+            yield from _piped(name, path.open("rb"))
         elif (path / "seq.in").is_file():
             yield Source(str(Path(name, "seq.in")), path / "seq.in")
         elif path.is_dir():
@@ -109,9 +139,6 @@ def _local(name: str) -> Iterator[Source]:
             raise BertjaxError(f"{name} does not exist{remedy}")
 
 
-def _copied(name: str, stream: IO[bytes]) -> Iterator[Source]:
-    with tempfile.TemporaryDirectory() as scratch:  # finding a file's layout reads its start more than once
-        path = Path(scratch, "input")
-        with remote.fetching(name), stream, path.open("wb") as copy:
-            shutil.copyfileobj(stream, copy)
-        yield Source(name, path)
+def _piped(name: str, pipe: IO[bytes]) -> Iterator[Source]:
+    with pipe, tempfile.NamedTemporaryFile() as copy:
+        yield Source(name, Path(copy.name), pipe=pipe)

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bertjax.core.data_config import DataConfig, Listed
+from bertjax.core.data_config import DataConfig, Listed, by_rows
 from bertjax.core.errors import BertjaxError
 from bertjax.core.notices import notice
 from bertjax.core.task import Record
 from bertjax.data.cells import shown
 from bertjax.data.columns import Columns, Row, columns_of, given_columns, is_column_name
+from bertjax.data.decoding import notice_once
 from bertjax.data.layouts import binary, delimited, headers
 from bertjax.data.layouts.json_values import read_json
 from bertjax.data.sources import Source
@@ -70,12 +71,17 @@ def read_rows(source: Source, data: DataConfig, labelled: bool, shape: Shape) ->
 
 def to_records(rows: Iterable[Row], convert: Callable[[Row], tuple[Any, Any]]) -> Iterator[Record]:
     """`convert` gives a row's text and label. Its errors get the row's origin."""
+    empty, first = 0, ""
     for row in rows:
         try:
             text, label = convert(row)
         except BertjaxError as error:
             raise BertjaxError(f"{row.origin}: {error}") from None
+        if label is not None and (not text or (isinstance(text, tuple) and "" in text)):
+            empty, first = empty + 1, first or row.origin
         yield Record(text, label, row.origin)
+    if empty:  # valid, but as often the row of totals or units in a spreadsheet
+        notice_once(f"{empty} examples have an empty text, the first at {first}")
 
 
 def sample_of(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
@@ -138,9 +144,7 @@ def _object_rows(items: Iterable[tuple[str, Any]], data: DataConfig, expected: s
 
 
 def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: Shape) -> Iterator[Row]:
-    items = listed.items
-    if hasattr(items, "iloc") and hasattr(items, "columns"):  # a pandas table iterates over its column names
-        items = items.to_dict("records")
+    items = by_rows(listed.items)
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise BertjaxError(f"expected a list of texts, not one {type(items).__name__}; write [text] for a single one")
 

@@ -1,6 +1,7 @@
 """Words with a tag each, and texts with labelled ranges."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,8 +54,11 @@ def _convert(row: Row, labelled: bool) -> tuple[Words, tuple[Any, ...] | None]:
     text = row.text(index)
     if not labelled:
         return Words(text), None
-    entities = _items(row.label(TAGS[::-1], "entities"), "entities")
-    return Words(text), tuple(_entity(entity, text) for entity in entities)
+    labels = _items(row.label(TAGS[::-1], "entities"), "entities")
+    if labels and all(isinstance(label, str | int) for label in labels):  # a tag for each word between spaces
+        spans = tuple(word.span() for word in re.finditer(r"\S+", text))
+        return Words(text, spans), _tags(labels, len(spans))
+    return Words(text), tuple(_entity(entity, text) for entity in labels)
 
 
 def _items(cell: Any, what: str) -> list[Any]:
@@ -80,11 +84,8 @@ def _entity(given: Any, text: str) -> Entity:
     if isinstance(given, Mapping):
         parts = [next((given[key] for key in keys if key in given), None) for keys in _ENTITY_KEYS]
     if not isinstance(parts, list | tuple) or len(parts) != 3 or None in parts:
-        raise BertjaxError(
-            f"an entity needs a start, an end and a label, not {cells.shown(given)}; "
-            "for a tag a word, call the text's column tokens"
-        )
-    start, end = (cells.whole_number(part, "an entity's offset") for part in parts[:2])
+        raise BertjaxError(f"an entity needs a start, an end and a label, not {cells.shown(given)}")
+    start, end = (cells.offset(part, "an entity's offset") for part in parts[:2])
     if not 0 <= start < end <= len(text):
         raise BertjaxError(f"the entity from {start} to {end} is empty or outside its text of {len(text)} characters")
     return Entity(start, end, cells.label(parts[2]))

@@ -17,7 +17,10 @@ from bertjax.data.sources import Source
 def read_parquet(source: Source, data: DataConfig) -> Iterator[Row]:
     parquet = require("pyarrow.parquet", "pyarrow", source.name)
     # Without a buffer size, pyarrow reads a whole row group at once, and one group may be the whole file.
-    with _parsing(source, "Parquet"), parquet.ParquetFile(source.path, buffer_size=1 << 20, pre_buffer=False) as file:
+    with (
+        _parsing(source, "Parquet"),
+        parquet.ParquetFile(source.whole_file(), buffer_size=1 << 20, pre_buffer=False) as file,
+    ):
         columns = Columns(file.schema_arrow.names, data)
         batches = file.iter_batches(256, use_threads=False)
         rows = (row for batch in batches for row in zip(*(one.to_pylist() for one in batch.columns), strict=True))
@@ -28,7 +31,7 @@ def read_parquet(source: Source, data: DataConfig) -> Iterator[Row]:
 def read_sheet(source: Source) -> Iterator[Line]:
     """The first visible sheet, as text."""
     openpyxl = require("openpyxl", "openpyxl", source.name)
-    with _parsing(source, "xlsx"), source.path.open("rb") as raw:
+    with _parsing(source, "xlsx"), source.whole_file().open("rb") as raw:
         with warnings.catch_warnings(action="ignore"):  # about styles
             book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
         with closing(book):

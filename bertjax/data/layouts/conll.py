@@ -84,5 +84,5 @@ def _split(line: str) -> list[str]:
     """At tabs if there are any, so that a word may hold a space. A no-break space can be a word."""
     if not line.strip():
         return []
-    line = line.strip(" \t\n")
-    return [cell.strip(" ") for cell in line.split("\t") if cell] if "\t" in line else re.split(" +", line)
+    line = line.rstrip(" \t\n")
+    return [cell.strip(" ") for cell in line.split("\t") if cell] if "\t" in line else re.findall("[^ ]+", line)

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -9,7 +10,7 @@ from typing import TypeVar
 from bertjax.core.data_config import DataConfig
 from bertjax.core.errors import BertjaxError
 from bertjax.data.columns import is_column_name
-from bertjax.data.decoding import RECORD_LIMIT, too_long
+from bertjax.data.decoding import RECORD_LIMIT, notice_once, too_long
 from bertjax.data.sources import Source
 
 T = TypeVar("T")
@@ -18,6 +19,7 @@ Line = tuple[int, list[str]]
 
 TITLE_LINES = 10
 _AHEAD = 4_000_000
+_DOUBLED = re.compile(r'(^|\t)"[^"\t]*(""[^"\t]*)+"[\t\n]')
 
 csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
 
@@ -102,12 +104,26 @@ def _split_tabs(source: Source) -> Iterator[Line]:
             ahead = [line, *look_ahead(lines, len)]
             rest = itertools.chain(ahead, lines)
             if _uses_quotes([previous, *ahead]):
-                yield from _split_quoted(rest, source.name, "\t", number, is_spaced=False)
+                rows = _split_quoted(rest, source.name, "\t", number, is_spaced=False)
+                yield from _never_joined(rows, source.name, number + len(ahead))
             else:
+                if sum(bool(_DOUBLED.search(line)) for line in ahead) > 2:
+                    notice_once(
+                        f"{source.name} has both quoted cells and stray quotes; all its quotes are kept as text"
+                    )
                 yield from enumerate(map(_at_tabs, rest), number)
             return
         previous = line if line.strip() else previous
         yield number, _at_tabs(line)
+
+
+def _never_joined(rows: Iterator[Line], name: str, unseen: int) -> Iterator[Line]:
+    """Past the lines that settled the quoting, two stray quotes could still make one row of several."""
+    for number, cells in rows:
+        lines = "\t".join(cells).split("\n") if number >= unseen and len(cells) > 1 else []
+        if len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
+            raise BertjaxError(f"{name}:{number}: a stray quote joins this row to the next; remove it")
+        yield number, cells
 
 
 def _at_tabs(line: str) -> list[str]:

@@ -49,6 +49,9 @@ def named_rows(name: str, lines: Iterator[Line], data: DataConfig, delimiter: st
     for number, cells in itertools.chain(sample[start:], lines):
         if not _filled(cells) and not (width == 1 and cells == [""]):  # a quoted "" is an empty text
             continue
+        if has_header and width > 1 and cells == columns.names:
+            notice_once(f"{name}:{number} repeats the header, and is skipped")
+            continue
         if len(cells) < width and (delimiter is None or len(cells) >= named):
             cells += [""] * (width - len(cells))
         elif len(cells) < width or (len(cells) > width and _filled(cells[width:])):
@@ -67,18 +70,19 @@ def named_rows(name: str, lines: Iterator[Line], data: DataConfig, delimiter: st
 def find_header(rows: Sequence[Sequence[str]], data: DataConfig) -> int | None:
     """The first row that names columns and has at most a title above it."""
     filled = [index for index, row in enumerate(rows) if _filled(row)]
-    candidates = []
+    with_one_name = None
     for place, index in enumerate(filled[:TITLE_LINES]):
-        row, below = rows[index], [rows[later] for later in filled[place + 1 :]]
-        names = [column for column, cell in enumerate(row) if is_column_name(cell, data)]
-        if len(names) > 1:
-            return index if all(_filled(row) >= _filled(rows[above]) for above in filled[:place]) else None
-        # One name alone may be a label, such as "question", in a table that has no header.
-        if names and not any(other[names[0] : names[0] + 1] == [row[names[0]]] for other in below if len(row) > 1):
-            is_narrower = all(_filled(rows[above]) < _filled(row) for above in filled[:place])
-            if is_narrower or (len(row) == 1 and not _filled(rows[index - 1])):
-                candidates.append(index)
-    return min(candidates, default=None)
+        row, others = rows[index], [other for other in rows if other != rows[index]]
+        names = sum(  # a word that recurs in its column is a label, such as "question", in a table with no header
+            is_column_name(cell, data) and not any(cell in other[column : column + 1] for other in others)
+            for column, cell in enumerate(row)
+        )
+        widest_above = max((_filled(rows[above]) for above in filled[:place]), default=0)
+        if names > 1:
+            return index if widest_above <= _filled(row) else None
+        if names and with_one_name is None and (widest_above < _filled(row) or not _filled(rows[index - 1])):
+            with_one_name = index
+    return with_one_name
 
 
 def guess_names(rows: Sequence[Sequence[str]]) -> dict[int, str]:
@@ -87,7 +91,8 @@ def guess_names(rows: Sequence[Sequence[str]]) -> dict[int, str]:
     whole = [row for row in rows if len(row) >= width and _filled(row)]
     columns = {index: [row[index].strip() for row in whole] for index in range(width)}
     prose = [index for index, cells in columns.items() if _is_prose(cells)]
-    others = {index: cells for index, cells in columns.items() if index not in prose and all(cells)}
+    full = (index for index, cells in columns.items() if 4 * _filled(cells) >= 3 * len(cells))
+    others = {index: columns[index] for index in full if index not in prose}
     starts_with_data = any(_NUMERIC.fullmatch(cells[0]) or cells[0] in cells[1:] for cells in others.values())
     if width == 1 and prose:
         starts_with_data = _words(columns[0][0]) > 2
@@ -108,12 +113,18 @@ def _find_columns(name: str, rows: list[list[str]], data: DataConfig) -> tuple[C
     """The columns, the first row of data, and whether there is a header."""
     header, width = find_header(rows, data), usual_width(rows)
     first = next((index for index, row in enumerate(rows) if _filled(row)), 0)
-    if header is not None or not width:
-        if header is not None and header > first:
+    if not width:
+        return Columns((), data), 0, True
+    if width > 1 and rows[first] == [str(number) for number in range(width)]:
+        header = first  # as pandas names columns that have no names
+    if header is not None:
+        if header > first:
             notice_once(f"{name}: the header is {some(rows[header])}; the lines above it are taken for a title")
-        start = first if header is None else header
-        return Columns(rows[start] if rows else (), data), start + 1, True
-    guessed = guess_names(rows)
+        return Columns(rows[header], data), header + 1, True
+    if width > 1 and (title := _title_length(rows[first:])):
+        notice_once(f"{name}: {some(rows[first][:1])} is taken for a title")
+        first += title
+    guessed = guess_names(rows[first:])
     given = given_columns(data)
     if not guessed and not any(column.isdecimal() for column in given):
         remedy = "set data.text and data.label to the columns' names, or to their numbers if there is no header"
@@ -121,9 +132,15 @@ def _find_columns(name: str, rows: list[list[str]], data: DataConfig) -> tuple[C
         raise BertjaxError(f"{name}: no {f'column {given[0]!r}' if given else 'text column'} among {row}; {remedy}")
     chosen = {"text": data.text, "text_pair": data.text or data.text_pair, "label": data.label, "score": data.label}
     guessed = {index: role for index, role in guessed.items() if not chosen[role] and str(index + 1) not in given}
-    found = "".join(f", with column {index + 1} as the {role}" for index, role in sorted(guessed.items()))
-    notice_once(f"{name} has no header; reading its first row as data{found}")
+    found = "".join(f"; column {index + 1} is the {role}" for index, role in sorted(guessed.items()))
+    notice_once(f"{name} has no header, so its first row is data{found}")
     return Columns([guessed.get(index, str(index + 1)) for index in range(width)], data, rows[first]), first, False
+
+
+def _title_length(rows: Sequence[Sequence[str]]) -> int:
+    """Where no header marks its end, a title is lone cells and then a blank row."""
+    counts = "".join(str(min(_filled(row), 2)) for row in rows[: TITLE_LINES + 1])
+    return title.end() if (title := re.match("[01]*0(?=2)", counts)) else 0
 
 
 def _filled(row: Sequence[str]) -> int:

@@ -41,13 +41,15 @@ class _Document:
     def __init__(self, source: Source) -> None:
         self._name, self._blocks = source.name, source.blocks()
         self._text, self._at = "", 0
+        self._wrappers: tuple[str, ...] = _WRAPPERS
+        self._size = 0  # of the last value
         self._line, self._counted = 1, 0  # the line of `_text[_counted]`
 
     def records(self) -> Iterator[tuple[str, Any]]:
         """Those of an array, of a wrapper, or of objects that follow one another."""
         count, previous = 0, ""
         while start := self._peek():
-            for origin, record in self._array(()) if start == "[" else self._record(_WRAPPERS):
+            for origin, record in self._array(()) if start == "[" else self._record(self._wrappers):
                 count += 1
                 yield f"{origin}, record {count}" if origin == previous else origin, record
                 previous = origin
@@ -76,6 +78,7 @@ class _Document:
                 if (size := size + len(key) + self._size) > RECORD_LIMIT:
                     raise too_long(origin)
         if not is_wrapper:
+            self._wrappers = ()  # so the objects that follow are records too, and can be parsed whole
             yield origin, fields
 
     def _members(self, closing: str) -> Iterator[None]:
