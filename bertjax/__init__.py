@@ -8,10 +8,12 @@ from bertjax.core.errors import BertjaxError
 if TYPE_CHECKING:
     from bertjax.api.conversion import convert, inspect
     from bertjax.api.model import Model, load
+    from bertjax.api.preview import batch_at
     from bertjax.api.training import train
     from bertjax.core.batch import Batch, Outputs
     from bertjax.core.model_config import ModelConfig
     from bertjax.core.schema import Head
+    from bertjax.parallel.devices import devices
     from bertjax.tasks.base import Task
     from bertjax.tasks.registry import register_task
 
@@ -23,7 +25,9 @@ __all__ = [
     "ModelConfig",
     "Outputs",
     "Task",
+    "batch_at",
     "convert",
+    "devices",
     "inspect",
     "load",
     "register_task",
@@ -38,7 +42,9 @@ _HOMES = {
     "ModelConfig": "core.model_config",
     "Outputs": "core.batch",
     "Task": "tasks.base",
+    "batch_at": "api.preview",
     "convert": "api.conversion",
+    "devices": "parallel.devices",
     "inspect": "api.conversion",
     "load": "api.model",
     "register_task": "tasks.registry",
