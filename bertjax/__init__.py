@@ -7,6 +7,9 @@ from bertjax.core.errors import BertjaxError
 
 if TYPE_CHECKING:
     from bertjax.api.conversion import convert, inspect
+    from bertjax.api.faq_index import FaqIndex
+    from bertjax.api.faq_pipeline import FaqPipeline
+    from bertjax.api.faq_preprocessor import FaqPreprocessor
     from bertjax.api.model import Model, load
     from bertjax.api.preview import batch_at
     from bertjax.api.training import train
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "BertjaxError",
+    "FaqIndex",
+    "FaqPipeline",
+    "FaqPreprocessor",
     "Head",
     "Model",
     "ModelConfig",
@@ -37,6 +43,9 @@ __all__ = [
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
     "Batch": "core.batch",
+    "FaqIndex": "api.faq_index",
+    "FaqPipeline": "api.faq_pipeline",
+    "FaqPreprocessor": "api.faq_preprocessor",
     "Head": "core.schema",
     "Model": "api.model",
     "ModelConfig": "core.model_config",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from bertjax.cli import checkpoints, speed, verbs
+from bertjax.cli import checkpoints, faq, speed, verbs
 from bertjax.core.errors import BertjaxError
 from bertjax.core.settings import Typed
 
@@ -68,6 +68,7 @@ def _build_parser() -> argparse.ArgumentParser:
     evaluate = verb("eval", verbs.evaluate, on_files=True)
     verb("predict", verbs.predict, on_files=True)
     verb("embed", verbs.embed, on_files=True).add_argument("-o", "--output", metavar="OUT.npy", required=True)
+    faq.add_arguments(verb("faq", faq.faq, on_model=True))
     convert = verb("convert", checkpoints.convert, on_model=True)
     convert.add_argument(
         "--to", metavar="FORMAT", default="native", help="native (the default), hf, torch, tf1, paddle or megatron"

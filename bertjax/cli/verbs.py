@@ -28,7 +28,10 @@ def train(options: Namespace) -> None:
     trained = run_training(run)
     _show(trained.results if options.json else trained.results["eval"], options.json)
     text = _SAMPLE_INPUTS.get(str(run.task), "Where is my parcel? It should be here by now.")
-    command = f"echo {shlex.quote(text)} | {_program()} predict {shlex.quote(str(trained.folder))} -"
+    words = ["predict", str(trained.folder), "-"]
+    if run.task == "faq":
+        words = ["faq", str(trained.folder), "--support", str(run.data.train[0]), "--queries", "-"]
+    command = f"echo {shlex.quote(text)} | {_program()} {shlex.join(words)}"
     status(f"Saved the model in {trained.folder}. Try it:\n  {command}")
 
 

@@ -9,7 +9,14 @@ from bertjax.core.files import file_errors
 from bertjax.core.model_config import PRESETS
 from bertjax.formats import tokenizer_files
 
-_SETTINGS = ("*config.json", "modules.json", "config_sentence_transformers.json", "bertjax.json", "*_Dense/*")
+_SETTINGS = (
+    "*config.json",
+    "configuration.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "bertjax.json",
+    "*_Dense/*",
+)
 # A repository often has the same weights several times over. Only the first kind that it has is downloaded.
 _WEIGHTS = (
     ("model.safetensors*", "model-*.safetensors", "0_*/model.safetensors", "encoder.safetensors", "heads.safetensors"),

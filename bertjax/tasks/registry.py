@@ -15,6 +15,7 @@ from bertjax.core.task import Task
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.embed import Embed
+from bertjax.tasks.faq import Faq
 from bertjax.tasks.multilabel import Multilabel
 from bertjax.tasks.pretrain import Pretrain
 from bertjax.tasks.regress import Regress
@@ -23,7 +24,7 @@ from bertjax.tasks.tag import Tag
 
 Kind = TypeVar("Kind", bound=type)
 
-_BUILT_IN: tuple[type[Task], ...] = Pretrain, Classify, Multilabel, Regress, Choice, Tag, Span, Embed
+_BUILT_IN: tuple[type[Task], ...] = Pretrain, Classify, Multilabel, Regress, Choice, Tag, Span, Embed, Faq
 _ON_A_CLASSIFIER = Classify, Multilabel, Regress
 TASKS = {kind.name: kind for kind in _BUILT_IN}
 
