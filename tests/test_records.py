@@ -26,6 +26,7 @@ HEADLESS = [("the first text", "x"), ("a second one", "y"), ("one more text", "x
         ("unmarked.csv", CLEAN.encode("utf-16-be")),
         ("windows.csv", CLEAN.encode("cp1252")),
         ("title.csv", "Tickets,\nExported on Dec 1, 2020\n\n" + CLEAN),
+        ("named.csv", "Sentiment\n" + CLEAN.replace(",", ";")),
         ("excel.csv", "sep=;\ntext;label;;\ncafé;a;;\nNA;b\n"),
         ("joined.csv", CLEAN.replace("NA", "text,label\nNA")),
         ("wrapped.json", '{"v": 1, "data": [{"text": "café", "label": "a"}, {"text": "NA", "label": "b"}], "w": 2}'),
@@ -218,6 +219,16 @@ def test_scores(read, written, expected):
             read("a.csv", table, read_scored)
     else:
         assert read("a.csv", table, read_scored) == [("a", score) for score in expected]
+
+
+def test_scored_pairs_with_no_header(read):
+    table = "a man sings;he is singing;4,5\nit is raining;a dog runs;0,2\n"
+    assert read("a.csv", table, read_scored)[1] == (("it is raining", "a dog runs"), 0.2)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.json", "a.jsonl"])
+def test_a_blank_file_has_no_records(read, name):
+    assert read(name, " ") == read(name, "") == []
 
 
 def test_matches(read):

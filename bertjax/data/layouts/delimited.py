@@ -35,7 +35,7 @@ def look_ahead(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
 
 
 def usual_width(rows: Iterable[Sequence[str]]) -> int:
-    widths = Counter(len(row) for row in rows if any(row))
+    widths = Counter(len(row) for row in rows if any(map(str.strip, row)))
     return max(widths, key=widths.__getitem__, default=0)
 
 
@@ -54,10 +54,10 @@ def find_delimiter(source: Source, data: DataConfig) -> str:
         rows = [row for row in preview(source, delimiter) if any(row)]
         names = [sum(is_column_name(cell, data) for cell in row) for row in rows[:TITLE_LINES]]
         width = usual_width(rows)
-        if names[:1] == [1] and len(rows[0]) == 1:  # a header of one name
+        most = max(names, default=0)
+        if names[:1] == [most] == [1] and len(rows[0]) == 1:  # a header of one name
             return 1, False, 0
         evenness = sum(len(row) >= width if delimiter == "\t" else len(row) == width for row in rows) / (len(rows) or 1)
-        most = max(names, default=0)
         return (most if most > 1 or names[:1] == [1] else 0), width > 1, evenness * (width > 1)
 
     default = "," if source.suffix == ".csv" else "\t"

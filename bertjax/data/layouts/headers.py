@@ -14,7 +14,7 @@ from bertjax.data.layouts.delimited import TITLE_LINES, Line, look_ahead, usual_
 
 SAMPLE_ROWS = 1000
 _NUMERIC = re.compile(r"[+-]?\d[\d.,;| ]*")
-_DECIMAL = re.compile(r"[+-]?\d+(\.\d+)?")
+_DECIMAL = re.compile(r"[+-]?\d+([.,]\d+)?")
 _CODE = re.compile(r"[^\W\d]\S*\d\S*")
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
 
@@ -98,7 +98,7 @@ def guess_names(rows: Sequence[Sequence[str]]) -> dict[int, str]:
         starts_with_data = _words(columns[0][0]) > 2
     if len(prose) not in (1, 2) or not starts_with_data:
         return {}
-    scores = [index for index, cells in others.items() if all(map(_DECIMAL.fullmatch, cells)) and "." in "".join(cells)]
+    scores = [index for index, cells in others.items() if _are_scores(cells)]
     few = [index for index, cells in others.items() if _repeats(cells) and index not in scores]
     labels = [index for index in few if not all(map(_CODE.fullmatch, others[index]))] or few
     names = dict(zip(prose, ("text", "text_pair"), strict=False))
@@ -155,6 +155,12 @@ def _repeats(cells: list[str]) -> bool:
     """Whether most values come more than once."""
     counts = Counter(cells)
     return 2 * sum(counts[cell] > 1 for cell in cells) > len(cells) and 3 * len(counts) <= len(cells) + 6
+
+
+def _are_scores(cells: list[str]) -> bool:
+    """A repeated "4,27" may as well be two labels."""
+    marks = set("".join(cells))
+    return all(map(_DECIMAL.fullmatch, cells)) and ("." in marks or ("," in marks and not _repeats(cells)))
 
 
 def _is_prose(cells: list[str]) -> bool:
