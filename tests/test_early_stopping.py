@@ -4,6 +4,7 @@ import bertjax
 from bertjax import BertjaxError
 from bertjax.api.setup import Setup
 from bertjax.training.best import Best
+from tests.corpora import NO_LAYERS
 from tests.helpers import assert_trees_close, logged, results
 from tests.test_training import interrupt_at
 
@@ -19,12 +20,12 @@ def test_better_means_strictly_higher_or_for_a_loss_lower(metric, step, waited):
 
 
 def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finished(classify, tmp_path, monkeypatch):
-    # Held-out labels that contradict the training data get worse as it is learnt.
-    lines = (tmp_path / "train.csv").read_text().splitlines()[1:]
-    wrong = {"password": "refund", "refund": "card", "card": "password"}
-    rows = (f"{text},{wrong[label]}\n" for text, label in (line.split(",") for line in lines))
-    (tmp_path / "test.csv").write_text("text,label\n" + "".join(rows))
-    config = classify | {"train.steps": 90, "train.patience": 3, "train.checkpoint_every": 2, "train.warmup": 0}
+    # The held-out loss falls and then rises, as the model learns ever better that nearly everything is a card.
+    (tmp_path / "train.csv").write_text("text,label\n" + "my card,card\n" * 20 + "my card,refund\n")
+    (tmp_path / "test.csv").write_text("text,label\n" + "my card,card\n" * 3 + "my card,refund\n")
+    config = (
+        classify | NO_LAYERS | {"train.steps": 90, "train.patience": 3, "train.checkpoint_every": 2, "train.warmup": 0}
+    )
     config |= {"train.learning_rate": 1e-2, "train.keep_checkpoints": 1}
 
     whole = bertjax.train(config, {"output": tmp_path / "whole"})
@@ -51,4 +52,4 @@ def test_early_stopping_needs_held_out_data_and_a_metric_that_exists(classify):
     with pytest.raises(BertjaxError, match=r"set data\.eval"):
         bertjax.train(classify, {"train.patience": 1, "data.eval": []})
     with pytest.raises(BertjaxError, match="did you mean 'accuracy'"):
-        bertjax.train(classify, {"train.best_by": "acuracy"})
+        bertjax.train(classify | NO_LAYERS, {"train.best_by": "acuracy"})

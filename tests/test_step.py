@@ -9,12 +9,13 @@ from bertjax.api.setup import make_trainer
 from bertjax.core.run_config import TrainConfig, read_run_config
 from bertjax.core.schema import flatten, schema
 from bertjax.core.task import Grid
-from bertjax.data.corpus import Line, tokenize
+from bertjax.data.corpus import Line
 from bertjax.data.pretraining import MaskedRows
 from bertjax.parallel.mesh import make_mesh
 from bertjax.tasks.pretrain import Pretrain
 from bertjax.training.optimizer import make_schedule
-from tests.helpers import TINY, TOKENIZER, WORDS, assert_trees_close, featurizer, random_params
+from tests.corpora import tokenized
+from tests.helpers import TINY, WORDS, assert_trees_close, featurizer, random_params
 
 TASK = Pretrain(next_sentence=True)
 # Wide enough that its matrices are sharded.
@@ -26,8 +27,8 @@ START = random_params(CONFIG, TASK.heads)
 def batch_of(length=32):
     """Eight rows whose counts of targets differ widely, so that a mean of means would show."""
     rng = np.random.default_rng(0)
-    lines = [Line(index // 3, " ".join(rng.choice(WORDS, rng.integers(2, 9)))) for index in range(300)]
-    batch = MaskedRows(tokenize(lines, TOKENIZER), featurizer(length), TASK).stream(0, 8, 1, Grid())(0)
+    lines = [Line(index % 3 == 0, " ".join(rng.choice(WORDS, rng.integers(2, 9)))) for index in range(300)]
+    batch = MaskedRows(tokenized(lines), featurizer(length), TASK).stream(0, 8, 1, Grid())(0)
     batch.weights["masked_lm"][:3, 1:] = 0
     batch.weights["next_sentence"][5:] = 0
     return batch

@@ -8,7 +8,7 @@ import pytest
 import bertjax
 from bertjax import BertjaxError
 from bertjax.core.schema import heads_in
-from bertjax.training.reporting import Reporter
+from bertjax.training.reporting import FileReporter
 from bertjax.training.step import Trainer
 from tests.helpers import REFERENCE, ROOT, TOPICS, assert_trees_close, logged, results, write_labelled
 
@@ -18,14 +18,14 @@ SMALL = {
 
 
 def interrupt_at(monkeypatch, last):
-    log = Reporter.log
+    log = FileReporter.log
 
     def log_then_stop(self, step, *rest):
         log(self, step, *rest)
         if step == last:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Reporter, "log", log_then_stop)
+    monkeypatch.setattr(FileReporter, "log", log_then_stop)
 
 
 @pytest.mark.parametrize("parallel", ["shard_map", "pmap"])

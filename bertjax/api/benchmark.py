@@ -7,17 +7,22 @@ from bertjax.api.rehearsal import rehearse
 from bertjax.core.errors import BertjaxError
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig
-from bertjax.parallel import compilation_cache, cpu
+from bertjax.parallel import cluster, compilation_cache, cpu
 from bertjax.parallel.mesh import first_device, make_mesh
 from bertjax.planning.chips import Slice, chip_of
 from bertjax.planning.estimate import estimate
-from bertjax.planning.timing import time_steps
+from bertjax.planning.timing import time_steps, whole_shapes
 
 
 def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
     if steps < 1:
         raise BertjaxError(f"--steps must be at least 1, not {steps}")
     compilation_cache.enable()
+    with cluster.joined(run.cluster):
+        return _bench(run, steps, trace)
+
+
+def _bench(run: RunConfig, steps: int, trace: str | None) -> dict[str, Any]:
     mesh = make_mesh(shards=run.train.shards)
     setup, trainer, batch_at, _ = rehearse(run, mesh)
     status(f"compiling, then timing {steps} steps")
@@ -28,7 +33,7 @@ def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str,
         status(f"wrote a trace to {trace}; open it with XProf or TensorBoard")
     if (chip := chip_of(first_device(mesh).device_kind)) and run.train.parallel != "pmap":
         try:
-            figures["estimate"] = estimate(trainer, batch_at(0), Slice(chip, (mesh.size,)))
+            figures["estimate"] = estimate(trainer, whole_shapes(batch_at(0), trainer), Slice(chip, (mesh.size,)))
         except BertjaxError as error:  # the measurement stands without it
             notice(f"no estimate: {error}")
     return figures

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
+from bertjax.api.preparing import with_corpus_vocabulary
 from bertjax.api.setup import Setup
 from bertjax.core.batch import Batch
 from bertjax.core.errors import BertjaxError
 from bertjax.core.notices import notice
 from bertjax.core.run_config import RunConfig
-from bertjax.data.sources import find_sources
+from bertjax.data.preparing import list_files
+from bertjax.data.shards import find_prepared
 from bertjax.parallel.mesh import grid_for
 from bertjax.training.step import Trainer
 
@@ -29,7 +31,7 @@ class Rehearsal(NamedTuple):
 def rehearse(run: RunConfig, mesh: Mesh) -> Rehearsal:
     steps: int | None
     if (obstacle := _why_not_own_data(run)) is None:
-        setup = Setup.read(run)
+        setup = Setup.read(with_corpus_vocabulary(run))
         data = setup.training_data()
         steps = setup.steps(data)
     else:
@@ -46,9 +48,8 @@ def _why_not_own_data(run: RunConfig) -> str | None:
     if not run.data.train:
         return "data.train is not set"
     try:
-        size = sum(
-            source.path.stat().st_size for source in find_sources([name for name in run.data.train if name != "-"])
-        )
+        raw = [name for name in run.data.train if isinstance(name, str) and not find_prepared(name)]
+        size = sum(file.size for file in list_files(raw))
     except BertjaxError as error:
         return str(error)
     return f"data.train is larger than {_MOST_DATA_BYTES >> 20} MiB" if size > _MOST_DATA_BYTES else None

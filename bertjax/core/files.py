@@ -2,25 +2,33 @@
 
 import codecs
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from bertjax.core import storage
 from bertjax.core.errors import BertjaxError
 
 HEADER_LIMIT = 16 << 20
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 
 @contextmanager
 def file_errors(action: str, path: object) -> Iterator[None]:
-    """Turn the operating system's complaint into one line that names the file."""
+    """Turn the disk's or the bucket's complaint into one line that names the file."""
     try:
         yield
-    except OSError as error:
-        raise BertjaxError(f"cannot {action} {path}: {error.strerror or error}") from None
+    except Exception as error:
+        if not storage.is_storage_error(error):
+            raise
+        is_absent = isinstance(error, FileNotFoundError)  # a bucket's client gives no more than the name
+        reason = getattr(error, "strerror", None) or ("no such object or bucket" if is_absent else error)
+        raise BertjaxError(f"cannot {action} {path}: {reason}") from None
 
 
 def check_not_pointer(path: Path, start: bytes) -> None:
@@ -77,6 +85,11 @@ def check_version(path: object, found: Any, newest: int) -> None:
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """A path to create a file or folder at. It replaces `destination` only if the block succeeds."""
+    if storage.is_remote(destination):
+        with file_errors("write", destination), storage.scratch_for(destination) as draft:
+            yield draft
+            storage.upload(draft, destination)
+        return
     target = destination.resolve()
     scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     draft, previous = scratch / "new", scratch / "old"
@@ -97,6 +110,13 @@ def staged(destination: Path) -> Iterator[Path]:
 def staged_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
     """A staged copy of `folder`, without the entries that match a pattern in `replaced`."""
     with staged(folder) as draft:
+        if storage.is_remote(folder):  # a bucket has no renames, so the old entries go just before the new ones come
+            draft.mkdir()
+            yield draft
+            for name in sorted(storage.names_in(folder), key=lambda name: not name.endswith(".json")):
+                if any(fnmatch(name, pattern) for pattern in replaced):
+                    storage.remove(folder / name)
+            return
         if folder.exists():
             ignore = shutil.ignore_patterns(*replaced)
             shutil.copytree(
@@ -104,3 +124,10 @@ def staged_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
             )
         draft.mkdir(exist_ok=True)
         yield draft
+
+
+def remove_drafts(folder: Path) -> None:
+    """What `staged` left when its process was killed. Nothing else may be writing to the folder."""
+    with file_errors("write", folder):
+        for name in filter(_DRAFT.fullmatch, storage.names_in(folder)):
+            storage.remove(folder / name)

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
@@ -25,3 +27,18 @@ def status(message: str) -> None:
 def notice(message: str) -> None:
     """Say that something was guessed, cut or replaced."""
     _logger.warning("notice: %s", message)
+
+
+@contextmanager
+def quiet(is_quiet: bool = True) -> Iterator[None]:
+    level = _logger.level
+    _logger.setLevel(logging.ERROR if is_quiet else level)
+    try:
+        yield
+    finally:
+        _logger.setLevel(level)
+
+
+def progress_interval() -> float:
+    """Seconds between a progress bar's updates. A log file gets a line now and then, not ten a second."""
+    return 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15

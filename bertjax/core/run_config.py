@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -73,6 +74,32 @@ class PretrainConfig:
 
 
 @dataclass(frozen=True)
+class CorpusConfig:
+    weights: tuple[Positive, ...] = ()
+    rows_per_read: Count = 1
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    coordinator: str | None = None
+    processes: Count | None = None
+    process_id: Natural | None = None
+    timeout: Count = 100
+    join_timeout: Count = 600
+
+    def check(self) -> None:
+        """Not on creation, since a file that all hosts share leaves `process_id` to the command line."""
+        if self.processes == 1 or self.coordinator is self.processes is self.process_id is None:
+            return
+        if self.coordinator is None or self.processes is None or self.process_id is None:
+            raise BertjaxError("cluster.coordinator, cluster.processes and cluster.process_id must be set together")
+        if not re.fullmatch(r"[^/\s]+:\d{1,5}", self.coordinator):
+            raise BertjaxError(f"cluster.coordinator must be process 0's HOST:PORT, not {self.coordinator!r}")
+        if self.process_id >= self.processes:
+            raise BertjaxError(f"cluster.process_id counts from 0, so it must be below {self.processes}")
+
+
+@dataclass(frozen=True)
 class TokenizerConfig:
     source: str | None = None
     lowercase: bool | None = None
@@ -125,6 +152,7 @@ class RunConfig:
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     pretrain: PretrainConfig = PretrainConfig()
+    corpus: CorpusConfig = CorpusConfig()
     multilabel: MultilabelConfig = MultilabelConfig()
     tag: TagConfig = TagConfig()
     span: SpanConfig = SpanConfig()
@@ -134,6 +162,7 @@ class RunConfig:
     tokenizer: TokenizerConfig = TokenizerConfig()
     architecture: ArchitectureOverrides = ArchitectureOverrides()
     compute: ComputeConfig = ComputeConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None

@@ -1,6 +1,10 @@
 """Random numbers by key, so that a row comes out the same whichever batch, or host, builds it."""
 
+import math
+
 import numpy as np
+
+_ROUNDS = 3
 
 
 def derive(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
@@ -19,3 +23,22 @@ def uniform(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
 def below(limits: np.ndarray | int, keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
     """Integers in [0, limit)."""
     return (uniform(keys, counters) * limits).astype(np.int64)
+
+
+def shuffled(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """Where each index goes in its key's permutation of `range(size)`, without making the permutation.
+
+    A Feistel network permutes a rectangle just over `size`, and whatever lands outside goes through it again.
+    """
+    width = math.isqrt(size - 1) + 1
+    height = -(-size // width)
+    places, pending = indices.copy(), np.arange(len(indices))
+    while pending.size:
+        y, x = np.divmod(places[pending], width)
+        for turn in range(_ROUNDS):
+            key = derive(keys[pending], turn)
+            x = (x + below(width, key, 2 * y)) % width
+            y = (y + below(height, key, 2 * x + 1)) % height
+        places[pending] = y * width + x
+        pending = pending[places[pending] >= size]
+    return places

@@ -8,51 +8,77 @@ from bertjax.core.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.notices import notice
 from bertjax.data import chance
-from bertjax.data.corpus import Corpus
+from bertjax.data.corpus import Counts
+from bertjax.data.ring import Excerpt
 
-# Draws for a stand-in. The one that comes nearest the wanted length wins, so that rows stay full and length is no cue.
-_CANDIDATES = 16
+# A row draws its stand-ins from one stretch of text elsewhere in the corpus, this many rows wide. Of the draws, the one
+# that comes nearest the wanted length wins, so that rows stay full and length is no cue.
+ROWS_ELSEWHERE, _CANDIDATES = 4, 16
 
 
 class Span(NamedTuple):
+    """Ranges of an excerpt's cells, counted through all its rows."""
+
     start: np.ndarray
     length: np.ndarray
 
 
-def check_corpus(corpus: Corpus, config: ModelConfig) -> None:
+def check_corpus(counts: Counts, config: ModelConfig) -> None:
     if config.type_vocab_size < 2:
         raise BertjaxError("pretrain.next_sentence needs a model with two token types")
-    if len(corpus.documents) == 2:
+    if counts.documents == 1:
         raise BertjaxError(
             "pretrain.next_sentence needs at least two documents, and the text is one; "
             "put a blank line between documents, or set pretrain.document_start"
         )
-    if len(corpus.documents) == len(corpus.lines):
+    if counts.documents >= counts.lines:
         notice(
             "every line is a document of its own, so next-sentence pairs are halves of one line; "
             "if blank lines do not end documents here, set pretrain.document_start"
         )
 
 
-def make_pairs(corpus: Corpus, document: np.ndarray, piece: Span, keys: np.ndarray) -> tuple[Span, Span, np.ndarray]:
-    """Each piece's first and second text, and whether the second is random. A one-token piece has no second."""
+def make_pairs(own: Excerpt, elsewhere: Excerpt, piece: Span, keys: np.ndarray) -> tuple[Span, Span, np.ndarray]:
+    """Each piece's first and second text, and whether the second is random. A one-token piece has no second.
+
+    A random text's start is counted on from the end of `own`.
+    """
     end = piece.start + piece.length
-    first_break = np.searchsorted(corpus.lines, piece.start, "right")
-    breaks = np.searchsorted(corpus.lines, end) - first_break
-    at_line = corpus.lines[first_break + chance.below(breaks, keys, 0)]
-    split = np.where(breaks > 0, at_line, piece.start + 1 + chance.below(piece.length - 1, keys, 0))
+    split, at_line = _draw_start(own, piece.start + 1, end, True, keys, 0)
     true = Span(split, end - split)
-    other = _stand_in(corpus, document, true.length, breaks > 0, chance.derive(keys, 1))
-    is_random = (chance.uniform(keys, 2) < 0.5) & (true.length > 0)
-    return Span(piece.start, split - piece.start), Span(*np.where(is_random, other, true)), is_random
+    row, document = piece.start // own.cells.shape[1], own.documents.take(piece.start)
+    other = _stand_in(elsewhere, row, document, true.length, at_line, chance.derive(keys, 1))
+    is_random = (chance.uniform(keys, 2) < 0.5) & (other.length > 0)
+    second = np.where(is_random, other._replace(start=other.start + own.cells.size), true)
+    return Span(piece.start, split - piece.start), Span(*second), is_random
 
 
-def _stand_in(corpus: Corpus, document: np.ndarray, wanted: np.ndarray, at_line: np.ndarray, keys: np.ndarray) -> Span:
-    """Text from another document. It starts at a line just where the true continuation does, so that is no cue."""
-    own_start, own_size = corpus.documents[document, None], np.diff(corpus.documents[[document, document + 1]].T)
-    starts = chance.below(len(corpus.tokens) - own_size, keys[:, None], np.arange(_CANDIDATES))
-    starts += np.where(starts >= own_start, own_size, 0)
-    starts = np.where(at_line[:, None], corpus.lines[np.searchsorted(corpus.lines, starts, "right") - 1], starts)
-    lengths = np.minimum(corpus.documents[np.searchsorted(corpus.documents, starts, "right")] - starts, wanted[:, None])
+def _draw_start(
+    text: Excerpt,
+    low: np.ndarray,
+    high: np.ndarray,
+    wants_line: np.ndarray | bool,
+    keys: np.ndarray,
+    draws: np.ndarray | int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """A cell from `low` to before `high`, and whether it was drawn among the starts of lines."""
+    lines = np.append(np.flatnonzero((text.cells & 1).astype(bool)), text.cells.size)
+    first = np.searchsorted(lines, low)
+    count = np.searchsorted(lines, high) - first
+    at_line = wants_line & (count > 0)
+    anywhere = low + chance.below(high - low, keys, draws)
+    return np.where(at_line, lines[first + chance.below(count, keys, draws)], anywhere), at_line
+
+
+def _stand_in(
+    text: Excerpt, row: np.ndarray, document: np.ndarray, wanted: np.ndarray, at_line: np.ndarray, keys: np.ndarray
+) -> Span:
+    """Text from another document, if any. It starts at a line just where the true one does, so that is no cue."""
+    width = text.cells.shape[1]
+    low = row[:, None] * width
+    starts, _ = _draw_start(text, low, low + width, at_line[:, None], keys[:, None], np.arange(_CANDIDATES))
+    gaps = np.append(np.flatnonzero(text.cells == 0), text.cells.size)
+    room = np.minimum(gaps[np.searchsorted(gaps, starts)], low + width) - starts
+    lengths = np.where(text.documents.take(starts) == document[:, None], 0, np.minimum(room, wanted[:, None]))
     best = np.arange(len(keys)), lengths.argmax(1)
     return Span(starts[best], lengths[best])

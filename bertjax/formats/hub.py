@@ -1,9 +1,12 @@
 """From what the user called a model to a path on this machine."""
 
+import atexit
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from bertjax.core import storage
 from bertjax.core.errors import BertjaxError, some
 from bertjax.core.files import file_errors
 from bertjax.core.model_config import PRESETS
@@ -32,6 +35,8 @@ _FILE_NAME = re.compile(r".*\.(json|txt|safetensors|bin|pt|pth|msgpack|h5|hdf5|p
 
 def locate(source: str) -> Path:
     """A local path or TensorFlow prefix as it is, or a Hub model's folder in the cache, downloaded if need be."""
+    if storage.is_remote(source):
+        return _copy_from_bucket(source, weights=True)
     if local := _local(source):
         return local
     for patterns in _WEIGHTS:
@@ -42,7 +47,35 @@ def locate(source: str) -> Path:
 
 
 def locate_tokenizer(source: str) -> Path:
+    if storage.is_remote(source):
+        return _copy_from_bucket(source, weights=False)
     return _local(source) or _download(source, ())
+
+
+def _copy_from_bucket(source: str, weights: bool) -> Path:
+    """The copy lasts as long as the process, since weights are mapped from their files."""
+    remote = storage.as_path(source)
+    with file_errors("read", remote):
+        folder, names = remote, list(storage.sizes_in(remote))
+        if not names:  # a file or a prefix: it needs its own shards, and the small files beside it
+            folder, beside = remote.parent, storage.names_in(remote.parent)
+            if not any(name == remote.name or name.startswith(f"{remote.name}.") for name in beside):
+                raise BertjaxError(f"{remote} does not exist")
+            stem = (
+                remote.name.partition(".")[0]
+                if remote.name.endswith(".index.json")
+                else remote.name.removesuffix(".index")
+            )
+            own = (name for name in beside if name.startswith(stem) or name.endswith((".json", ".txt", ".model")))
+            names = [name for name in own if (folder / name).is_file()]
+        copies = contextlib.ExitStack()
+        atexit.register(copies.close)
+        local = copies.enter_context(storage.scratch_for(folder))
+        local.mkdir()
+        for name in names:
+            if ".." not in name.split("/") and (weights or name in (*tokenizer_files.FILES, remote.name)):
+                storage.download(folder / name, local / name)
+    return locate(str(local if folder == remote else local / remote.name))
 
 
 def _local(source: str) -> Path | None:

@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from bertjax.core import settings
+from bertjax.core import settings, storage
 from bertjax.core.checkpoint import Checkpoint, Fate
 from bertjax.core.errors import BertjaxError, about
 from bertjax.core.files import check_version, file_errors, read_json, staged_folder, write_json
@@ -66,11 +66,14 @@ def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint
 def check_destination(folder: Path) -> None:
     """Only an earlier bertjax model is ever replaced."""
     with file_errors("write", folder):
-        if folder.exists() and any(folder.iterdir()) and not (folder / MANIFEST).exists():
+        names = set(storage.names_in(folder))
+        # An upload that was cut short leaves some of the files, and no manifest.
+        if names - set(FILES if storage.is_remote(folder) else ()) and MANIFEST not in names:
             raise BertjaxError(f"{folder} holds other files and no bertjax model; choose a new or empty folder")
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
+    folder = storage.as_path(folder)
     check_destination(folder)
     with staged_folder(folder, FILES) as draft:  # whatever the user put beside the earlier model stays
         write_files(checkpoint, draft)

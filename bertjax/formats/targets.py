@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+from bertjax.core import storage
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.errors import BertjaxError, suggest
 from bertjax.core.files import file_errors, staged_folder
@@ -38,16 +39,17 @@ def check(folder: Path, to: str, force: bool) -> None:
     """What can be refused before the model is read."""
     if to not in WRITERS:
         raise BertjaxError(f"unknown format {to!r}; {suggest(to, WRITERS)}")
+    folder = storage.as_path(folder)
     with file_errors("write", folder):
         if folder.exists() and not folder.is_dir():
             raise BertjaxError(f"{folder} is a file, and a model is a folder; choose another destination")
-        if not force and folder.exists() and any(folder.iterdir()):
+        if not force and storage.names_in(folder):
             raise BertjaxError(f"{folder} is not empty; choose another folder, or replace its model with --force")
 
 
 def write(checkpoint: Checkpoint, folder: Path, to: str, force: bool = False) -> None:
     check(folder, to, force)
-    with staged_folder(folder, _MODEL_FILES) as draft:
+    with staged_folder(storage.as_path(folder), _MODEL_FILES) as draft:
         try:
             WRITERS[to](checkpoint, draft)
         except BertjaxError as error:

@@ -13,14 +13,14 @@ from jax.sharding import Mesh
 
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core.prefetch import prefetch
 from bertjax.core.run_config import ComputeConfig
 from bertjax.core.schema import Head, Params, with_heads
 from bertjax.core.task import Dataset, Readout
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
-from bertjax.parallel import cpu
-from bertjax.parallel.mesh import BY_ROWS, WHOLE, first_device, grid_for, on
-from bertjax.parallel.prefetch import prefetch
+from bertjax.parallel import cpu, preemption, transfer
+from bertjax.parallel.mesh import BY_ROWS, WHOLE, first_device, grid_for, host_count
 
 _BATCHES_IN_FLIGHT = 2
 
@@ -53,20 +53,25 @@ class Runner:
 
     def place(self, params: Params) -> Params:
         """A whole copy on each device."""
-        return jax.device_put(params, on(self.mesh, WHOLE))
+        return transfer.replicate(params, self.mesh)
 
     def sweep(self, params: Params, reader: Reader, dataset: Dataset) -> Sweep:
+        """Each host builds its own rows, and all get the whole result."""
         params = self.place(with_heads(params, reader.heads))
         results: list[Any] = []
         pending: deque[Any] = deque()
         for batch, owners in prefetch(dataset.sweep(grid_for(self.mesh))):
+            if preemption.is_due():
+                raise preemption.Preempted
             compute = choose_compute(self.settings, self.config, batch.token_ids.shape[1], first_device(self.mesh))
             bert = Bert(self.config, reader.heads, compute, self.pooling)
-            placed = jax.device_put(batch, on(self.mesh, BY_ROWS))
+            placed = transfer.place_rows(batch, self.mesh)
+            if host_count(self.mesh) > 1:
+                owners = transfer.place_rows(owners, self.mesh)
             pending.append((owners, *_compile(bert, reader, self.mesh)(params, placed)))
             if len(pending) > _BATCHES_IN_FLIGHT:
-                results.append(_fetch(*pending.popleft()))
-        results += [_fetch(*result) for result in pending]
+                results.append(_real_part(*transfer.fetch(pending.popleft(), self.mesh)))
+        results += [_real_part(*transfer.fetch(result, self.mesh)) for result in pending]
 
         owners, readout, sums = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
         order = np.argsort(owners)
@@ -94,8 +99,7 @@ def _compile(bert: Bert, reader: Reader, mesh: Mesh) -> Callable[[Params, Batch]
     return jax.jit(mapped, compiler_options=cpu.compiler_options(mesh))
 
 
-def _fetch(owners: np.ndarray, readout: Any, sums: Any) -> Any:
-    readout, sums = jax.device_get((readout, sums))
+def _real_part(owners: np.ndarray, readout: Any, sums: Any) -> Any:
     is_real = owners >= 0
     real = {name: values[is_real] for name, values in readout.items()}
     return owners[is_real], real, jax.tree.map(lambda part: part.astype(np.float64), sums)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from bertjax.core.batch import Batch
-from bertjax.parallel.mesh import describe, first_device
+from bertjax.parallel.mesh import describe, first_device, host_count
 from bertjax.planning import workload
 from bertjax.planning.chips import peak_flops
 from bertjax.training.loop import feed
@@ -24,21 +24,24 @@ def time_steps(
     for batch in [*{batch.token_ids.shape: batch for batch in batches}.values()] * 2:  # compile and warm every shape
         state, _ = jax.block_until_ready(trainer.step(state, trainer.place(batch)))
 
-    waited, real_tokens, all_tokens, metrics = 0.0, 0, 0, None
+    metrics: Any = None
+    waited, counts, all_tokens = 0.0, [], 0
     with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
         began = asked = time.perf_counter()
-        for fed in feed(trainer, batch_at, range(steps)):
+        for batch in feed(trainer, batch_at, range(steps)):
             waited += time.perf_counter() - asked
-            earlier, (state, metrics) = metrics, trainer.step(state, fed.batch)
+            earlier, (state, metrics) = metrics, trainer.step(state, batch)
             # One step in flight keeps the device busy. With more, the host would run ahead of it and wait for
             # batches that the device is in no hurry for.
             jax.block_until_ready(earlier)
-            real_tokens, all_tokens = real_tokens + fed.real_tokens, all_tokens + fed.all_tokens
+            counts.append(metrics["tokens"])
+            all_tokens += batch.sequence_ids.size
             asked = time.perf_counter()
         jax.block_until_ready(state)
         seconds = time.perf_counter() - began
 
-    device = first_device(trainer.mesh)
+    device, real_tokens = first_device(trainer.mesh), sum(map(int, counts))
+    batches = [whole_shapes(batch, trainer) for batch in batches]
     flops = sum(workload.useful_flops(trainer, batch) for batch in batches) / seconds / trainer.mesh.size
     peak = peak_flops(device.device_kind)
     return {
@@ -53,6 +56,12 @@ def time_steps(
         "peak_memory_bytes": _peak_memory(device),
         "input_wait_ms": 1000 * waited / steps,
     }
+
+
+def whole_shapes(own: Batch, trainer: Trainer) -> Batch:
+    """The shapes of the batch over all hosts."""
+    hosts = host_count(trainer.mesh)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((hosts * len(x), *x.shape[1:]), x.dtype), own)
 
 
 def _peak_memory(device: jax.Device) -> int | None:

@@ -1,6 +1,7 @@
 """Masked-LM pretraining, with next-sentence prediction as an option. Its prediction is fill-mask."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -11,13 +12,15 @@ import numpy as np
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.errors import BertjaxError
-from bertjax.core.run_config import PretrainConfig, RunConfig
+from bertjax.core.run_config import CorpusConfig, PretrainConfig, RunConfig
 from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record, Task
-from bertjax.data.corpus import Corpus, read_lines, tokenize
+from bertjax.data.corpus import in_chunks, read_lines, to_cells, tokenize
 from bertjax.data.pretraining import MaskedRows
 from bertjax.data.records import read_records
+from bertjax.data.ring import InMemory, Ring, Shard
 from bertjax.data.sequences import Sequences
+from bertjax.data.shards import find_prepared, open_shards
 from bertjax.tasks.losses import cross_entropy
 
 _CANDIDATES = 5
@@ -34,11 +37,9 @@ class Pretrain(PretrainConfig):
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, MaskedRows]:
         tokens = np.random.default_rng(0).integers(featurizer.tokenizer.vocab_size, size=2**20, dtype=np.int32)
-        corpus = Corpus(
-            tokens, documents=np.arange(0, tokens.size + 1, 2**10), lines=np.arange(0, tokens.size + 1, 2**5)
-        )
+        cells = to_cells(tokens, np.full(2**15, 2**5), np.arange(2**15) % 2**5 == 0)
         task = cls.for_run(run, None)
-        return task, MaskedRows(corpus, featurizer, task)
+        return task, MaskedRows([Ring([InMemory(cells)])], featurizer, task)
 
     @property
     def heads(self) -> tuple[Head, ...]:
@@ -48,13 +49,28 @@ class Pretrain(PretrainConfig):
         return read_records(files, data, labelled=False)
 
     def texts(self, files: Inputs, run: RunConfig) -> Iterator[str]:
+        if folder := next(filter(None, map(find_prepared, files)), None):
+            raise BertjaxError(f"{folder} is tokenized already; set tokenizer.source={folder}")
         return (line.text for line in read_lines(files, run.data, self.document_start))
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> MaskedRows:
-        corpus = tokenize(read_lines(files, run.data, self.document_start), featurizer.tokenizer)
-        if not corpus.tokens.size:
-            raise BertjaxError(f"there is no text in {', '.join(map(str, files))}")
-        return MaskedRows(corpus, featurizer, self)
+        order = run.corpus if files is run.data.train else CorpusConfig()
+        if order.weights and len(order.weights) != len(files):
+            raise BertjaxError(f"corpus.weights needs one weight for each of data.train's {len(files)} entries")
+        corpora = []
+        for names in [[name] for name in files] if order.weights else [files]:
+            corpora.append(Ring(list(self._shards(names, run.data, featurizer))))
+            if not corpora[-1].counts.tokens:
+                raise BertjaxError(f"there is no text in {', '.join(map(str, names))}")
+        return MaskedRows(corpora, featurizer, self, order)
+
+    def _shards(self, files: Inputs, data: DataConfig, featurizer: Featurizer) -> Iterator[Shard]:
+        for folder, names in itertools.groupby(files, find_prepared):
+            if folder:
+                yield from open_shards(folder, featurizer.tokenizer) * len(list(names))
+            else:
+                lines = read_lines(list(names), data, self.document_start)
+                yield InMemory(tokenize(in_chunks(lines), featurizer.tokenizer))
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         """One copy of a text for each of its masks, so that any number of them fits the same shapes."""

@@ -1,112 +1,162 @@
-"""Training checkpoints through Orbax, and the record that says which run they belong to."""
+"""Training checkpoints: Orbax writes the arrays in the background, and a checksum proves them when they are read."""
 
-import dataclasses
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from etils import epath
 
-from bertjax.core import settings
+from bertjax.core import storage
 from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_version, read_json, write_json
-from bertjax.core.model_config import ModelConfig
 from bertjax.core.notices import notice
-from bertjax.core.run_config import RunConfig
+from bertjax.parallel import hosts
 from bertjax.training.best import Best
+from bertjax.training.checkpoint_folder import ARRAYS, CheckpointFolder, read_marker
 from bertjax.training.step import State
 
-VERSION = 1
-_RECORD = "run.json"
-
-# With any of these changed, a checkpoint would go on as some other run.
-_IDENTITY = (
-    *("task", "model", "data.fingerprint", "architecture.", "pretrain."),
-    *("tag.", "span.overlap", "embed.", "faq.", "distill."),
-    *("train.seed", "train.batch_size", "train.optimizer", "train.freeze_", "train.init", "train.best_by"),
-)
-# These may change on purpose, such as a lower rate after a divergence.
-_RECIPE = (
-    *("train.steps", "train.learning_rate", "train.layer_decay", "train.warmup", "train.decay"),
-    *("train.weight_decay", "train.beta", "train.epsilon", "train.clip_norm", "train.patience"),
-)
+_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 
 
-def describe_run(run: RunConfig, config: ModelConfig, fingerprint: str, steps: int) -> dict[str, Any]:
-    values = settings.dotted(dataclasses.asdict(run) | {"architecture": dataclasses.asdict(config)})
-    values |= {"data.fingerprint": fingerprint, "train.steps": steps, "train.best_by": run.train.best_metric}
-    return json.loads(json.dumps({key: value for key, value in values.items() if key.startswith(_IDENTITY + _RECIPE)}))
+class Progress(NamedTuple):
+    """What the loop needs beside the state, to go on as if it had never stopped."""
+
+    best: Best = Best()
+    unlogged: dict[str, float] | None = None
+    """The step's scalars, if the run was stopped before it had evaluated and logged that step"""
 
 
-@dataclasses.dataclass
-class _KeepBest:
-    step: Callable[[], int]
+class Inspection(NamedTuple):
+    is_finite: jax.Array
+    checksum: jax.Array
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step == self.step() for checkpoint in checkpoints]
+
+@jax.jit
+def inspect(state: State) -> Inspection:
+    """The checksum is a sum that wraps around, so it is the same however the state is sharded."""
+    leaves, checksum = jax.tree.leaves(state), jnp.uint32(0)
+    for leaf in leaves:
+        place = jnp.uint32(0)
+        for axis, size in enumerate(leaf.shape):
+            place = place * size + jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
+        checksum = 31 * checksum + (jax.lax.bitcast_convert_type(leaf, jnp.uint32) * (2 * place + 1)).sum()
+    return Inspection(jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all(), checksum)
 
 
 class Checkpoints:
+    """Every host makes the same calls."""
+
     def __init__(self, folder: Path, keep: int, description: Mapping[str, Any]) -> None:
         """Open `folder` for the run of this description. Another run's checkpoints are refused."""
-        self.folder = folder
-        if any(entry.name.isdecimal() for entry in folder.glob("*")):
-            _check_same_run(folder, description)
-        write_json(folder / _RECORD, {"version": VERSION, "run": description})
-        self.best = Best()
-        """As of the newest checkpoint. Its step is kept beyond the limit."""
-        policies = ocp.checkpoint_managers
-        policy = policies.AnyPreservationPolicy([policies.LatestN(keep), _KeepBest(lambda: self.best.step)])
-        options = ocp.CheckpointManagerOptions(preservation_policy=policy, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
-        if self.latest:
-            self.best = Best(**self._manager.metadata(self.latest).custom_metadata or {})
+        self.folder, self._keep = folder, keep
+        with hosts.together("opening the checkpoints"):
+            self._books = CheckpointFolder(folder, description) if hosts.is_leader() else None
+        self._steps: list[int] = hosts.exchange("listing the checkpoints", self._books and self._books.complete)[0]
+        self._handler = ocp.StandardCheckpointHandler()
+        self._checkpointer = ocp.AsyncCheckpointer(self._handler)
+        self._committer = ThreadPoolExecutor(1, "bertjax-commit")
+        self._saving: Future[None] | None = None
 
     @property
     def latest(self) -> int:
         """The newest checkpoint's step, or 0."""
-        return self._manager.latest_step() or 0
+        return self._steps[-1] if self._steps else 0
 
-    def restore(self, step: int, like: State) -> State:
+    def resume(self, like: State) -> tuple[State, Progress] | None:
+        """The newest checkpoint that is sound, if there are any."""
+        while self._steps:
+            try:
+                return self.restore(self.latest, like)
+            except BertjaxError as error:
+                self._steps.pop()
+                if not self._steps:
+                    remedy = f"there is no earlier one, so delete {self.folder} to start again"
+                    raise BertjaxError(f"{error}; {remedy}") from None
+                notice(f"{error}; going back to step {self.latest}")
+        return None
+
+    def restore(self, step: int, like: State) -> tuple[State, Progress]:
         """That step's state, sharded as `like` whatever devices saved it."""
-        with _errors(f"cannot read {self.folder / str(step)}; delete it to go back to the checkpoint before"):
-            self._manager.wait_until_finished()
-            return State(**self._manager.restore(step, args=ocp.args.StandardRestore(like._asdict())))
+        place = self.folder / str(step)
+        self.wait()
+        # The handler waits for no other host, so one that meets a damaged file leaves none of them hanging.
+        with hosts.together("reading a checkpoint"), _errors(f"the checkpoint {place} is damaged or unreadable"):
+            marker = read_marker(place)
+            progress = Progress(Best(**marker.get("best", {})), marker.get("unlogged"))
+            state = State(**self._handler.restore(_for_orbax(place), args=ocp.args.StandardRestore(like._asdict())))
+        if marker and (marker.get("checksum") != int(inspect(state).checksum) or int(state.step) != step):
+            raise BertjaxError(f"the checkpoint {place} is damaged: its arrays are not those saved at that step")
+        return state, progress
 
-    def save(self, step: int, state: State, best: Best) -> None:
-        """Returns once the state is on the host. It is written in the background, and appears whole or not at all."""
-        with _errors(f"cannot write a checkpoint to {self.folder}"):
-            self.best, args = best, ocp.args.StandardSave(state._asdict())
-            self._manager.save(step, args=args, force=True, custom_metadata=best._asdict())
+    def save(self, step: int, state: State, checksum: int, progress: Progress) -> None:
+        """Returns once the state is on the host. Saving the newest step again only records its `progress`."""
+        is_new = step != self.latest
+        with hosts.together("saving a checkpoint"):
+            self.wait()
+            if self._books and is_new:
+                self._books.begin(step)
+        if is_new:
+            with self._writing():
+                place = _for_orbax(self.folder / str(step))
+                self._checkpointer.save(place, args=ocp.args.StandardSave(state._asdict()))
+        marker = {"checksum": checksum, "best": progress.best._asdict(), "unlogged": progress.unlogged}
+        earlier, self._steps = self._steps, sorted({*self._steps, step})
+        self._saving = self._committer.submit(self._commit, step, marker, earlier, progress.best.step)
+
+    def check(self) -> None:
+        """Raise now if the save in the background has failed."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
 
     def close(self) -> None:
-        with _errors(f"cannot write a checkpoint to {self.folder}"):
-            self._manager.close()
+        try:
+            self.wait()
+        finally:
+            self._committer.shutdown()
+            self._checkpointer.close()
+
+    def _commit(self, step: int, marker: Mapping[str, Any], earlier: list[int], best: int) -> None:
+        with self._writing(earlier):
+            self._checkpointer.wait_until_finished()
+            if self._books:
+                self._books.commit(step, marker)
+        if self._books:
+            self._books.keep_only({*self._steps[-self._keep :], best})
+
+    @contextlib.contextmanager
+    def _writing(self, earlier: list[int] | None = None) -> Iterator[None]:
+        earlier = self._steps if earlier is None else earlier
+        try:
+            with _errors(f"cannot write a checkpoint to {self.folder}"):
+                yield
+        except BertjaxError as error:
+            if self._books:
+                with contextlib.suppress(BertjaxError):
+                    self._books.keep_only(earlier)
+            kept = f"that of step {earlier[-1]} is kept, and the same command resumes from it" if earlier else None
+            raise BertjaxError(f"{error}; {kept or 'none had been saved'}") from error
 
 
-@contextmanager
+def _for_orbax(checkpoint: Path) -> epath.Path:
+    return epath.Path(str(checkpoint) if storage.is_remote(checkpoint) else checkpoint.resolve()) / ARRAYS
+
+
+@contextlib.contextmanager
 def _errors(message: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax passes on whatever its storage layers raise
-        reason = str(error).strip().partition("\n")[0]
+        text = str(error).strip()
+        reason = next((words for words in _NO_ROOM if words in text), text.partition("\n")[0])
         raise BertjaxError(f"{message} ({reason:.200})") from error
-
-
-def _check_same_run(folder: Path, description: Mapping[str, Any]) -> None:
-    record = read_json(folder / _RECORD)
-    check_version(folder / _RECORD, record.get("version"), VERSION)
-    changes = {
-        key: "the training data, or how it is tokenized" if key == "data.fingerprint" else f"{key} ({old!r} to {new!r})"
-        for key, old in record.get("run", {}).items()
-        if (new := description.get(key, old)) != old
-    }
-    if refused := [change for key, change in changes.items() if key.startswith(_IDENTITY)]:
-        raise BertjaxError(
-            f"cannot resume from {folder}, as these have changed: {'; '.join(refused)}. "
-            "Choose another output, or delete that folder to start again"
-        )
-    if changes:
-        notice(f"resuming with changes to {'; '.join(changes.values())}")

@@ -1,4 +1,4 @@
-"""The one training loop. It knows no task."""
+"""The one training loop. It knows no task, and decides only from values that all hosts share."""
 
 import math
 import time
@@ -7,35 +7,27 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from bertjax.core.batch import Batch
 from bertjax.core.errors import BertjaxError
+from bertjax.core.notices import status
+from bertjax.core.prefetch import prefetch
 from bertjax.core.schema import Params
-from bertjax.parallel.prefetch import prefetch
+from bertjax.parallel import hosts, preemption
 from bertjax.training.best import Best
-from bertjax.training.checkpoints import Checkpoints
+from bertjax.training.checkpoints import Checkpoints, Progress, inspect
 from bertjax.training.reporting import Reporter
 from bertjax.training.step import Metrics, State, Trainer
 
 
-class Fed(NamedTuple):
-    batch: Batch
-    real_tokens: int
-    all_tokens: int
-
-
-def feed(trainer: Trainer, batch_at: Callable[[int], Batch], steps: range) -> Iterator[Fed]:
+def feed(trainer: Trainer, batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
     """These steps' batches, built and sent to the devices ahead of their turn."""
-    batches = map(batch_at, steps)
-    return prefetch(Fed(trainer.place(b), int(np.count_nonzero(b.sequence_ids)), b.sequence_ids.size) for b in batches)
+    return prefetch(trainer.place(batch_at(step)) for step in steps)
 
 
 class _Taken(NamedTuple):
     step: int
     metrics: Metrics
-    real_tokens: int
 
 
 @dataclass
@@ -45,78 +37,101 @@ class Loop:
     reporter: Reporter
     evaluate: Callable[[Params], dict[str, float]] | None
     eval_every: int
-    best: Best
+    check_lock: Callable[[], None]
+    best: Best = Best()
     evaluation: dict[str, float] | None = None
     """The newest evaluation"""
     _unread: list[_Taken] = field(default_factory=list)
     _read_at: float = 0.0
     _empty_batches: int = 0
+    _real_tokens: int = 0
 
     def run(
-        self, state: State, batch_at: Callable[[int], Batch], start: int, steps: int
+        self, state: State, progress: Progress, batch_at: Callable[[int], Batch], steps: int
     ) -> tuple[State, dict[str, Any]]:
-        """Train from step `start` to `steps`. Gives the last state, and figures about the steps taken."""
-        train = self.trainer.train
+        """Train up to `steps`, or until patience runs out. Gives the last state, and figures about the steps taken."""
+        train, start, self.best = self.trainer.train, int(state.step), progress.best
         began = self._read_at = time.perf_counter()
-        real_tokens = all_tokens = 0
-        for step, fed in enumerate(feed(self.trainer, batch_at, range(start, steps)), start + 1):
-            state, metrics = self.trainer.step(state, fed.batch)
+        all_tokens = 0
+        if progress.unlogged:
+            self._pause(start, state, progress.unlogged, evaluates=True, saves=True, is_last=start >= steps)
+        for step, batch in enumerate(feed(self.trainer, batch_at, range(start, steps)), start + 1):
+            if self.best.has_outlasted(train.patience):
+                break
+            state, metrics = self.trainer.step(state, batch)
             # Metrics are read a step late, so the device has this step to get on with meanwhile.
             if self._unread and (step - 1) % train.log_every == 0:
                 self.reporter.log(step - 1, self._read())
-            self._unread.append(_Taken(step, metrics, fed.real_tokens))
-            real_tokens, all_tokens = real_tokens + fed.real_tokens, all_tokens + fed.all_tokens
+            self._unread.append(_Taken(step, metrics))
+            all_tokens += batch.sequence_ids.size
             self.reporter.advance()
+            self.checkpoints.check()
 
-            evaluates = step == steps or bool(self.eval_every and self.evaluate and step % self.eval_every == 0)
-            saves = step == steps or step % train.checkpoint_every == 0
-            if evaluates or saves:
-                self._pause(step, state, evaluates, saves)
-            if self.best.has_outlasted(train.patience):
-                break
+            is_last = step == steps
+            evaluates = is_last or bool(self.eval_every and self.evaluate and step % self.eval_every == 0)
+            saves = is_last or step % train.checkpoint_every == 0
+            if preemption.is_due() or evaluates or saves:
+                self._pause(step, state, self._read(), evaluates, saves, is_last)
         seconds = time.perf_counter() - began
         return state, {
             "seconds": seconds,
-            "tokens_per_second": real_tokens / seconds,
-            "real_token_share": real_tokens / all_tokens if all_tokens else None,
+            "tokens_per_second": self._real_tokens / seconds,
+            "real_token_share": self._real_tokens / all_tokens if all_tokens else None,
             "batches_without_targets": self._empty_batches,
         }
 
-    def _pause(self, step: int, state: State, evaluates: bool, saves: bool) -> None:
-        train, scalars = self.trainer.train, self._read()
-        if not _all_finite(state):
+    def _pause(
+        self, step: int, state: State, scalars: dict[str, float], evaluates: bool, saves: bool, is_last: bool
+    ) -> None:
+        train, (is_finite, checksum) = self.trainer.train, inspect(state)
+        if not is_finite:
             raise self._diverged("a weight", step)
-        if evaluates and self.evaluate:
-            self.evaluation = self.evaluate(state.params)
-            if not math.isfinite(self.evaluation["loss"]):
-                raise self._diverged("the evaluation loss", step)
-            if train.best_metric:
-                self.best = self.best.after(step, self.evaluation, train.best_metric)
-                saves |= self.best.step == step or self.best.has_outlasted(train.patience)
-        if evaluates or step % train.log_every == 0:
-            self.reporter.log(step, scalars, self.evaluation if evaluates else None)
-        if saves:
-            self.checkpoints.save(step, state, self.best)
+        unlogged = None
+        try:
+            if evaluates:
+                self._evaluate(step, state.params)
+            if evaluates or step % train.log_every == 0:
+                self.reporter.log(step, scalars, self.evaluation if evaluates else None)
+        except preemption.Preempted:
+            unlogged = scalars
+        is_over = self.best.has_outlasted(train.patience)
+        stops = bool(unlogged) or (preemption.is_due() and not (is_last or is_over))
+        if saves or stops or is_over or self.best.step == step:
+            self.check_lock()
+            self.reporter.flush()
+            self.checkpoints.save(step, state, int(checksum), Progress(self.best, unlogged))
+        if stops:
+            with hosts.together("saving the last checkpoint"):
+                self.checkpoints.wait()
+            status(f"stopped by SIGTERM, with step {step} saved; run the same command again to resume")
+            raise preemption.Preempted
         self._read_at = time.perf_counter()
+
+    def _evaluate(self, step: int, params: Params) -> None:
+        if not self.evaluate:
+            return
+        # Metrics are computed on each host, whose rounding could differ.
+        evaluation = self.evaluation = hosts.exchange("evaluating", self.evaluate(params))[0]
+        if not math.isfinite(evaluation["loss"]):
+            raise self._diverged("the evaluation loss", step)
+        if metric := self.trainer.train.best_metric:
+            self.best = self.best.after(step, evaluation, metric)
 
     def _read(self) -> dict[str, float]:
         """Wait for the unread steps and check them. Gives the last one's scalars."""
-        taken, self._unread = self._unread, []
+        taken, self._unread, tokens = self._unread, [], 0
         for one, metrics in zip(taken, jax.device_get([one.metrics for one in taken]), strict=True):
+            tokens += int(metrics.pop("tokens"))
             scalars = {name: float(value) for name, value in metrics.items()}
             self._empty_batches += scalars.pop("targets") == 0
             for name, what in ("loss", "the loss"), ("grad_norm", "the gradient"):
                 if not math.isfinite(scalars[name]):
                     raise self._diverged(what, one.step)
+        self._real_tokens += tokens
         since, self._read_at = self._read_at, time.perf_counter()
-        return scalars | {"tokens_per_second": sum(one.real_tokens for one in taken) / (self._read_at - since)}
+        return scalars | {"tokens_per_second": tokens / (self._read_at - since)}
 
     def _diverged(self, what: str, step: int) -> BertjaxError:
         latest = self.checkpoints.latest
         kept = f"the checkpoint of step {latest} is kept" if latest else "no checkpoint had been saved"
         return BertjaxError(f"{what} became NaN or infinite at step {step}, and {kept}; lower train.learning_rate")
-
-
-@jax.jit
-def _all_finite(state: State) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()

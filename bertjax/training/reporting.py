@@ -1,7 +1,8 @@
 """The progress bar, `metrics.jsonl` and TensorBoard scalars."""
 
+import contextlib
 import json
-import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,28 +10,47 @@ from typing import Any
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
 
+from bertjax.core import storage
 from bertjax.core.files import file_errors, read_text, staged
-from bertjax.core.notices import status
+from bertjax.core.notices import progress_interval, status
+
+_METRICS = "metrics.jsonl"
+_UPLOAD_SECONDS = 60
 
 
 class Reporter:
-    def __init__(self, output: Path, start: int, steps: int) -> None:
-        """Report steps after `start`. What an earlier attempt logged beyond it is dropped, as it will be run again."""
-        self._path = output / "metrics.jsonl"
-        self.last: dict[str, Any] = {}
-        """The newest logged step's entry"""
-        lines = read_text(self._path).splitlines() if start and self._path.exists() else []
-        kept = [entry for entry in map(_parse, lines) if entry and entry["step"] <= start]
+    """As it is, it reports nothing: the part of every host but the leader."""
+
+    last: Mapping[str, Any] = {}
+    """The newest logged step's entry"""
+
+    def advance(self) -> None: ...
+
+    def log(self, step: int, scalars: Mapping[str, float], evaluation: Mapping[str, float] | None = None) -> None: ...
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that the log is never behind one."""
+
+    def close(self) -> None: ...
+
+
+class FileReporter(Reporter):
+    def __init__(self, output: Path, logged: int, steps: int) -> None:
+        """Report steps after `logged`. What an earlier attempt logged beyond it is dropped, as it will be run again."""
+        self._stack, self._output, self._flushed_at = contextlib.ExitStack(), output, time.monotonic()
+        # An object in a bucket cannot be appended to, so the logs grow here and are uploaded now and then.
+        self._local = self._stack.enter_context(storage.scratch_for(output)) if storage.is_remote(output) else output
+        self._path = self._local / _METRICS
+        lines = read_text(output / _METRICS).splitlines() if logged and (output / _METRICS).exists() else []
+        kept = [entry for entry in map(_parse, lines) if entry and entry["step"] <= logged]
         with staged(self._path) as draft:
             draft.write_text("".join(json.dumps(entry) + "\n" for entry in kept))
         self.last = kept[-1] if kept else {}
-        self._board = SummaryWriter(str(output / "tensorboard"), purge_step=start + 1)
-        # A log file gets a line now and then, not ten a second.
-        interval = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15
+        with file_errors("write", self._local / "tensorboard"):
+            self._board = SummaryWriter(str(self._local / "tensorboard"), purge_step=logged + 1)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
-        self._bar = tqdm(
-            total=steps, initial=start, bar_format=layout, mininterval=interval, maxinterval=60, disable=start >= steps
-        )
+        pace: dict[str, Any] = {"mininterval": progress_interval(), "maxinterval": 60}
+        self._bar = tqdm(total=steps, initial=logged, bar_format=layout, disable=logged >= steps, **pace)
 
     def advance(self) -> None:
         self._bar.update()
@@ -46,10 +66,23 @@ class Reporter:
         self._bar.set_postfix_str(f"loss {scalars['loss']:.4f}, {speed}", refresh=False)
         if evaluation and step < self._bar.total:
             status(f"step {step}: {summarize(evaluation)}")
+        if time.monotonic() - self._flushed_at > _UPLOAD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        with file_errors("write the logs to", self._output):
+            self._board.flush()
+            if self._local != self._output:
+                storage.upload(self._local, self._output)
+        self._flushed_at = time.monotonic()
 
     def close(self) -> None:
-        self._bar.close()
-        self._board.close()
+        with self._stack:
+            self._bar.close()
+            with file_errors("write the logs to", self._output):
+                self._board.close()
+                if self._local != self._output:
+                    storage.upload(self._local, self._output)
 
 
 def summarize(values: Mapping[str, float]) -> str:

@@ -12,14 +12,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from bertjax.core.batch import Batch
+from bertjax.core.errors import BertjaxError
 from bertjax.core.run_config import TrainConfig
 from bertjax.core.schema import Params, flatten, schema, unflatten
 from bertjax.core.task import Task
 from bertjax.inference.runner import weighted
 from bertjax.nn.bert import Bert
 from bertjax.nn.dropout import derive
-from bertjax.parallel import cpu, sharding
-from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, on
+from bertjax.parallel import cpu, sharding, transfer
+from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, host_count, on
 from bertjax.training.optimizer import make_optimizer, make_schedule, trainable_specs
 
 Metrics = dict[str, Array]
@@ -68,12 +69,12 @@ class Trainer:
             return unflatten({name: np.zeros(spec.shape, np.float32) for name, spec in self._trainable.items()})
 
         state = State(np.int32(0), params, zeros(), zeros())  # type: ignore[arg-type]
-        return jax.device_put(state, self.shardings, may_alias=False)
+        return jax.tree.map(transfer.place_copy, state, self.shardings)
 
     def place(self, batch: Batch) -> Batch:
         if self.train.parallel == "pmap":  # pmap does its own placing
             return jax.tree.map(lambda x: x.reshape(self.mesh.size, -1, *x.shape[1:]), batch)
-        return jax.device_put(batch, on(self.mesh, BY_ROWS))
+        return transfer.place_rows(batch, self.mesh)
 
     def device_gradients(
         self, params: Params, batch: Batch, step: Array, axes: tuple[str, ...]
@@ -104,9 +105,10 @@ class Trainer:
             name: sharding.reduce(grad.astype(self._travel_dtype(name)), self._moment_parts[name], axes)
             for name, grad in grads.items()
         }
-        losses = jax.lax.psum(losses, axes)
+        losses, tokens = jax.lax.psum((losses, jnp.count_nonzero(batch.sequence_ids)), axes)
         parts = {f"{name}_loss": loss for name, loss in losses.items()} if len(losses) > 1 else {}
-        return unflatten(grads), {"loss": sum(losses.values()), **parts, "targets": sum(totals.values())}
+        counts = {"targets": sum(totals.values()), "tokens": tokens}
+        return unflatten(grads), {"loss": sum(losses.values()), **parts, **counts}
 
     def _travel_dtype(self, name: str) -> str:
         """The encoder rounds its matrices to the compute dtype anyway, so they and their gradients travel in it."""
@@ -145,6 +147,8 @@ class Trainer:
         return self._jit(train_step)
 
     def _pmap_step(self) -> Callable[[State, Batch], tuple[State, Metrics]]:
+        if host_count(self.mesh) > 1:
+            raise BertjaxError("train.parallel=pmap runs on one host; on several, use shard_map")
         gradients = jax.pmap(
             functools.partial(self.device_gradients, axes=(REPLICA,)),
             REPLICA,

@@ -1,4 +1,4 @@
-"""Host work that runs ahead of the device."""
+"""Work that runs ahead of its consumer."""
 
 from collections import deque
 from collections.abc import Iterator

@@ -1,0 +1,83 @@
+"""What hosts tell each other. All must make the same calls in the same order; a single host passes straight through.
+
+It goes through JAX's coordinator and not the devices, so that every wait has a limit and a name.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax._src.distributed import global_state
+
+from bertjax.core.errors import BertjaxError, some
+from bertjax.core.run_config import ClusterConfig
+
+meeting_timeout = ClusterConfig.join_timeout
+_FAILURE_GRACE_MS = 10_000
+_meetings, _failures = itertools.count(), itertools.count()
+
+
+def is_leader() -> bool:
+    """Whether this is the host that writes what is written once."""
+    return jax.process_index() == 0
+
+
+def exchange(topic: str, value: Any) -> list[Any]:
+    """Every host's JSON value, in the hosts' order."""
+    if jax.process_count() == 1:
+        return [value]
+    client, key = _client(), f"bertjax/meeting/{next(_meetings)}"
+    client.key_value_set(f"{key}/{jax.process_index():06}", json.dumps(value))
+    try:
+        client.wait_at_barrier(key, 1000 * meeting_timeout)
+    except jax.errors.JaxRuntimeError as error:
+        if "DEADLINE_EXCEEDED" not in str(error):
+            raise
+        raise BertjaxError(
+            f"not every host finished {topic} within {meeting_timeout} s; if one is slow, raise cluster.join_timeout"
+        ) from None
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"{key}/"))]
+
+
+@contextmanager
+def together(topic: str) -> Iterator[None]:
+    """No host leaves the block before all have finished it, and one host's error is raised on all."""
+    try:
+        yield
+    except BertjaxError as error:
+        exchange(topic, str(error))
+        raise
+    for host, message in enumerate(exchange(topic, None)):
+        if message is not None:
+            raise BertjaxError(f"on host {host}: {message}")
+
+
+def from_leader(topic: str, work: Callable[[], Any]) -> Any:
+    """The JSON result of `work`, which only the leader does."""
+    with together(topic):
+        result = work() if is_leader() else None
+    return exchange(topic, result)[0]
+
+
+def check_same(values: Mapping[str, Any]) -> None:
+    first, *others = exchange("comparing settings", values)
+    for host, other in enumerate(others, 1):
+        if differing := [key for key in first | other if first.get(key) != other.get(key)]:
+            raise BertjaxError(f"hosts 0 and {host} differ in {some(differing)}; give every host the same of each")
+
+
+def all_have_failed() -> bool:
+    try:
+        _client().wait_at_barrier(f"bertjax/failure/{next(_failures)}", _FAILURE_GRACE_MS)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _client() -> Any:
+    if global_state.client is None:
+        raise BertjaxError("there are several hosts and they have not joined; give the [cluster] section")
+    return global_state.client

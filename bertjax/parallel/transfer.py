@@ -1,0 +1,45 @@
+"""Arrays between the hosts' memory and a mesh that may span several hosts."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from bertjax.parallel.mesh import BY_ROWS, WHOLE, host_count, on
+
+
+def place_rows(own: Any, mesh: Mesh) -> Any:
+    """Each host's rows go to its own devices."""
+    if host_count(mesh) == 1:
+        return jax.device_put(own, on(mesh, BY_ROWS))
+    return jax.tree.map(functools.partial(jax.make_array_from_process_local_data, on(mesh, BY_ROWS)), own)
+
+
+def place_copy(array: Any, sharding: NamedSharding) -> jax.Array:
+    """From an array that every host has. `device_put` would first send it to all of them, to compare."""
+    whole = np.asarray(array)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda part: np.array(whole[part]))
+
+
+def replicate(tree: Any, mesh: Mesh) -> Any:
+    """A whole copy on each device."""
+    if host_count(mesh) == 1:
+        return jax.device_put(tree, on(mesh, WHOLE))
+
+    def on_mesh(leaf: Any) -> jax.Array:
+        is_spread = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+        return leaf if is_spread else place_copy(leaf, on(mesh, WHOLE))
+
+    return _gather(mesh)(jax.tree.map(on_mesh, tree))
+
+
+def fetch(tree: Any, mesh: Mesh) -> Any:
+    """Whole NumPy arrays, on every host."""
+    return jax.device_get(tree if host_count(mesh) == 1 else replicate(tree, mesh))
+
+
+@functools.cache
+def _gather(mesh: Mesh) -> Any:
+    return jax.jit(lambda tree: tree, out_shardings=on(mesh, WHOLE))

@@ -1,0 +1,84 @@
+"""Which checkpoints a folder has, and which may be deleted. Only the leader keeps these books.
+
+One rule holds on a disk and in a bucket: a checkpoint counts once its marker is there, which is written last and
+deleted first.
+"""
+
+import contextlib
+import uuid
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from bertjax.core import storage
+from bertjax.core.errors import BertjaxError
+from bertjax.core.files import check_version, file_errors, read_json, write_json
+from bertjax.core.notices import notice
+from bertjax.training.run_record import VERSION, RunRecord
+
+ARRAYS, MARKER = "default", "checkpoint.json"
+_ORBAX_NOTES = _VERSION_1_MARKER = "_CHECKPOINT_METADATA"
+
+
+def complete_steps(folder: Path) -> list[int]:
+    with file_errors("read", folder):
+        steps = [int(name) for name in storage.names_in(folder) if name.isdecimal() and name == str(int(name))]
+        return sorted(step for step in steps if {MARKER, _VERSION_1_MARKER} & {*storage.names_in(folder / str(step))})
+
+
+def read_marker(checkpoint: Path) -> dict[str, Any]:
+    if not (checkpoint / MARKER).exists() and (checkpoint / _VERSION_1_MARKER).exists():
+        return {}
+    marker = read_json(checkpoint / MARKER)
+    check_version(checkpoint / MARKER, marker.get("version"), VERSION)
+    found = _sizes(checkpoint)
+    if wrong := [name for name, size in marker["sizes"].items() if found.get(name) != size]:
+        raise BertjaxError(f"{ARRAYS}/{wrong[0]} is missing or cut short")
+    return marker
+
+
+def _sizes(checkpoint: Path) -> dict[str, int]:
+    sizes = storage.sizes_in(checkpoint / ARRAYS)
+    return {name: size for name, size in sizes.items() if name not in (_ORBAX_NOTES, "commit_success.txt")}
+
+
+class CheckpointFolder:
+    def __init__(self, path: Path, description: Mapping[str, Any]) -> None:
+        self.path, self.complete = path, complete_steps(path)
+        with file_errors("write", path):
+            self._record = RunRecord(path, description, bool(self.complete))
+        self.keep_only(self.complete)
+
+    def begin(self, step: int) -> None:
+        place = self.path / str(step)
+        with file_errors("write", place):
+            if step in self._record.written:
+                self._delete(step)
+            if storage.names_in(place):
+                aside = place.with_name(f"{step}.set-aside-{uuid.uuid4().hex[:4]}")
+                notice(f"{place} has files that this run did not write and cannot use; they are now in {aside}")
+                storage.move(place, aside)
+        self._record.set_written(self._record.written | {step})
+
+    def commit(self, step: int, marker: Mapping[str, Any]) -> None:
+        place = self.path / str(step)
+        write_json(place / MARKER, {"version": VERSION, **marker, "sizes": _sizes(place)})
+
+    def keep_only(self, steps: Collection[int]) -> None:
+        """Delete the others that this run wrote, finished or not."""
+        if others := self._record.written - set(steps):
+            with file_errors("delete from", self.path):
+                for step in others:
+                    self._delete(step)
+            self._record.set_written(self._record.written - others)
+
+    def _delete(self, step: int) -> None:
+        """Whatever the user has put beside the arrays stays."""
+        place = self.path / str(step)
+        storage.remove(place / MARKER)
+        for name in storage.names_in(place):
+            if name == ARRAYS or name.startswith((f"{ARRAYS}.orbax", f".{MARKER}.")):
+                storage.remove(place / name)
+        if not storage.is_remote(place):
+            with contextlib.suppress(OSError):
+                place.rmdir()

@@ -1,0 +1,53 @@
+"""Taking hold of the output folder, on all hosts."""
+
+import contextlib
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+
+from bertjax.core import storage
+from bertjax.core.errors import BertjaxError
+from bertjax.core.files import file_errors, remove_drafts
+from bertjax.core.notices import notice
+from bertjax.parallel import hosts
+from bertjax.training.lock import locked
+
+_COLAB_DRIVE = "/content/drive"
+
+
+@contextlib.contextmanager
+def holding(output: Path) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises if another run has since taken the folder."""
+    with contextlib.ExitStack() as stack:
+        with hosts.together("locking the output folder"):
+            check = stack.enter_context(locked(output)) if hosts.is_leader() else lambda: None
+            if hosts.is_leader():
+                remove_drafts(output)
+                remove_drafts(output / "checkpoints")
+        if jax.process_count() > 1:
+            _check_shared(output)
+        if not storage.is_remote(output) and output.resolve().is_relative_to(_COLAB_DRIVE):
+            notice("Google Drive uploads late, and keeps deleted checkpoints in its bin, where they still take space")
+        yield check
+
+
+def _check_shared(output: Path) -> None:
+    def leave_mark() -> str:
+        name = f".shared-{uuid.uuid4().hex}"
+        with file_errors("write", output):
+            storage.write_bytes(output / name, b"1")
+        return name
+
+    mark = output / hosts.from_leader("marking the output folder", leave_mark)
+    try:
+        with hosts.together("finding the output folder"), file_errors("read", output):
+            if not mark.exists():
+                raise BertjaxError(
+                    f"{output} is not the folder that host 0 writes to; "
+                    "set output to a gs:// path, or to a disk that all hosts share"
+                )
+    finally:
+        if hosts.is_leader():
+            storage.remove(mark)
