@@ -87,8 +87,9 @@ def joined(cluster: ClusterConfig) -> Iterator[None]:
 def _leave_alone(error: BaseException) -> NoReturn:
     """An ordinary exit would wait for the other hosts, while they wait for this one. JAX ends them once it is gone."""
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    if not isinstance(error, BertjaxError | KeyboardInterrupt | SystemExit):
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        reason = f"it has lost another host, or a device failed ({reason:.300}); run the same command again to resume"
+    elif not isinstance(error, BertjaxError | KeyboardInterrupt | SystemExit):
         traceback.print_exception(error)
-        reason = f"it has failed, or lost another host ({reason:.200}); run the same command again to resume"
     print(f"error: host {jax.process_index()} stops the run: {reason}", file=sys.stderr, flush=True)
     os._exit(2 if isinstance(error, BertjaxError) else 1)
