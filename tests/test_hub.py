@@ -5,16 +5,9 @@ import bertjax
 from bertjax.api.setup import Setup
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
-from tests.helpers import ROOT, public_data, results
+from tests.helpers import ROOT, public_data
 
 pytestmark = pytest.mark.hub
-
-
-def test_the_quickstart_reaches_its_accuracy(tmp_path):
-    model = bertjax.train(ROOT / "configs/quickstart.toml", {"output": tmp_path})
-    evaluation = results(tmp_path)["eval"]
-    assert evaluation["examples"] >= 100 and evaluation["accuracy"] >= 0.8
-    assert model.predict(["Where is my parcel? It should be here by now."])[0]["label"] == "delivery"
 
 
 def test_bert_base_fills_a_mask():

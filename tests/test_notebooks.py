@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import sys
+import types
+from importlib import metadata
+
+import pytest
+
+from tests.helpers import ROOT
+
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+@pytest.mark.notebook
+@each_notebook
+def test_it_runs_at_smoke_size_and_draws(path, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(path, as_version=4)
+    plain = {key: value for key, value in os.environ.items() if key not in ("JAX_NUM_CPU_DEVICES", "MPLBACKEND")}
+    nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path, env=plain | {"BERTJAX_SMOKE": "1"})
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+
+
+@each_notebook
+def test_the_install_cell_takes_a_file_and_keeps_jax(path, tmp_path, monkeypatch):
+    cells = json.loads(path.read_text())["cells"]
+    assert not any(cell.get("outputs") for cell in cells)
+    colab = [types.SimpleNamespace(name=name, version=at) for name, at in [("jax", "0.7.2"), ("flax", "0.11.2")]]
+    commands = []
+    monkeypatch.setattr(metadata, "distributions", lambda: colab)
+    monkeypatch.setattr(subprocess, "run", lambda command, check: commands.append(command))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(AssertionError, match="Set SOURCE"):
+        exec("".join(cells[1]["source"]), {})
+
+    upload = types.SimpleNamespace(upload=lambda: {"bertjax-1.whl": b""})
+    monkeypatch.setitem(sys.modules, "google.colab", types.SimpleNamespace(files=upload))
+    exec("".join(cells[1]["source"]), {})
+    [command] = commands
+    assert {"jax==0.7.2", "flax==0.11.2", str(tmp_path / "bertjax-1.whl")} <= set(command) and "bertjax" not in command
