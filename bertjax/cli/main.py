@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from bertjax.cli import checkpoints, faq, speed, verbs
+from bertjax.cli import checkpoints, corpora, faq, speed, verbs
 from bertjax.core.errors import BertjaxError
 from bertjax.core.settings import Typed
 
@@ -88,7 +88,13 @@ def _build_parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--profile", metavar="DIR", nargs="?", const="profile", help="write a trace (default: ./profile)"
     )
-    for command in train, evaluate, inspect, plan, bench:
+    prepare = commands.add_parser("prepare", help=corpora.prepare.__doc__, description=corpora.prepare.__doc__)
+    prepare.set_defaults(run=corpora.prepare)
+    prepare.add_argument("files", metavar="FILE", nargs="+", help="text, JSON Lines or Parquet; globs and gs:// too")
+    prepare.add_argument("-o", "--output", metavar="DIR", required=True)
+    prepare.add_argument("--tokenizer", metavar="MODEL", required=True, help="a preset trains a new vocabulary")
+    prepare.add_argument("--part", metavar="I/N", default="0/1", help="do only share I of N, counted from 0")
+    for command in train, evaluate, inspect, prepare, plan, bench:
         command.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
