@@ -70,7 +70,8 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax abandons its other reads
+# After one failed read, Orbax abandons the others.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* never awaited")
 @pytest.mark.parametrize("damage", [flip_a_bit, os.remove, lambda path: os.truncate(path, 20)])
 @pytest.mark.parametrize("files", ["default/**/d/*", "**/*"])
 def test_a_damaged_checkpoint_falls_back_and_is_replaced(folder, capsys, damage, files):
@@ -111,7 +112,7 @@ def test_an_unfinished_checkpoint_is_ignored_and_cleared(folder):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_no_room_is_one_clear_error_and_the_earlier_checkpoints_stay(folder):
+def test_no_room_is_one_clear_error_and_the_earlier_checkpoints_stay(folder, caplog):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
     try:
@@ -120,7 +121,8 @@ def test_no_room_is_one_clear_error_and_the_earlier_checkpoints_stay(folder):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     caught.match(r"cannot write a checkpoint .*\(File too large\); that of step 3 is kept")
-    assert not (folder / "4").exists() and complete_steps(folder) == [2, 3] and resumed(folder) == 3
+    assert not any(record.exc_info for record in caplog.records)
+    assert complete_steps(folder) == [2, 3] and resumed(folder) == 3 and not (folder / "4").exists()
 
 
 def test_checkpoints_work_inside_a_running_event_loop(tmp_path):

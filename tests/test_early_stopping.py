@@ -5,7 +5,7 @@ from bertjax import BertjaxError
 from bertjax.api.setup import Setup
 from bertjax.training.best import Best
 from tests.corpora import NO_LAYERS
-from tests.helpers import assert_trees_close, logged, results
+from tests.helpers import assert_trees_close, edit_json, logged, results
 from tests.test_training import interrupt_at
 
 
@@ -19,7 +19,9 @@ def test_better_means_strictly_higher_or_for_a_loss_lower(metric, step, waited):
     assert (best.step, best.waited) == (step, waited)
 
 
-def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finished(classify, tmp_path, monkeypatch):
+def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finished(
+    classify, tmp_path, monkeypatch, capsys
+):
     # The held-out loss falls and then rises, as the model learns ever better that nearly everything is a card.
     (tmp_path / "train.csv").write_text("text,label\n" + "my card,card\n" * 20 + "my card,refund\n")
     (tmp_path / "test.csv").write_text("text,label\n" + "my card,card\n" * 3 + "my card,refund\n")
@@ -44,6 +46,12 @@ def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finish
         assert results(config["output"])["eval"] == expected["eval"]
         assert [entry["step"] for entry in logged(config["output"])] == list(range(1, best + 10))
         monkeypatch.setattr(Setup, "evaluate", None)
+    monkeypatch.undo()
+    edit_json(tmp_path / f"run/checkpoints/{best}/checkpoint.json", checksum=0)
+    bertjax.train(config)
+    assert (
+        results(config["output"])["eval"] == evaluations[best + 9] and "in place of the best" in capsys.readouterr().err
+    )
     with pytest.raises(BertjaxError, match=r"train\.best_by \('loss' to 'f1'\)"):
         bertjax.train(config, {"train.best_by": "f1"})
 

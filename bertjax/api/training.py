@@ -24,6 +24,7 @@ from bertjax.data.ragged import digest
 from bertjax.formats import native
 from bertjax.parallel import cluster, compilation_cache, cpu, hosts, preemption, transfer
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
+from bertjax.training.best import Best
 from bertjax.training.checkpoint_folder import complete_steps
 from bertjax.training.checkpoints import Checkpoints, Progress
 from bertjax.training.loop import Loop
@@ -123,9 +124,14 @@ class _Job:
                 state, figures = loop.run(state, progress, self.batch_at, steps)
                 checkpoints.wait()
             reached, best = int(state.step), loop.best
-            if best.step:
-                status(f"stopped at step {reached}; keeping step {best.step}, the best by {train.best_metric}")
-                state, figures = checkpoints.restore(best.step, like)[0], figures | {"best_step": best.step}
+            try:
+                state = checkpoints.restore(best.step, like)[0] if best.step not in (0, reached) else state
+            except BertjaxError as error:
+                notice(f"{error}; keeping the last model in place of the best")
+                best = Best()
+        if best.step:
+            status(f"stopped at step {reached}; keeping step {best.step}, the best by {train.best_metric}")
+            figures["best_step"] = best.step
         evaluation = best.evaluation or loop.evaluation or (evaluate(state.params) if evaluate else {})
         summary = {"steps": reached, "resumed_from": start, "loss": reporter.last.get("loss")} | self.data.summary()
         return transfer.fetch(state.params, trainer.mesh), {"train": summary | figures, "eval": evaluation}

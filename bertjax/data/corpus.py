@@ -4,7 +4,7 @@ A cell is `2 * (token id + 1)`, plus 1 where the token starts a line. Two cells 
 as many as a sequence has special tokens. Any stretch of cells thus explains itself, and a corpus needs no index.
 """
 
-import itertools
+import array
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
@@ -83,8 +83,10 @@ def tokenize(chunks: Iterable[list[Line]], tokenizer: Tokenizer) -> np.ndarray:
     encode, dtype = tokenizer.backend.encode_batch_fast, cell_type(tokenizer)
     cells = [np.zeros(0, dtype)]
     for chunk, encodings in prefetch((c, encode([line.text for line in c], add_special_tokens=False)) for c in chunks):
-        ids = [one.ids for one in encodings]
-        tokens, lengths = np.fromiter(itertools.chain.from_iterable(ids), dtype), np.fromiter(map(len, ids), np.int64)
+        ids = array.array("I")
+        for one in encodings:
+            ids.fromlist(one.ids)
+        tokens, lengths = np.asarray(ids).astype(dtype), np.fromiter(map(len, encodings), np.int64)
         cells.append(to_cells(tokens, lengths, np.array([line.starts_document for line in chunk])))
     return np.concatenate(cells)
 

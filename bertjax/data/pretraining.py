@@ -7,6 +7,7 @@ ring, which moves the cuts, and visits the windows in a new order.
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -82,13 +83,17 @@ class MaskedRows:
         root, places, rows = np.array([seed], np.uint64), np.array(grid.own_rows(batch_size)), self._rows_per_read
         for_order, for_stretches, for_rows = (chance.derive(chance.derive(root, 0), use) for use in range(3))
 
-        @functools.lru_cache(maxsize=1)
-        def stretches(turn: int) -> list[Excerpt]:
-            return self._read_stretches(turn * batch_size + places, for_order)
+        reader = ThreadPoolExecutor(1, "bertjax-read-ahead")
+
+        @functools.lru_cache(maxsize=2)
+        def stretches(turn: int) -> Future[list[Excerpt]]:
+            return reader.submit(self._read_stretches, turn * batch_size + places, for_order)
 
         def batch_at(step: int) -> Batch:
             turn, phase = divmod(step, rows)
-            own, *others = stretches(turn)
+            own, *others = stretches(turn).result()
+            if phase:  # the next reads have the rest of this turn to arrive
+                stretches(turn + 1)
             in_stretch = chance.derive(for_stretches, turn * batch_size + places)
             window = chance.shuffled(np.full(len(places), phase), rows, in_stretch)
             keys, wide = chance.derive(for_rows, step * batch_size + places), ROWS_ELSEWHERE * self._window

@@ -78,10 +78,11 @@ class Ring:
         parts, gaps = zip(*itertools.chain.from_iterable(answers), strict=True)
         cells = np.concatenate(parts, dtype=np.int32, casting="unsafe").reshape(len(starts), width)
         gaps_before = self._gaps_before[first] + np.array(gaps)[offsets_of(counts)[:-1]]
-        documents = gaps_before[:, None] + np.cumsum(cells == 0, axis=1)
+        documents = np.cumsum(cells == 0, axis=1, dtype=np.uint32)
+        documents += gaps_before.astype(np.uint32)[:, None]
         wraps = starts + width > len(self)
         documents[wraps] = (documents[wraps] - 1) % self._gaps_before[-1] + 1
-        return Excerpt(cells, documents.astype(np.uint32))
+        return Excerpt(cells, documents)
 
     def _read_all(self, requests: np.ndarray) -> list[tuple[np.ndarray, int]]:
         return [self.shards[shard].read(start, stop) for shard, start, stop in requests.tolist()]

@@ -90,7 +90,7 @@ def open_shards(folder: Path, tokenizer: Tokenizer) -> list[ShardFile]:
             f"{folder} was prepared with another vocabulary or casing than the model's; "
             "prepare it again with this model as --tokenizer"
         )
-    dtype, readers = cell_type(own), 64 if storage.is_remote(folder) else 4
+    dtype, readers = cell_type(own), 64 if storage.is_remote(folder) else 1
     try:
         shards = [
             ShardFile(folder / Path(one["file"]).name, dtype, counts_in(one), one["fingerprint"], one["bytes"], readers)

@@ -53,7 +53,7 @@ class CheckpointFolder:
         place = self.path / str(step)
         with file_errors("write", place):
             if step in self._record.written:
-                self._delete(step)
+                self.delete(step)
             if storage.names_in(place):
                 aside = place.with_name(f"{step}.set-aside-{uuid.uuid4().hex[:4]}")
                 notice(f"{place} has files that this run did not write and cannot use; they are now in {aside}")
@@ -67,18 +67,18 @@ class CheckpointFolder:
     def keep_only(self, steps: Collection[int]) -> None:
         """Delete the others that this run wrote, finished or not."""
         if others := self._record.written - set(steps):
-            with file_errors("delete from", self.path):
-                for step in others:
-                    self._delete(step)
+            for step in others:
+                self.delete(step)
             self._record.set_written(self._record.written - others)
 
-    def _delete(self, step: int) -> None:
+    def delete(self, step: int) -> None:
         """Whatever the user has put beside the arrays stays."""
         place = self.path / str(step)
-        storage.remove(place / MARKER)
-        for name in storage.names_in(place):
-            if name == ARRAYS or name.startswith((f"{ARRAYS}.orbax", f".{MARKER}.")):
-                storage.remove(place / name)
+        with file_errors("delete", place):
+            storage.remove(place / MARKER)
+            for name in storage.names_in(place):
+                if name == ARRAYS or name.startswith((f"{ARRAYS}.orbax", f".{MARKER}.")):
+                    storage.remove(place / name)
         if not storage.is_remote(place):
             with contextlib.suppress(OSError):
                 place.rmdir()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -62,6 +63,7 @@ class Checkpoints:
         self._checkpointer = ocp.AsyncCheckpointer(self._handler)
         self._committer = ThreadPoolExecutor(1, "bertjax-commit")
         self._saving: Future[None] | None = None
+        logging.getLogger("absl").addFilter(_is_news)
 
     @property
     def latest(self) -> int:
@@ -96,17 +98,17 @@ class Checkpoints:
 
     def save(self, step: int, state: State, checksum: int, progress: Progress) -> None:
         """Returns once the state is on the host. Saving the newest step again only records its `progress`."""
-        is_new = step != self.latest
+        earlier, is_new = self._steps, step != self.latest
         with hosts.together("saving a checkpoint"):
             self.wait()
             if self._books and is_new:
                 self._books.begin(step)
         if is_new:
-            with self._writing():
+            with self._writing(step, earlier):
                 place = _for_orbax(self.folder / str(step))
                 self._checkpointer.save(place, args=ocp.args.StandardSave(state._asdict()))
         marker = {"checksum": checksum, "best": progress.best._asdict(), "unlogged": progress.unlogged}
-        earlier, self._steps = self._steps, sorted({*self._steps, step})
+        self._steps = sorted({*earlier, step})
         self._saving = self._committer.submit(self._commit, step, marker, earlier, progress.best.step)
 
     def check(self) -> None:
@@ -125,9 +127,10 @@ class Checkpoints:
         finally:
             self._committer.shutdown()
             self._checkpointer.close()
+            logging.getLogger("absl").removeFilter(_is_news)
 
     def _commit(self, step: int, marker: Mapping[str, Any], earlier: list[int], best: int) -> None:
-        with self._writing(earlier):
+        with self._writing(step, earlier):
             self._checkpointer.wait_until_finished()
             if self._books:
                 self._books.commit(step, marker)
@@ -135,17 +138,21 @@ class Checkpoints:
             self._books.keep_only({*self._steps[-self._keep :], best})
 
     @contextlib.contextmanager
-    def _writing(self, earlier: list[int] | None = None) -> Iterator[None]:
-        earlier = self._steps if earlier is None else earlier
+    def _writing(self, step: int, earlier: list[int]) -> Iterator[None]:
         try:
             with _errors(f"cannot write a checkpoint to {self.folder}"):
                 yield
         except BertjaxError as error:
-            if self._books:
+            if self._books and step not in earlier:
                 with contextlib.suppress(BertjaxError):
-                    self._books.keep_only(earlier)
+                    self._books.delete(step)
             kept = f"that of step {earlier[-1]} is kept, and the same command resumes from it" if earlier else None
             raise BertjaxError(f"{error}; {kept or 'none had been saved'}") from error
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a traceback of the error that it then raises, and that gets its one line here."""
+    return record.levelno < logging.ERROR or "orbax" not in record.pathname
 
 
 def _for_orbax(checkpoint: Path) -> epath.Path:

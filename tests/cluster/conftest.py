@@ -22,12 +22,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, *hosts, seconds=200):
-    deadline = time.monotonic() + seconds
+def wait_for(condition, *hosts, pause=0.005):
+    deadline = time.monotonic() + 200
     while not condition():
         assert time.monotonic() < deadline, [host.err for host in hosts]
         assert all(host.poll() is None for host in hosts) or condition(), [host.err for host in hosts]
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 class Process(subprocess.Popen):

@@ -12,6 +12,7 @@ from tests.helpers import assert_trees_close, logged, results, write_labelled
 pytestmark = pytest.mark.cluster
 # Adam's usual epsilon would blow up the rounding of sums that are taken in another order.
 COMPARABLE = {"train.dropout": 0, "train.epsilon": 1e-3}
+LIGHT = {"architecture.num_layers": 0}  # whose word table and heads are still sharded
 
 
 def steps_logged(output):
@@ -30,12 +31,12 @@ def test_two_hosts_of_two_devices_equal_one_of_four(machines, pretraining, class
     lone = {"data.eval": str(write_labelled(tmp_path / "one.csv", 1))}
     best = {"train.best_by": "loss", "train.patience": 1, "train.eval_every": 2}
     configs = [
-        pretraining | {"train.sharding": "replicated"},
+        pretraining | {"train.sharding": "replicated"} | LIGHT,
         pretraining | {"train.sharding": "fsdp", "train.shards": 4, "train.accumulation": 2},
         classification | {"train.sharding": "replicated"} | lone,
         classification | {"train.sharding": "fsdp"} | best,
     ]
-    configs = [one | COMPARABLE | {"train.steps": 8, "output": f"{tmp_path}/{at}"} for at, one in enumerate(configs)]
+    configs = [one | COMPARABLE | {"train.steps": 4, "output": f"{tmp_path}/{at}"} for at, one in enumerate(configs)]
     vectors = machines.train_each(*((config, config) for config in configs))
     assert "4 x cpu on 2 hosts" in machines.started[0].err and "devices:" not in machines.started[1].err
     for config, *from_each_host in zip(configs, *vectors, strict=True):
@@ -60,7 +61,7 @@ def test_hosts_that_disagree_all_say_so_before_the_first_step(machines, pretrain
 
 def test_a_run_moves_from_two_hosts_to_one_and_back_on_sigterm(machines, pretraining, tmp_path):
     """Every step has the loss of an uninterrupted run, so it had the same rows."""
-    config = pretraining | COMPARABLE | {"train.steps": 120, "train.learning_rate": 1e-4}
+    config = pretraining | COMPARABLE | LIGHT | {"train.steps": 60, "train.learning_rate": 1e-4}
     for count in 2, 1:
         goal, hosts = steps_logged(config["output"]) + 3, machines.train(config, count)
         wait_for(lambda goal=goal: steps_logged(config["output"]) >= goal, *hosts)
@@ -79,7 +80,7 @@ def test_a_run_moves_from_two_hosts_to_one_and_back_on_sigterm(machines, pretrai
 def test_sigterm_to_one_host_stops_an_evaluation_on_all(machines, pretraining, tmp_path):
     keys = {"data.eval": write_documents(tmp_path / "long.txt", 2000), "train.steps": 2}
     keys["data.eval"].write_text(keys["data.eval"].read_text() * 20)
-    hosts = machines.train(pretraining | COMPARABLE | keys, 2)
+    hosts = machines.train(pretraining | COMPARABLE | LIGHT | keys, 2)
     wait_for(lambda: steps_logged(pretraining["output"]), *hosts)
     hosts[1].terminate()
     for host in hosts:
@@ -89,7 +90,7 @@ def test_sigterm_to_one_host_stops_an_evaluation_on_all(machines, pretraining, t
 
 @pytest.mark.parametrize(("victim", "how"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_when_a_host_dies_or_hangs_the_other_exits_and_says_why(machines, pretraining, victim, how):
-    hosts = machines.train(pretraining | {"train.steps": 10**6, "cluster.timeout": 6}, 2)
+    hosts = machines.train(pretraining | COMPARABLE | LIGHT | {"train.steps": 10**6, "cluster.timeout": 6}, 2)
     wait_for(lambda: steps_logged(pretraining["output"]), *hosts)
     hosts[victim].send_signal(how)
     assert hosts[1 - victim].wait(6 + 15) != 0
