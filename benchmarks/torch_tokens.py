@@ -1,6 +1,6 @@
 """The PyTorch side of the tag and span comparisons: a bertjax config, run the usual way and with no bertjax code.
 
-Needs torch, transformers and seqeval.
+Needs torch, transformers, seqeval and torchmetrics.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import torch
 import transformers
 from seqeval.metrics import f1_score
 from torch_loop import fit
-from transformers.data.metrics.squad_metrics import compute_exact, compute_f1, normalize_answer
+from torchmetrics.functional.text import squad
 
 Features = list[dict[str, Any]]
 Train = Callable[[torch.nn.Module, Features], None]
@@ -93,11 +93,9 @@ def span(name: str, tokenizer: Any, length: int, train: Train, paths: list[Path]
 
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(name)
     train(model, [featurize(question, window) for question in training for window in windows(question)])
-    scores = []
-    for question, guess in zip(held_out, map(answer, held_out), strict=True):
-        truths = [one["text"] for one in question["answers"] if normalize_answer(one["text"])] or [""]
-        scores.append([float(max(score(truth, guess) for truth in truths)) for score in (compute_exact, compute_f1)])
-    return dict(zip(("exact_match", "f1"), torch.tensor(scores).mean(0).tolist(), strict=True))
+    guesses = [{"id": one["id"], "prediction_text": answer(one)} for one in held_out]
+    truths = [{"id": one["id"], "answers": {"text": [a["text"] for a in one["answers"]] or [""]}} for one in held_out]
+    return {name: score.item() / 100 for name, score in squad(guesses, truths).items()}
 
 
 def main() -> None:

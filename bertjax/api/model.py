@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig, RunConfig, read_run_config
 from bertjax.core.schema import POOLER, Params, heads_in, validate
 from bertjax.core.settings import dotted
+from bertjax.core.storage import as_path
 from bertjax.core.task import Featurizer, Record, Task
 from bertjax.core.tokenizer import Text, Tokenizer
 from bertjax.data.records import records_from
@@ -132,7 +132,7 @@ class Model:
 
     def save(self, folder: PathName) -> None:
         """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
-        native.write(self._checkpoint(), Path(folder).expanduser())
+        native.write(self._checkpoint(), as_path(folder))
 
     def export(self, folder: PathName, format: str, *, quantize: str | None = None, force: bool = False) -> None:
         """Write the model for serving, as hf, onnx, savedmodel or stablehlo, and check it in that runtime.
@@ -140,7 +140,7 @@ class Model:
         `quantize="int8"` is for onnx. `force` replaces the model in a folder that is not empty.
         """
         heads = self._task_with_heads().heads if self.task else None
-        export(self._checkpoint(), heads, Path(folder).expanduser(), format, quantize, force)
+        export(self._checkpoint(), heads, as_path(folder), format, quantize, force)
 
     def _checkpoint(self) -> Checkpoint:
         params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)

@@ -11,6 +11,7 @@ from typing import Any
 
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig, read_run_config
+from bertjax.core.storage import as_path
 
 _SAMPLE_INPUTS = {
     "pretrain": "The cat sat on the [MASK].",
@@ -61,7 +62,7 @@ def embed(options: Namespace) -> None:
 
     model = load(options.model, options.overrides)
     blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
-    count = write_vectors(Path(options.output), blocks, model.embedding_size)
+    count = write_vectors(as_path(options.output), blocks, model.embedding_size)
     status(f"wrote {count:,} vectors of {model.embedding_size} numbers to {options.output}")
 
 
@@ -71,7 +72,7 @@ def export(options: Namespace) -> None:
     from bertjax.api.model import load
     from bertjax.serving.export import check_request
 
-    check_request(Path(options.destination).expanduser(), options.format, options.quantize, options.force)
+    check_request(as_path(options.destination), options.format, options.quantize, options.force)
     model = load(options.model, options.overrides)
     model.export(options.destination, options.format, quantize=options.quantize, force=options.force)
     status(f"wrote the model to {options.destination}; its README.md shows how to run it")

@@ -45,7 +45,7 @@ def test_entity_scores_are_seqevals(torch, prefixes):
         assert ours[name] == pytest.approx(value, abs=1e-12)
 
 
-def test_answer_scores_are_squads(torch):
+def test_answer_scores_are_squads(tensorflow):
     rng = np.random.default_rng(0)
 
     def phrase():
@@ -53,5 +53,5 @@ def test_answer_scores_are_squads(torch):
 
     predicted, actual = [phrase() for _ in range(500)], [[phrase() for _ in range(n % 3)] for n in range(500)]
     ours = metrics.answering(predicted, actual)
-    for name, value in torch("answer_scores", predicted=predicted, actual=actual).items():
+    for name, value in tensorflow("answer_scores", predicted=predicted, actual=actual).items():
         assert ours[name] == pytest.approx(value, abs=1e-12)

@@ -1,10 +1,13 @@
 """TensorFlow, and Transformers 4: the last with TensorFlow classes and the converters for TF1 and Megatron."""
 
+import types
+
 import numpy as np
 import tensorflow as tf
 import torch
 import transformers
 from serving import named, serve
+from transformers.data.metrics import squad_metrics
 from transformers.models.megatron_bert.convert_megatron_bert_checkpoint import convert_megatron_checkpoint
 
 torch.set_grad_enabled(False)
@@ -73,4 +76,13 @@ def _run(model, inputs):
     return named(model.bert(**inputs)) | named(model(**inputs))
 
 
-serve(read_bundle, resave_bundle, run_tf1, run_megatron, create_keras)
+def answer_scores(predicted, actual):
+    questions = [
+        types.SimpleNamespace(qas_id=index, answers=[{"text": text} for text in texts])
+        for index, texts in enumerate(actual)
+    ]
+    exact, f1 = squad_metrics.get_raw_scores(questions, dict(enumerate(predicted)))
+    return {"exact_match": sum(exact.values()) / len(actual), "f1": sum(f1.values()) / len(actual)}
+
+
+serve(read_bundle, resave_bundle, run_tf1, run_megatron, create_keras, answer_scores)

@@ -1,14 +1,11 @@
 """PyTorch, Transformers 5 and sentence-transformers."""
 
-import types
-
 import seqeval.metrics
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from serving import named, serve
-from transformers.data.metrics import squad_metrics
 
 torch.set_grad_enabled(False)
 
@@ -86,15 +83,4 @@ def entity_scores(predicted, actual):
     }
 
 
-def answer_scores(predicted, actual):
-    questions = [
-        types.SimpleNamespace(qas_id=index, answers=[{"text": text} for text in texts])
-        for index, texts in enumerate(actual)
-    ]
-    exact, f1 = squad_metrics.get_raw_scores(questions, dict(enumerate(predicted)))
-    return {"exact_match": sum(exact.values()) / len(actual), "f1": sum(f1.values()) / len(actual)}
-
-
-serve(
-    create, run, run_encoder, tokenize, resave, create_embedder, embed, entities, rerank, entity_scores, answer_scores
-)
+serve(create, run, run_encoder, tokenize, resave, create_embedder, embed, entities, rerank, entity_scores)
