@@ -55,6 +55,8 @@ class Setup:
         task = kind.for_run(run, teacher.task if teacher else restore_task(start, kind))
         if teacher and _labels(task) != teacher.labels:
             raise BertjaxError(f"the data has labels that the teacher lacks; it knows {some(teacher.labels)}")
+        if run.train.keep_start and not start.params:
+            raise BertjaxError(f"train.keep_start needs trained weights to go back to, and {run.model} has none")
         if start.tokenizer is None and start.params:
             raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
         if start.tokenizer is None:
@@ -89,7 +91,7 @@ class Setup:
 
     def evaluate(self, params: Params, dataset: Dataset, mesh: Mesh) -> dict[str, float]:
         runner = Runner(self.featurizer.config, self.run.compute, mesh, self.start.pooling)
-        return evaluate(runner, params, self.task, dataset)
+        return evaluate(runner, self._blended(params), self.task, dataset)
 
     def _reported(self, dataset: Dataset, role: str) -> Dataset:
         status(f"{role} data: {summarize(dataset.summary())}")
@@ -116,9 +118,16 @@ class Setup:
         """The pooler and an embedder's projection are carried through, so that later tasks still find them."""
         carried = {name: head for name, head in self.start.params.get("heads", {}).items() if name in _CARRIED}
         heads = carried | trained.get("heads", {})
-        params = jax.device_put({"encoder": trained["encoder"]} | ({"heads": heads} if heads else {}))
+        params = jax.device_put({"encoder": self._blended(trained)["encoder"]} | ({"heads": heads} if heads else {}))
         start, limit = self.start, self.featurizer.max_length
         return Model(start.config, params, start.tokenizer, self.task, start.pooling, limit, self.run.compute)
+
+    def _blended(self, trained: Params) -> Params:
+        """The encoder, moved part of the way back to its start (Wortsman et al. 2022)."""
+        if not (share := self.run.train.keep_start):
+            return trained
+        ends = self.start.params["encoder"], trained["encoder"]
+        return trained | {"encoder": jax.tree.map(lambda old, new: new + share * (old - new), *ends)}
 
 
 def make_trainer(

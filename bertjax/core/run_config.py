@@ -41,6 +41,7 @@ class TrainConfig:
     dropout: Rate | None = None
     freeze_encoder: bool = False
     freeze_layers: Natural = 0
+    keep_start: Rate = 0.0
     init: InitScheme = "plain"
     seed: Seed = 0
     parallel: Literal["shard_map", "pmap"] = "shard_map"

@@ -25,12 +25,15 @@ def place_copy(array: Any, sharding: NamedSharding) -> jax.Array:
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """A whole copy on each device."""
+    whole = on(mesh, WHOLE)
+    if all(getattr(leaf, "sharding", None) == whole for leaf in jax.tree.leaves(tree)):
+        return tree  # `device_put` takes milliseconds to find that out, which a single short text would feel
     if host_count(mesh) == 1:
-        return jax.device_put(tree, on(mesh, WHOLE))
+        return jax.device_put(tree, whole)
 
     def on_mesh(leaf: Any) -> jax.Array:
         is_spread = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-        return leaf if is_spread else place_copy(leaf, on(mesh, WHOLE))
+        return leaf if is_spread else place_copy(leaf, whole)
 
     return _gather(mesh)(jax.tree.map(on_mesh, tree))
 
