@@ -146,8 +146,9 @@ class _Job:
         description = describe_run(self.run, featurizer.config, steps, *fingerprints)
         checkpoints = Checkpoints(folder, self.run.train.keep_checkpoints, description)
         if hosts.is_leader() and not checkpoints.latest:
-            if self.setup.start.params or featurizer.tokenizer.vocab_size != featurizer.config.vocab_size:
-                vocabulary.remove(folder)
-            else:
+            is_fresh = not (self.setup.start.params or self.setup.teacher or self.run.tokenizer.source)
+            if is_fresh and featurizer.tokenizer.vocab_size == featurizer.config.vocab_size:
                 vocabulary.write(folder, featurizer.tokenizer)
+            else:
+                vocabulary.remove(folder)
         return checkpoints

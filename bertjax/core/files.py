@@ -72,7 +72,7 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: Any) -> None:
     with staged(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        storage.write_bytes(draft, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def check_version(path: object, found: Any, newest: int) -> None:
@@ -86,6 +86,7 @@ def check_version(path: object, found: Any, newest: int) -> None:
 def staged(destination: Path) -> Iterator[Path]:
     """A path to create a file or folder at. It replaces `destination` only if the block succeeds."""
     if storage.is_remote(destination):
+        destination = storage.as_path(destination)
         with file_errors("write", destination), storage.scratch_for(destination) as draft:
             yield draft
             storage.upload(draft, destination)
@@ -109,6 +110,7 @@ def staged(destination: Path) -> Iterator[Path]:
 @contextmanager
 def staged_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
     """A staged copy of `folder`, without the entries that match a pattern in `replaced`."""
+    folder = storage.as_path(folder)
     with staged(folder) as draft:
         if storage.is_remote(folder):  # a bucket has no renames, so the old entries go just before the new ones come
             draft.mkdir()

@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +54,11 @@ def names_in(folder: Path) -> list[str]:
 def sizes_in(folder: Any) -> dict[str, int]:
     """Of every file under `folder`, by its path from there. A bucket answers in one listing."""
     if not is_remote(folder):
-        return {
-            file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()
-        }
+        sizes = {}
+        for file in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+            with suppress(FileNotFoundError):  # another process's draft
+                sizes[file.relative_to(folder).as_posix()] = file.stat().st_size
+        return sizes
     prefix = folder.path.rstrip("/") + "/"
     found = folder.fs.find(prefix, detail=True).items()
     return {key.removeprefix(prefix): one["size"] for key, one in found if key.startswith(prefix) and key[-1] != "/"}

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -103,7 +104,8 @@ class Preparation:
     def finish(self) -> Counts | None:
         """Write the manifest and give the corpus's size, unless other machines still have shards to write."""
         self._look()
-        groups = [self._finished(group) for group in range(len(self._groups))]
+        with ThreadPoolExecutor(32) as readers:  # a bucket may hold thousands of receipts
+            groups = list(readers.map(self._finished, range(len(self._groups))))
         if not all(groups):
             return None
         entries = [receipt["shard"] for receipts in groups for receipt in receipts]

@@ -49,7 +49,7 @@ def check(folder: Path, to: str, force: bool) -> None:
 
 def write(checkpoint: Checkpoint, folder: Path, to: str, force: bool = False) -> None:
     check(folder, to, force)
-    with staged_folder(storage.as_path(folder), _MODEL_FILES) as draft:
+    with staged_folder(folder, _MODEL_FILES) as draft:
         try:
             WRITERS[to](checkpoint, draft)
         except BertjaxError as error:

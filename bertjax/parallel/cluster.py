@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import jax
 from jax._src import xla_bridge
 from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster, GkeTpuCluster
-from jax._src.clusters.slurm_cluster import SlurmCluster
 
 from bertjax.core.errors import BertjaxError
 from bertjax.core.notices import quiet, status
@@ -23,8 +22,8 @@ _LOOPBACK = ("127.", "localhost:", "[::1]:")
 def detect() -> str | None:
     """JAX's name for the cluster, if this process is one of several. Only a Cloud TPU VM asks its metadata server."""
     environment = os.environ
-    if SlurmCluster.is_env_present():
-        return "slurm" if SlurmCluster.get_process_count() > 1 else None
+    if "SLURM_STEP_NODELIST" in environment:  # which `srun` sets, and a batch script lacks
+        return "slurm" if environment.get("SLURM_NTASKS", "1") != "1" else None
     if "tpu" not in (jax.config.jax_platforms or "tpu"):  # type: ignore[attr-defined]
         return None
     if GkeTpuCluster.is_env_present():  # Colab and Kaggle too, where JAX's own count would wait for that server

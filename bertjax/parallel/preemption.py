@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import jax
+from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 _asked: ContextVar[threading.Event | None] = ContextVar("asked", default=None)
@@ -40,7 +41,6 @@ def is_due() -> bool:
     """Every host must ask equally often. It does not wait for the others."""
     if (asked := _asked.get()) is None:
         return False
-    has_service = jax.process_count() > 1 and jax.config.jax_enable_preemption_service  # type: ignore[attr-defined]
-    if has_service and multihost_utils.reached_preemption_sync_point(next(_polls)):
+    if global_state.preemption_sync_manager and multihost_utils.reached_preemption_sync_point(next(_polls)):
         asked.set()
     return asked.is_set()

@@ -66,10 +66,9 @@ class CheckpointFolder:
 
     def keep_only(self, steps: Collection[int]) -> None:
         """Delete the others that this run wrote, finished or not."""
-        if others := self._record.written - set(steps):
-            for step in others:
-                self.delete(step)
-            self._record.set_written(self._record.written - others)
+        for step in self._record.written - set(steps):
+            self.delete(step)
+        self._record.set_written(self._record.written & set(steps))
 
     def delete(self, step: int) -> None:
         """Whatever the user has put beside the arrays stays."""

@@ -54,7 +54,7 @@ class RunRecord:
         check_version(self._path, earlier.get("version"), VERSION)
         if has_checkpoints:
             self._compare(earlier.get("run", {}))
-        self.set_written(set(earlier.get("written", [])))
+        self.written = set(earlier.get("written", []))
 
     def set_written(self, steps: set[int]) -> None:
         """A step is entered before its first byte is written. No other is ever deleted."""
