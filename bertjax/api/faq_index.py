@@ -115,12 +115,7 @@ class FaqIndex:
             "labels": support.labels,
             "max_length": self._encoder.featurizer.max_length,
             "asked": {"method": self._method, "threshold": self._threshold},
-            "chosen": {
-                "method": ranker.method.name,
-                "penalty": ranker.method.penalty,
-                "threshold": threshold,
-                "accuracy": accuracy,
-            },
+            "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
         }
         arrays = {"vectors": support.vectors, "out_of_scope": self._outside}
         faq_index.write(
@@ -135,7 +130,7 @@ class FaqIndex:
         with parsing(path, faq_index.KIND):
             (texts, labels), chosen = _checked(manifest["texts"], manifest["labels"]), manifest["chosen"]
             support = _SupportSet(texts, labels, arrays["vectors"].reshape(len(texts), -1))
-            width, method = support.vectors.shape[1], Method(chosen["method"], chosen["penalty"])
+            width, method = support.vectors.shape[1], Method(**chosen["method"])
             probe = arrays["probe"].reshape(width + 1, len(support.names)) if method.name == "probe" else None
             support.choice = Choice(Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"])
             index._set, index._outside = support, arrays["out_of_scope"].reshape(-1, width)
@@ -160,7 +155,8 @@ class FaqIndex:
         return np.concatenate([self._encoder.vectors(self._encoder.tokenize(block)) for block in blocks])
 
     def _choice(self, support: "_SupportSet") -> Choice:
-        support.choice = support.choice or choose(support.examples, self._method, self._outside)
+        if support.choice is None:
+            support.choice = choose(support.examples, self._method, self._outside, tuned=self._encoder.task.is_tuned)
         return support.choice
 
     def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:

@@ -21,6 +21,8 @@ class Method(NamedTuple):
     name: str
     penalty: float = 0.0
     """A probe's L2 penalty: 1 / C"""
+    nearness: float = 0.0
+    """How much of the cosine to a label's nearest example a probe adds to its logit"""
 
 
 class Examples(NamedTuple):
@@ -51,17 +53,24 @@ class Ranker:
     def scores(self, queries: np.ndarray) -> np.ndarray:
         queries = unit(queries)
         if self.method.name == "nearest":
-            return np.maximum.reduceat(queries @ self._units.T, self._edges[:-1], axis=1)
+            return self._nearest(queries)
         cosines = queries @ self._directions.T
         if self.probe is None:
             return cosines
         # A probe ranks well, but is as sure of a question that is off topic. The closest prototype tells those apart.
         logits = queries @ self.probe[:-1] + self.probe[-1]
+        if self.method.nearness:
+            logits += self.method.nearness * self._nearest(queries)
         return np.maximum(cosines.max(1, keepdims=True), 1e-6) * np.exp(logits - logits.max(1, keepdims=True))
 
     def nearest_example(self, query: np.ndarray, column: int) -> int:
         first, last = self._edges[column : column + 2]
         return int(self._order[first + (self._units[first:last] @ query).argmax()])
+
+    def _nearest(self, queries: np.ndarray) -> np.ndarray:
+        # One query is not worth waking BLAS's threads, which would then spin while the encoder reads the next.
+        cosines = np.einsum("qw,ew->qe", queries, self._units) if len(queries) == 1 else queries @ self._units.T
+        return np.maximum.reduceat(cosines, self._edges[:-1], axis=1)
 
     @functools.cached_property
     def _order(self) -> np.ndarray:

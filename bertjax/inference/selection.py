@@ -11,7 +11,7 @@ from bertjax.inference.ranking import Examples, Method, Ranker
 
 # The first is kept unless another is clearly better, as the folds of a small support set are noisy.
 _CANDIDATES = (
-    Method("probe", 0.03),
+    Method("probe", 0.03, nearness=3),
     Method("probe", 0.3),
     Method("probe", 0.003),
     Method("prototype"),
@@ -22,6 +22,7 @@ _FOLDS = 5
 # These keep the cost linear in the examples: a probe's grows with the labels too, and a search's with the queries.
 _MOST_PROBED_LABELS, _MOST_HELD_OUT = 500, 2000
 _TURNED_AWAY = 0.05  # of the questions in scope, when no others are there to weigh them against
+_TURNED_AWAY_TUNED = 0.005  # of the examples that an encoder was tuned on, which comes to about 5% of new questions
 
 Split = tuple[Examples, Examples]
 
@@ -39,11 +40,17 @@ class _Trial(NamedTuple):
     outside_scores: np.ndarray
 
 
-def choose(examples: Examples, name: str, out_of_scope: np.ndarray) -> Choice:
-    """The best method of this name, or of any if it is "auto", fitted to all the examples."""
+def choose(examples: Examples, name: str, out_of_scope: np.ndarray, *, tuned: bool = False) -> Choice:
+    """The best method of this name, or of any if it is "auto", fitted to all the examples.
+
+    An encoder that was `tuned` has drawn each label's examples together, held out or not. That flatters prototypes,
+    so the first candidate is taken as it is, and it raises every score.
+    """
     candidates = [method for method in _CANDIDATES if name in ("auto", method.name)]
     if name == "auto" and len(np.unique(examples.classes)) > _MOST_PROBED_LABELS:
         candidates = [method for method in candidates if method.name != "probe"]
+    if tuned:
+        candidates = candidates[:1]
     if not (splits := folds(examples)):
         ranker = Ranker.fit(examples, Method("prototype") if name == "auto" else candidates[0])
         outside = ranker.scores(out_of_scope).max(1)
@@ -53,15 +60,16 @@ def choose(examples: Examples, name: str, out_of_scope: np.ndarray) -> Choice:
     better = [method for method in candidates if _is_clearly_better(trials[method].is_right, usual)]
     method = max(better, key=lambda method: trials[method].is_right.sum(), default=candidates[0])
     trial = trials[method]
-    threshold = _threshold(trial.best_scores, trial.outside_scores)
+    threshold = _threshold(trial.best_scores, trial.outside_scores, _TURNED_AWAY_TUNED if tuned else _TURNED_AWAY)
     return Choice(Ranker.fit(examples, method), threshold, float(trial.is_right.mean()))
 
 
 def folds(examples: Examples) -> list[Split]:
     """Pairs of kept and held-out examples. Every class is in each kept part, and copies of an example stay together."""
     seen: dict[tuple[int, bytes], int] = {}
-    # Rounded, as a text's vector differs in its last bits with its place in a batch.
-    keys = zip(examples.classes.tolist(), map(np.ndarray.tobytes, examples.vectors > 0), strict=True)
+    # Copies are told by signs alone, as a text's vector differs in its last bits with its place in a batch.
+    signs = examples.vectors > examples.vectors.mean(0)
+    keys = zip(examples.classes.tolist(), map(np.ndarray.tobytes, signs), strict=True)
     first = np.array([seen.setdefault(key, index) for index, key in enumerate(keys)])
     distinct = np.random.default_rng(0).permutation(np.unique(first))
     distinct = distinct[np.argsort(examples.classes[distinct], kind="stable")]
@@ -78,11 +86,11 @@ def folds(examples: Examples) -> list[Split]:
     return splits
 
 
-def assess(splits: Sequence[Split], temperature: float) -> dict[str, float]:
+def assess(splits: Sequence[Split], temperature: float, *, tuned: bool) -> dict[str, float]:
     """The default method's accuracy on held-out examples, and the cross-entropy of their cosines to the prototypes."""
     right, losses = [], []
     for support, queries in splits:
-        ranker = choose(support, "auto", support.vectors[:0]).ranker
+        ranker = choose(support, "auto", support.vectors[:0], tuned=tuned).ranker
         is_label = queries.classes[:, None] == ranker.classes
         cosines = Ranker.fit(support, Method("prototype")).scores(queries.vectors)
         right += is_label[np.arange(len(is_label)), ranker.scores(queries.vectors).argmax(1)][is_label.any(1)].tolist()
@@ -112,10 +120,10 @@ def _is_clearly_better(is_right: np.ndarray, usual: np.ndarray) -> bool:
     return won - lost > _CLEARLY * np.sqrt(won + lost)
 
 
-def _threshold(inside: np.ndarray, outside: np.ndarray) -> float:
-    """The cut that turns away the largest share of `outside`, less its share of `inside`."""
+def _threshold(inside: np.ndarray, outside: np.ndarray, share: float) -> float:
+    """The cut that best separates the two; or, with nothing `outside`, that turns away this `share` of `inside`."""
     if not outside.size:
-        return float(np.quantile(inside, _TURNED_AWAY))
+        return float(np.quantile(inside, share))
     scores = np.unique(np.concatenate([inside, outside]))
     cuts = np.append(scores[0], (scores[:-1] + scores[1:]) / 2)
     outside_share, inside_share = (np.searchsorted(np.sort(part), cuts) / len(part) for part in (outside, inside))

@@ -89,6 +89,11 @@ class Faq(FaqConfig, Task):
         return tuple(head for head, is_wanted in wanted.items() if is_wanted)
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether bertjax trained the model, which is what settles `ways`."""
+        return self.ways is not None
+
+    @property
     def _shape(self) -> EpisodeShape:
         return EpisodeShape(self.ways or 0, self.shots, self.queries)
 
@@ -150,7 +155,7 @@ class Faq(FaqConfig, Task):
             splits = selection.folds(examples)
         if not splits:
             raise BertjaxError("no label has two examples, so none can be held out; see `bertjax faq --support`")
-        return selection.assess(splits, self.temperature)
+        return selection.assess(splits, self.temperature, tuned=self.is_tuned)
 
     def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> NoReturn:
         raise BertjaxError("an faq model ranks the labels of a support set; use `bertjax faq` or bertjax.FaqIndex")
