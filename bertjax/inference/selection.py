@@ -21,8 +21,8 @@ _CLEARLY = 1.5  # standard errors
 _FOLDS = 5
 # These keep the cost linear in the examples: a probe's grows with the labels too, and a search's with the queries.
 _MOST_PROBED_LABELS, _MOST_HELD_OUT = 500, 2000
-_TURNED_AWAY = 0.05  # of the questions in scope, when no others are there to weigh them against
-_TURNED_AWAY_TUNED = 0.005  # of the examples that an encoder was tuned on, which comes to about 5% of new questions
+_MISTAKEN = 0.05  # the share that a threshold gets wrong, when it has only one kind of question to go by
+_MISTAKEN_TUNED = 0.005  # of the examples that an encoder was tuned on, which comes to about 5% of new questions
 
 Split = tuple[Examples, Examples]
 
@@ -53,14 +53,13 @@ def choose(examples: Examples, name: str, out_of_scope: np.ndarray, *, tuned: bo
         candidates = candidates[:1]
     if not (splits := folds(examples)):
         ranker = Ranker.fit(examples, Method("prototype") if name == "auto" else candidates[0])
-        outside = ranker.scores(out_of_scope).max(1)
-        return Choice(ranker, float(np.quantile(outside, 1 - _TURNED_AWAY)) if outside.size else None, None)
+        return Choice(ranker, _threshold(np.zeros(0), ranker.scores(out_of_scope).max(1), tuned), None)
     trials = {method: _try(method, splits, out_of_scope) for method in candidates}
     usual = trials[candidates[0]].is_right
     better = [method for method in candidates if _is_clearly_better(trials[method].is_right, usual)]
     method = max(better, key=lambda method: trials[method].is_right.sum(), default=candidates[0])
     trial = trials[method]
-    threshold = _threshold(trial.best_scores, trial.outside_scores, _TURNED_AWAY_TUNED if tuned else _TURNED_AWAY)
+    threshold = _threshold(trial.best_scores, trial.outside_scores, tuned)
     return Choice(Ranker.fit(examples, method), threshold, float(trial.is_right.mean()))
 
 
@@ -120,10 +119,12 @@ def _is_clearly_better(is_right: np.ndarray, usual: np.ndarray) -> bool:
     return won - lost > _CLEARLY * np.sqrt(won + lost)
 
 
-def _threshold(inside: np.ndarray, outside: np.ndarray, share: float) -> float:
-    """The cut that best separates the two; or, with nothing `outside`, that turns away this `share` of `inside`."""
+def _threshold(inside: np.ndarray, outside: np.ndarray, tuned: bool) -> float | None:
+    """The cut that best separates the scores of the two kinds of question, or a quantile of the kind to be trusted."""
     if not outside.size:
-        return float(np.quantile(inside, share))
+        return float(np.quantile(inside, _MISTAKEN_TUNED if tuned else _MISTAKEN)) if inside.size else None
+    if tuned or not inside.size:
+        return float(np.quantile(outside, 1 - _MISTAKEN))
     scores = np.unique(np.concatenate([inside, outside]))
     cuts = np.append(scores[0], (scores[:-1] + scores[1:]) / 2)
     outside_share, inside_share = (np.searchsorted(np.sort(part), cuts) / len(part) for part in (outside, inside))
