@@ -122,7 +122,8 @@ def _is_clearly_better(is_right: np.ndarray, usual: np.ndarray) -> bool:
 def _threshold(inside: np.ndarray, outside: np.ndarray, tuned: bool) -> float | None:
     """The cut that best separates the scores of the two kinds of question, or a quantile of the kind to be trusted."""
     if not outside.size:
-        return float(np.quantile(inside, _MISTAKEN_TUNED if tuned else _MISTAKEN)) if inside.size else None
+        share, least = (_MISTAKEN_TUNED, 1 / _MISTAKEN_TUNED) if tuned else (_MISTAKEN, 1)
+        return float(np.quantile(inside, share)) if inside.size >= least else None
     if tuned or not inside.size:
         return float(np.quantile(outside, 1 - _MISTAKEN))
     scores = np.unique(np.concatenate([inside, outside]))

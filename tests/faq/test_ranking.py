@@ -47,7 +47,9 @@ def test_cross_validation_leaves_the_probe_only_for_a_clearly_better_method():
 
 def test_the_examples_that_an_encoder_was_tuned_on_are_trusted_less():
     examples = clusters([10] * 6)
-    assert choose(examples, "auto", NONE, tuned=True).threshold < choose(examples, "auto", NONE).threshold
+    many = clusters([40] * 6)
+    assert choose(many, "auto", NONE, tuned=True).threshold < choose(many, "auto", NONE).threshold
+    assert choose(examples, "auto", NONE, tuned=True).threshold is None
     outside = np.random.default_rng(2).normal(size=(100, 32)).astype(np.float32)
     ranker, threshold, _ = choose(examples, "auto", outside, tuned=True)
     assert (ranker.scores(outside).max(1) < threshold).mean() == pytest.approx(0.95, abs=0.03)
