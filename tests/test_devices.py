@@ -15,6 +15,11 @@ def test_a_cpu_in_place_of_a_tpu_is_an_error_with_the_remedy(monkeypatch):
         bertjax.devices("tpu")
 
 
+def test_a_run_can_insist_on_a_tpu(cli, classify):
+    assert "JAX found a CPU" in cli("train", classify, "compute.device=tpu").error
+    assert "JAX found a CPU" in cli("eval", classify["model"], classify["data.eval"], "compute.device=tpu").error
+
+
 def test_a_backend_that_cannot_start(monkeypatch):
     def fail():
         raise RuntimeError("Unable to initialize backend 'tpu': the TPU is already in use\nby process 7")

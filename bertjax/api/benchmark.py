@@ -8,6 +8,7 @@ from bertjax.core.errors import BertjaxError
 from bertjax.core.notices import notice, status
 from bertjax.core.run_config import RunConfig
 from bertjax.parallel import cluster, compilation_cache, cpu
+from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import first_device, make_mesh
 from bertjax.planning.chips import Slice, chip_of
 from bertjax.planning.estimate import estimate
@@ -23,7 +24,7 @@ def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str,
 
 
 def _bench(run: RunConfig, steps: int, trace: str | None) -> dict[str, Any]:
-    mesh = make_mesh(shards=run.train.shards)
+    mesh = make_mesh(devices(run.compute.device), run.train.shards)
     setup, trainer, batch_at, _ = rehearse(run, mesh)
     status(f"compiling, then timing {steps} steps")
     state = trainer.initial_state(setup.initial_params())

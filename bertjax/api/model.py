@@ -33,6 +33,7 @@ from bertjax.inference.runner import Runner
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel import compilation_cache
+from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import make_mesh
 from bertjax.serving.export import export
 from bertjax.tasks.embed import Embed
@@ -203,6 +204,7 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
     """
     run = read_run_config(overrides)
     compilation_cache.enable()
+    devices(run.compute.device)
     checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
     task = _choose_task(checkpoint, run, overrides or {})

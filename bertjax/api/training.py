@@ -23,6 +23,7 @@ from bertjax.data import vocabulary
 from bertjax.data.ragged import digest
 from bertjax.formats import native
 from bertjax.parallel import cluster, compilation_cache, cpu, hosts, preemption, transfer
+from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
 from bertjax.training.best import Best
 from bertjax.training.checkpoint_folder import complete_steps
@@ -81,7 +82,7 @@ class _Job:
 
     @classmethod
     def read(cls, run: RunConfig, output: Path) -> "_Job":
-        mesh, train = make_mesh(shards=run.train.shards), run.train
+        mesh, train = make_mesh(devices(run.compute.device), run.train.shards), run.train
         if jax.process_count() > 1:
             values = settings.dotted(dataclasses.asdict(run))
             hosts.check_same({key: value for key, value in values.items() if not key.startswith(_OWN_TO_A_HOST)})

@@ -113,6 +113,7 @@ class ComputeConfig:
     attention: Literal["auto", "xla", "pallas"] = "auto"
     remat: bool = False
     scan: bool = False
+    device: Literal["auto", "tpu", "gpu", "cpu"] = "auto"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -99,9 +100,14 @@ def _local(source: str) -> Path | None:
 def _download(name: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub  # slow to import, and local models never need it
 
+    class Bar(huggingface_hub.utils.tqdm):
+        """It stays hidden for a model that is already in the cache."""
+
+        __init__ = functools.partialmethod(huggingface_hub.utils.tqdm.__init__, delay=2)  # type: ignore[assignment]
+
     tokenizers = (f"{folder}{file}" for file in tokenizer_files.FILES for folder in ("", "0_*/"))
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*tokenizers, *patterns]))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*tokenizers, *patterns], tqdm_class=Bar))
     except Exception as error:  # its HTTP client, and so its exceptions, differ between versions
         reason = str(error).strip().partition("\n")[0]
         presets = "" if "/" in name else f" or a preset ({some(PRESETS, len(PRESETS))})"

@@ -21,7 +21,7 @@ WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "megatron": megatron.write,
 }
 # An earlier model's files. Left beside a new one, they could be read in its place.
-_MODEL_FILES = (
+MODEL_FILES = (
     *native.FILES,
     *tokenizer_files.FILES,
     *("config.json", google.CONFIG, paddle.OLD_CONFIG, google.STATE, f"{google.PREFIX}.*"),
@@ -49,7 +49,7 @@ def check(folder: Path, to: str, force: bool) -> None:
 
 def write(checkpoint: Checkpoint, folder: Path, to: str, force: bool = False) -> None:
     check(folder, to, force)
-    with staged_folder(folder, _MODEL_FILES) as draft:
+    with staged_folder(folder, MODEL_FILES) as draft:
         try:
             WRITERS[to](checkpoint, draft)
         except BertjaxError as error:

@@ -45,7 +45,7 @@ def export(
     served = signature.serving(model, task_heads)
     if left_out := {head.name for head in task_heads or ()} - head_names(served):
         notice(f"the export leaves out the heads that compare texts: {', '.join(sorted(left_out))}")
-    with staged_folder(folder, (*_FILES, *targets._MODEL_FILES)) as draft:
+    with staged_folder(folder, (*_FILES, *targets.MODEL_FILES)) as draft:
         if format == "hf":
             served = writers.for_transformers(served)
         else:
