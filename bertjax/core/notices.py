@@ -2,10 +2,12 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tqdm.auto import tqdm
+with warnings.catch_warnings(action="ignore"):  # in a notebook without ipywidgets, the plain bar does well
+    from tqdm.auto import tqdm
 
 
 class _AboveProgressBar(logging.Handler):

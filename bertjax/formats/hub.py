@@ -99,11 +99,12 @@ def _local(source: str) -> Path | None:
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub  # slow to import, and local models never need it
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class Bar(huggingface_hub.utils.tqdm):
+    class Bar(tqdm):
         """It stays hidden for a model that is already in the cache."""
 
-        __init__ = functools.partialmethod(huggingface_hub.utils.tqdm.__init__, delay=2)  # type: ignore[assignment]
+        __init__ = functools.partialmethod(tqdm.__init__, delay=2)  # type: ignore[assignment]
 
     tokenizers = (f"{folder}{file}" for file in tokenizer_files.FILES for folder in ("", "0_*/"))
     try:
