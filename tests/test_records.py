@@ -37,7 +37,7 @@ HEADLESS = [("the first text", "x"), ("a second one", "y"), ("one more text", "x
         ("tabs.txt", CLEAN.replace(",", "\t")),
         ("no_ending", CLEAN),
         ("header.csv", "\n Text , LABEL\ncafé,a \n\n,\nNA,b"),
-        ("packed.csv.gz", gzip.compress(CLEAN.encode())),
+        ("packed.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)),
         ("array.json", '[\n{"sentence": "café", "intent": "a"},\n{"intent": "b", "sentence": "NA"}]'),
     ],
 )
@@ -89,7 +89,7 @@ def test_plain_text_is_one_record_a_line(read, capsys):
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', r"a\.csv:3: a quote is not closed"),
         ("a.csv", "text,label\na,\n", r"a\.csv:2: the label is empty"),
         ("a.csv", b"text,label\na,b\n\xc4\xe3\xba\xc3,b\n", r"a\.csv:3: this is not UTF-8"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": null, "label": 1}\n', r"a\.jsonl:2: 'text' is null"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": \n', r"a\.jsonl:3: not valid JSON"),
         ("a.jsonl", '{"text": "\\ud800", "label": 1}\n', "not text"),

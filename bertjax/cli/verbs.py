@@ -33,7 +33,8 @@ def train(options: Namespace) -> None:
     if run.task == "faq":
         words = ["faq", str(trained.folder), "--support", str(run.data.train[0]), "--queries", "-"]
     command = f"echo {shlex.quote(text)} | {_program()} {shlex.join(words)}"
-    status(f"Saved the model in {trained.folder}. Try it:\n  {command}")
+    unscored = "" if run.data.eval else ", with no score as data.eval is not set"
+    status(f"Saved the model in {trained.folder}{unscored}. Try it:\n  {command}")
 
 
 def evaluate(options: Namespace) -> None:

@@ -62,20 +62,26 @@ tokenizer.enable_padding(pad_id={pad})
 encodings = tokenizer.encode_batch({_texts(checkpoint)})
 fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
 inputs = {{name: [getattr(one, field) for one in encodings] for name, field in fields.items()}}
-print(run({{name: np.{input_type(format)}(rows){outer} for name, rows in inputs.items()}}))
+outputs = run({{name: np.{input_type(format)}(rows){outer} for name, rows in inputs.items()}})
+print(outputs)
+"""
+    if (checkpoint.task or {}).get("name") == "classify":
+        imports = f"import json\n\n{imports}"
+        usage += f"""with open("{SETTINGS}", encoding="utf-8") as file:
+    labels = json.load(file)["task"]["labels"]
+print([labels[index] for index in outputs["logits"].argmax(-1)])
 """
     return {runtime: f"{imports}\nfrom tokenizers import Tokenizer\n\n{code}{usage}"}
+
+
+def write_settings(checkpoint: Checkpoint, folder: Path, format: str) -> None:
+    task = {"task": checkpoint.task, "pooling": dataclasses.asdict(checkpoint.pooling)}
+    write_json(folder / SETTINGS, {"version": VERSION, "format": format, **task, "max_length": _limit(checkpoint)})
 
 
 def write(checkpoint: Checkpoint, folder: Path, format: str, checks: Mapping[str, str]) -> None:
     """`checks` says, for each runtime, how its check went."""
     config, task, outputs = checkpoint.config, checkpoint.task or {}, signature.output_axes(checkpoint)
-    facts = {
-        "task": checkpoint.task,
-        "pooling": dataclasses.asdict(checkpoint.pooling),
-        "max_length": _limit(checkpoint),
-    }
-    write_json(folder / SETTINGS, {"version": VERSION, "format": format, **facts})
     kind = "TextCNN" if not config.num_layers else f"BERT of {config.num_layers} layers"
     lines = [
         f"# A {kind}, {config.hidden_size} wide, for {task.get('name', 'embed')}\n",

@@ -51,6 +51,7 @@ def export(
         else:
             tokenizer_writer.write(served, draft)
         (writers.write_onnx_int8 if quantize else _WRITERS[format])(served, draft)
+        card.write_settings(served, draft, format)
         checks = {
             runtime: check(served, draft, runtime, snippet, card.input_type(format), is_exact=not quantize)
             for runtime, snippet in card.snippets(served, format).items()
