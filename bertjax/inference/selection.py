@@ -22,7 +22,7 @@ _FOLDS = 5
 # These keep the cost linear in the examples: a probe's grows with the labels too, and a search's with the queries.
 _MOST_PROBED_LABELS, _MOST_HELD_OUT = 500, 2000
 _MISTAKEN = 0.05  # the share that a threshold gets wrong, when it has only one kind of question to go by
-_MISTAKEN_TUNED = 0.005  # of the examples that an encoder was tuned on, which comes to about 5% of new questions
+_MISTAKEN_TUNED = 0.005  # of the examples that an encoder was tuned on, as new questions score lower
 
 Split = tuple[Examples, Examples]
 
