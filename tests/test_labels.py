@@ -56,3 +56,10 @@ def test_a_classifier_can_be_read_as_multilabel():
     logits = np.asarray(model([model.tokenizer.encode("my card").ids]).logits[0])
     assert answer["labels"] == [model.labels[index] for index in np.argsort(-logits)]
     np.testing.assert_allclose(answer["scores"], 1 / (1 + np.exp(np.sort(-logits))), atol=1e-5)
+
+
+def test_evaluate_takes_a_tasks_keys_too():
+    model = bertjax.load(NAMED)
+    rows = [(text, list(model.labels)) for text in TEXTS]
+    scores = [model.evaluate(rows, {"task": "multilabel", "multilabel.threshold": at})["f1"] for at in (0, 1)]
+    assert scores == [1, 0]

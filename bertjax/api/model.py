@@ -21,7 +21,6 @@ from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig, RunConfig, read_run_config
 from bertjax.core.schema import POOLER, Params, heads_in, validate
-from bertjax.core.settings import dotted
 from bertjax.core.storage import as_path
 from bertjax.core.task import Featurizer, Record, Task
 from bertjax.core.tokenizer import Text, Tokenizer
@@ -37,8 +36,7 @@ from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import make_mesh
 from bertjax.serving.export import export
 from bertjax.tasks.embed import Embed
-from bertjax.tasks.labels import name_classes
-from bertjax.tasks.registry import find_task, restore_task, store_task
+from bertjax.tasks.registry import choose_task, store_task
 
 PathName = str | os.PathLike[str]
 _PADDED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -118,18 +116,16 @@ class Model:
     def evaluate(self, files: PathName | Sequence[Any], overrides: Mapping[str, Any] | None = None) -> dict[str, float]:
         """The task's metrics on labelled files, or a list of examples. A model with no task is scored as an embedder.
 
-        `overrides` are config keys, such as `{"data.label": "intent"}`.
+        `overrides` are config keys, such as `{"data.label": "intent"}` or `{"multilabel.threshold": 0.3}`.
         """
         run = read_run_config(overrides, {"data.eval": files})
         if not run.data.eval:
             raise BertjaxError("there is nothing to evaluate on; give a file or a list of examples")
-        task: Task | None = self._task_with_heads() if self._stored_task else None
-        with contextlib.nullcontext() if task else about("the model has no head, so it is scored as an embedder"):
-            task = task or Embed(projection=dict(heads_in(self.params)).get("projection", 0))
-            featurizer = self._featurizer(run.data)
-            dataset = task.dataset(run.data.eval, run, featurizer)
-        predictor.report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
-        return predictor.evaluate(self._runner, self._placed_params, task, dataset)
+        own = Checkpoint(self.config, self.params, task=self._stored_task)
+        changes = choose_task(own, run, overrides or {}) or self.task, run.embed.apply(self.pooling)
+        if changes == (self.task, self.pooling):
+            return self._evaluate(run)
+        return dataclasses.replace(self, task=changes[0], pooling=changes[1])._evaluate(run)
 
     def save(self, folder: PathName) -> None:
         """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
@@ -147,6 +143,15 @@ class Model:
         params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)
         validate(params, self.config, "the model")
         return Checkpoint(self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length)
+
+    def _evaluate(self, run: RunConfig) -> dict[str, float]:
+        task: Task | None = self._task_with_heads() if self._stored_task else None
+        with contextlib.nullcontext() if task else about("the model has no head, so it is scored as an embedder"):
+            task = task or Embed(projection=dict(heads_in(self.params)).get("projection", 0))
+            featurizer = self._featurizer(run.data)
+            dataset = task.dataset(run.data.eval, run, featurizer)
+        predictor.report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
+        return predictor.evaluate(self._runner, self._placed_params, task, dataset)
 
     def _predict(self, files: Inputs, data: DataConfig) -> Iterator[Mapping[str, Any]]:
         task, featurizer = self._task_with_heads(), self._featurizer(data)
@@ -184,11 +189,8 @@ class Model:
 
     def _task_with_heads(self) -> Task:
         if self.task is None and self.unknown_task:
-            name, remedy = (
-                self.unknown_task.get("name"),
-                "import the module that registers it, or set task=MODULE:CLASS",
-            )
-            raise BertjaxError(f"the model's task, {name!r}, is not known; {remedy}")
+            remedy = "register it before loading the model, or set task=MODULE:CLASS"
+            raise BertjaxError(f"the model's task, {self.unknown_task.get('name')!r}, is not known; {remedy}")
         if self.task is None:
             raise BertjaxError("the model has no head to predict with; train it on a task first, or use embed")
         if missing := [head.name for head in self.task.heads if head not in heads_in(self.params)]:
@@ -207,7 +209,7 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
     devices(run.compute.device)
     checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
-    task = _choose_task(checkpoint, run, overrides or {})
+    task = choose_task(checkpoint, run, overrides or {})
     return Model(
         checkpoint.config,
         jax.device_put(params),
@@ -218,17 +220,6 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
         run.compute,
         None if task else checkpoint.task,
     )
-
-
-def _choose_task(checkpoint: Checkpoint, run: RunConfig, overrides: Mapping[str, Any]) -> Task | None:
-    """The model's own task, unless another is asked for, with any keys of the task's own section on top."""
-    kind = find_task(run.task) if run.task else None
-    section = f"{kind.name if kind else (checkpoint.task or {}).get('name')}."
-    given = {key.removeprefix(section): value for key, value in dotted(overrides).items() if key.startswith(section)}
-    task = restore_task(checkpoint, kind, given)
-    if run.data.labels and (labels := getattr(task, "labels", ())):
-        return restore_task(checkpoint, kind, given | {"labels": name_classes(labels, run.data)})
-    return task
 
 
 def _without_spare_rows(params: Params, tokens: int) -> Params:

@@ -59,10 +59,10 @@ class Setup:
             raise BertjaxError(f"train.keep_start needs trained weights to go back to, and {run.model} has none")
         if start.tokenizer is None and start.params:
             raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
-        if start.tokenizer is None:
-            start = (
-                distillation.with_tokenizer_of(teacher, start) if teacher else _with_new_vocabulary(start, task, run)
-            )
+        if start.tokenizer is None and teacher:
+            start = distillation.with_tokenizer_of(teacher, start)
+        elif start.tokenizer is None:
+            start = _with_new_vocabulary(start, task, run)
         return cls(run, start, task, _featurizer(start, run), teacher)
 
     @classmethod

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from bertjax.core import settings
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.errors import BertjaxError, suggest
+from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import heads_in
 from bertjax.core.task import Task
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.faq import Faq
+from bertjax.tasks.labels import name_classes
 from bertjax.tasks.multilabel import Multilabel
 from bertjax.tasks.pretrain import Pretrain
 from bertjax.tasks.regress import Regress
@@ -77,6 +79,19 @@ def restore_task(checkpoint: Checkpoint, kind: Any = None, given: Mapping[str, A
         inherited["labels"] = (checkpoint.task or {})["labels"]
     changes = {key: value for key, value in {**inherited, **(given or {})}.items() if key in fields}
     return settings.build(kind, stored | changes)
+
+
+def choose_task(checkpoint: Checkpoint, run: RunConfig, overrides: Mapping[str, Any]) -> Task | None:
+    """The model's own task, unless another is asked for, with any keys of the task's own section on top."""
+    kind = find_task(run.task) if run.task else None
+    section = f"{kind.name if kind else (checkpoint.task or {}).get('name')}."
+    given = {
+        key.removeprefix(section): value for key, value in settings.dotted(overrides).items() if key.startswith(section)
+    }
+    task = restore_task(checkpoint, kind, given)
+    if run.data.labels and (labels := getattr(task, "labels", ())):
+        return restore_task(checkpoint, kind, given | {"labels": name_classes(labels, run.data)})
+    return task
 
 
 def store_task(task: Any) -> dict[str, Any] | None:
