@@ -143,6 +143,7 @@ def test_first_update_is_clipped_and_bias_corrected():
 def test_bfloat16_keeps_float32_state_so_small_updates_land():
     trainer = trainer_for(4, compute__dtype="bfloat16", train__learning_rate=1e-5, train__epsilon=1e-12)
     state, metrics = trainer.step(trainer.initial_state(START), trainer.place(batch_of()))
+    assert metrics.pop("tokens") == np.count_nonzero(batch_of().sequence_ids)
     assert {leaf.dtype.name for leaf in jax.tree.leaves((state[1:], metrics))} == {"float32"}
     moved = state.params["encoder"]["embedding_norm"]["scale"] - START["encoder"]["embedding_norm"]["scale"]
     np.testing.assert_allclose(np.abs(moved), 1e-5, rtol=0.02)

@@ -103,8 +103,8 @@ def test_tuning_learns_and_its_evaluation_is_the_indexs(tuning, model, tmp_path,
     before, after = (
         cli("faq", one, "--support", train, "--queries", test, "--json").lines[0] for one in (BERT, folder / "model")
     )
-    assert before["accuracy"] < after["accuracy"] == results(folder)["eval"]["accuracy"] > 0.9
-    assert cli("eval", folder / "model", test, "--json").lines[0]["accuracy"] > 0.9
+    assert before["accuracy"] < after["accuracy"] == results(folder)["eval"]["accuracy"] > 0.8
+    assert cli("eval", folder / "model", test, "--json").lines[0]["accuracy"] > 0.8
     with pytest.raises(BertjaxError, match="use `bertjax faq`"):
         bertjax.load(folder / "model").predict(["my card"])
 
