@@ -29,7 +29,7 @@ _RUNTIMES = {
     ),
     "stablehlo": (
         "jax",
-        "import jax\nimport numpy as np\nfrom safetensors.flax import load_file",
+        "import jax.export\nimport numpy as np\nfrom safetensors.flax import load_file",
         f'with open("{STABLEHLO}", "rb") as file:\n    model = jax.export.deserialize(bytearray(file.read()))\n'
         f'weights = load_file("{WEIGHTS}")',
         "model.call(weights, inputs)",

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import jax
+import jax.export
 import numpy as np
 
 from bertjax.core.checkpoint import Checkpoint, length_limit
