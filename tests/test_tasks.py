@@ -178,6 +178,12 @@ def test_a_task_that_is_not_whole_or_takes_a_name_is_refused():
         bertjax.register_task(type("Mine", (Half,), {"name": "tag"}))
 
 
+def test_a_task_without_targets_is_told_what_to_define(classify, monkeypatch):
+    monkeypatch.delattr(registry.Classify, "targets")
+    with pytest.raises(bertjax.BertjaxError, match="Classify has nothing to learn from; define its targets"):
+        bertjax.train(classify)
+
+
 def test_a_student_learns_from_its_teacher_alone(cli, tmp_path):
     data = {"task": "classify", "data.train": examples("classify", 96), "data.eval": examples("classify", 20, 1)}
     recipe = {"train": {"steps": 150, "batch_size": 12, "learning_rate": 5e-3}}

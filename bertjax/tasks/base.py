@@ -61,7 +61,7 @@ class Task(ABC):
 
     def targets(self, records: Sequence[Record]) -> dict[str, np.ndarray]:
         """One entry a record, by the name of the loss. A task with other kinds overrides `with_targets`."""
-        raise NotImplementedError(f"{type(self).__name__} needs a targets method")
+        raise BertjaxError(f"{type(self).__name__} has nothing to learn from; define its targets(records) method")
 
     @abstractmethod
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]: ...
