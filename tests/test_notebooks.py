@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import subprocess
@@ -19,6 +20,8 @@ def test_it_runs_at_smoke_size_and_draws(path, tmp_path):
     import nbclient
     import nbformat
 
+    if path.stem == "5_plan" and not importlib.util.find_spec("libtpu"):
+        pytest.skip("needs the tpu extra")
     notebook = nbformat.read(path, as_version=4)
     plain = {key: value for key, value in os.environ.items() if key not in ("JAX_NUM_CPU_DEVICES", "MPLBACKEND")}
     nbclient.NotebookClient(notebook, timeout=300).execute(cwd=tmp_path, env=plain | {"BERTJAX_SMOKE": "1"})
