@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 import bertjax
-from bertjax.api.faq_files import answer
 from bertjax.core.data_config import DataConfig
 from bertjax.core.task import Record
 from bertjax.data.records import read_records
+from bertjax.faq.answering import answer
 
 SPLITS = ("banking77/fewshot/train_5", "banking77/fewshot/train_10", "clinc150/fewshot/train_10")
 

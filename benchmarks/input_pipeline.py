@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 
-from bertjax.api.setup import Setup
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
+from bertjax.run.setup import Setup
 
 VARIANTS = {"token": {}, "whole word": {"masking": "whole_word"}, "next sentence": {"next_sentence": True}}
 STEPS = 64

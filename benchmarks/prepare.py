@@ -12,8 +12,8 @@ import tokenizers
 
 _READ = """
 import sys, time
-from bertjax.api.preparing import with_corpus_vocabulary
-from bertjax.api.setup import Setup
+from bertjax.pretraining.prepare import with_corpus_vocabulary
+from bertjax.run.setup import Setup
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 

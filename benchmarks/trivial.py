@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from bertjax.base.settings import Typed
 from bertjax.core.run_config import read_run_config
-from bertjax.core.settings import Typed
 from bertjax.core.task import Record
 from bertjax.tasks import metrics
 from bertjax.tasks.registry import find_task

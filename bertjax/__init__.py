@@ -3,20 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 
 if TYPE_CHECKING:
-    from bertjax.api.conversion import convert, inspect
-    from bertjax.api.faq_index import FaqIndex
-    from bertjax.api.faq_pipeline import FaqPipeline
-    from bertjax.api.faq_preprocessor import FaqPreprocessor
-    from bertjax.api.model import Model, load
-    from bertjax.api.preview import batch_at
-    from bertjax.api.training import train
     from bertjax.core.batch import Batch, Outputs
     from bertjax.core.model_config import ModelConfig
     from bertjax.core.schema import Head
+    from bertjax.faq.index import FaqIndex
+    from bertjax.faq.pipeline import FaqPipeline
+    from bertjax.faq.preprocessor import FaqPreprocessor
+    from bertjax.formats.conversion import convert, inspect
+    from bertjax.inference.model import Model, load
     from bertjax.parallel.devices import devices
+    from bertjax.run.preview import batch_at
+    from bertjax.run.training import train
     from bertjax.tasks.base import Task
     from bertjax.tasks.registry import register_task
 
@@ -43,21 +43,21 @@ __all__ = [
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
     "Batch": "core.batch",
-    "FaqIndex": "api.faq_index",
-    "FaqPipeline": "api.faq_pipeline",
-    "FaqPreprocessor": "api.faq_preprocessor",
+    "FaqIndex": "faq.index",
+    "FaqPipeline": "faq.pipeline",
+    "FaqPreprocessor": "faq.preprocessor",
     "Head": "core.schema",
-    "Model": "api.model",
+    "Model": "inference.model",
     "ModelConfig": "core.model_config",
     "Outputs": "core.batch",
     "Task": "tasks.base",
-    "batch_at": "api.preview",
-    "convert": "api.conversion",
+    "batch_at": "run.preview",
+    "convert": "formats.conversion",
     "devices": "parallel.devices",
-    "inspect": "api.conversion",
-    "load": "api.model",
+    "inspect": "formats.conversion",
+    "load": "inference.model",
     "register_task": "tasks.registry",
-    "train": "api.training",
+    "train": "run.training",
 }
 
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import pytest
 
 from bertjax.cli.main import main
-from tests.helpers import REFERENCE, write_labelled
+from tests.support.helpers import REFERENCE, write_labelled
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

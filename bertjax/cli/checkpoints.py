@@ -5,12 +5,12 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from bertjax.core.notices import status
+from bertjax.base.notices import status
 
 
 def convert(options: Namespace) -> None:
     """Write a checkpoint in another format."""
-    from bertjax.api import conversion
+    from bertjax.formats import conversion
 
     conversion.convert(options.model, options.destination, options.to, force=options.force, overrides=options.overrides)
     status(f"wrote the model to {options.destination} in the {options.to} format")
@@ -18,7 +18,7 @@ def convert(options: Namespace) -> None:
 
 def inspect(options: Namespace) -> None:
     """Show a checkpoint's format, architecture and heads, and what becomes of each tensor."""
-    from bertjax.api import conversion
+    from bertjax.formats import conversion
 
     report = conversion.inspect(options.model, options.overrides)
     if options.json:

@@ -4,8 +4,8 @@ import json
 import re
 from argparse import Namespace
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.notices import status
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import status
 from bertjax.core.run_config import read_run_config
 
 
@@ -15,8 +15,8 @@ def prepare(options: Namespace) -> None:
     part = re.fullmatch(r"(\d+)/(\d+)", options.part)
     if not part or int(part[1]) >= int(part[2]):
         raise BertjaxError(f"--part must be I/N, with I from 0 to N - 1, not {options.part!r}")
-    from bertjax.api.preparing import prepare
-    from bertjax.data.preparing import Part
+    from bertjax.pretraining.prepare import prepare
+    from bertjax.pretraining.preparing import Part
 
     counts = prepare(options.files, options.output, options.tokenizer, run, Part(int(part[1]), int(part[2])))
     if counts:

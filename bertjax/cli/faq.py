@@ -6,12 +6,12 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+from bertjax.base.errors import BertjaxError, about
+from bertjax.base.files import read_text
+from bertjax.base.notices import status
 from bertjax.cli.verbs import _read_settings
-from bertjax.core.errors import BertjaxError, about
-from bertjax.core.faq_config import RequestConfig
-from bertjax.core.files import read_text
-from bertjax.core.notices import status
 from bertjax.core.run_config import RunConfig
+from bertjax.faq.config import RequestConfig
 
 _FOR_FILES = ("support", "queries", "method", "out_of_scope", "threshold", "top_k")
 
@@ -48,8 +48,8 @@ def _respond(options: Namespace, run: RunConfig) -> Any:
         request = json.loads(sys.stdin.buffer.read() if options.request == "-" else read_text(Path(name).expanduser()))
     except (ValueError, RecursionError) as error:
         raise BertjaxError(f"{name} is not valid JSON: {error}") from None
-    from bertjax.api.faq_pipeline import FaqPipeline
-    from bertjax.api.model import load
+    from bertjax.faq.pipeline import FaqPipeline
+    from bertjax.inference.model import load
 
     keys = {key: getattr(run.faq, key) for key in vars(RequestConfig()) if f"faq.{key}" in options.overrides}
     pipeline = FaqPipeline(load(options.model, options.overrides), **keys)
@@ -58,7 +58,7 @@ def _respond(options: Namespace, run: RunConfig) -> Any:
 
 
 def _answer_files(options: Namespace, run: RunConfig) -> None:
-    from bertjax.data.support_sets import read_questions
+    from bertjax.faq.support_sets import read_questions
 
     if options.top_k is not None and options.top_k < 1:
         raise BertjaxError(f"--top-k must be at least 1, not {options.top_k}")
@@ -69,8 +69,8 @@ def _answer_files(options: Namespace, run: RunConfig) -> None:
         records.append([] if file is None else list(read_questions([file], run.data, labelled=labelled)))
         if file is not None and not records[-1]:
             raise BertjaxError(f"there are no questions in {file}")
-    from bertjax.api.faq_files import answer
-    from bertjax.api.model import load
+    from bertjax.faq.answering import answer
+    from bertjax.inference.model import load
 
     given = {name: value for name in ("method", "threshold", "top_k") if (value := getattr(options, name)) is not None}
     answers, summary = answer(load(options.model, options.overrides), *records, **given)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import NoReturn
 
+from bertjax.base.errors import BertjaxError
+from bertjax.base.settings import Typed
 from bertjax.cli import checkpoints, corpora, faq, speed, verbs
-from bertjax.core.errors import BertjaxError
-from bertjax.core.settings import Typed
 
 _SETTING = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 

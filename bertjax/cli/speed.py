@@ -12,7 +12,7 @@ def plan(options: Namespace) -> None:
     """Compile the training step for a TPU slice without one, and estimate its memory and speed."""
     run = read_run_config(options.config, options.overrides)
     prepare_process()
-    from bertjax.api.planning import plan_run
+    from bertjax.planning.plan import plan_run
 
     figures = plan_run(run, options.tpu, options.hlo)
     print(json.dumps(figures) if options.json else describe_plan(figures))
@@ -21,7 +21,7 @@ def plan(options: Namespace) -> None:
 def bench(options: Namespace) -> None:
     """Time real training steps on the attached devices."""
     run = read_run_config(options.config, options.overrides)
-    from bertjax.api.benchmark import bench_run
+    from bertjax.planning.bench import bench_run
 
     figures = bench_run(run, options.steps, options.profile)
     print(json.dumps(figures) if options.json else describe_bench(figures))

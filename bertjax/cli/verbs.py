@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bertjax.core.notices import notice, status
+from bertjax.base.notices import notice, status
+from bertjax.base.storage import as_path
 from bertjax.core.run_config import RunConfig, read_run_config
-from bertjax.core.storage import as_path
 
 _SAMPLE_INPUTS = {
     "pretrain": "The cat sat on the [MASK].",
@@ -24,7 +24,7 @@ _SAMPLE_INPUTS = {
 def train(options: Namespace) -> None:
     """Pretrain or fine-tune; run again with the same output, it resumes."""
     run = read_run_config(options.config, options.overrides)
-    from bertjax.api.training import run_training
+    from bertjax.run.training import run_training
 
     trained = run_training(run)
     _show(trained.results if options.json else trained.results["eval"], options.json)
@@ -40,7 +40,7 @@ def train(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     """Score a model on a labelled file."""
     _read_settings(options)
-    from bertjax.api.model import load
+    from bertjax.inference.model import load
 
     _show(load(options.model, options.overrides).evaluate(options.file, options.overrides), options.json)
 
@@ -48,7 +48,7 @@ def evaluate(options: Namespace) -> None:
 def predict(options: Namespace) -> None:
     """Print one JSON line for each record: its label, score, entities or answer."""
     run = _read_settings(options)
-    from bertjax.api.model import load
+    from bertjax.inference.model import load
 
     for answer in load(options.model, options.overrides)._predict([options.file], run.data):
         print(json.dumps(answer, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
@@ -57,9 +57,9 @@ def predict(options: Namespace) -> None:
 def embed(options: Namespace) -> None:
     """Write one vector for each record to a NumPy file."""
     run = _read_settings(options)
-    from bertjax.api.model import load
     from bertjax.data.records import read_records
     from bertjax.data.vectors import write_vectors
+    from bertjax.inference.model import load
 
     model = load(options.model, options.overrides)
     blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
@@ -70,8 +70,8 @@ def embed(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     """Write a model for serving, and check it in its runtime."""
     _read_settings(options)
-    from bertjax.api.model import load
-    from bertjax.serving.export import check_request
+    from bertjax.exports.export import check_request
+    from bertjax.inference.model import load
 
     check_request(as_path(options.destination), options.format, options.quantize, options.force)
     model = load(options.model, options.overrides)

@@ -1,1 +1,1 @@
-"""Configs, the parameter schema and the types that every other layer shares. No JAX."""
+"""Configs, the parameter schema, `Batch` and the tokenizer. No JAX."""

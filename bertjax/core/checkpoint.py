@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Params
 from bertjax.core.tokenizer import Tokenizer

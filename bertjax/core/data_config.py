@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from bertjax.core.settings import Limit, Parser
+from bertjax.base.settings import Limit, Parser
 
 SequenceLength = Annotated[int, Limit("of at least 5", lambda value: value >= 5)]  # a pair and its special tokens
 

@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.settings import Count, Natural, Positive, Rate
+from bertjax.base.errors import BertjaxError
+from bertjax.base.settings import Count, Natural, Positive, Rate
 
 # Never plain "gelu": frameworks disagree on which function that is.
 Activation = Literal["gelu_erf", "gelu_tanh", "relu"]

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from bertjax.core import settings
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import read_text
+from bertjax.base.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Seed, Share
 from bertjax.core.data_config import DataConfig
-from bertjax.core.errors import BertjaxError
-from bertjax.core.faq_config import FaqConfig
-from bertjax.core.files import read_text
 from bertjax.core.model_config import Activation, ModelConfig, NormPosition, PooledActivation, Pooler
-from bertjax.core.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Seed, Share
 from bertjax.core.task_config import DistillConfig, EmbedConfig, MultilabelConfig, SpanConfig, TagConfig
+from bertjax.faq.config import FaqConfig
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 InitScheme = Literal["plain", "depth_scaled"]

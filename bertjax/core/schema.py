@@ -7,7 +7,7 @@ The tree is `{"encoder": ..., "heads": {name: ...}}`, the same on disk, in memor
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from bertjax.core.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError, some
 from bertjax.core.model_config import ModelConfig
 
 Params = dict[str, Any]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from bertjax.base.settings import Count, Natural, Positive, Share
 from bertjax.core.model_config import Pooling
-from bertjax.core.settings import Count, Natural, Positive, Share
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.notices import notice
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
 
 Text = str | tuple[str, str]
 _TEXTS_SAMPLED, _UNKNOWN_SHARE, _UNKNOWN_COUNT = 256, 0.1, 50

@@ -1,1 +1,1 @@
-"""From users' files to packed batches. No JAX."""
+"""From examples to packed rows. No JAX."""

@@ -5,15 +5,15 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from bertjax.base.errors import BertjaxError, about
 from bertjax.core.data_config import DataConfig, Inputs, Listed
-from bertjax.core.errors import BertjaxError, about
 from bertjax.core.task import Record
-from bertjax.data import cells
-from bertjax.data.columns import LABELS, MATCHES, NEGATIVE, SCORES, Columns, Row
-from bertjax.data.decoding import notice_once
-from bertjax.data.label_sets import label_set_reader
-from bertjax.data.sources import Source, find_sources
-from bertjax.data.tables import find_layout, read_rows, sample_of, to_records
+from bertjax.readers import cells
+from bertjax.readers.columns import LABELS, MATCHES, NEGATIVE, SCORES, Columns, Row
+from bertjax.readers.decoding import notice_once
+from bertjax.readers.sources import Source, find_sources
+from bertjax.readers.tables import find_layout, read_rows, sample_of, to_records
+from bertjax.tasks.multilabel_records import label_set_reader
 
 _LabelReader = Callable[[Row], Any]
 

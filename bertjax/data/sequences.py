@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 from tokenizers import Encoding
 
+from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Batch
-from bertjax.core.errors import BertjaxError
 from bertjax.core.task import Featurizer, Grid, Record
 from bertjax.core.tokenizer import Text
 from bertjax.data.packing import Placement, Shape, bucket_for, by_slot, choose_buckets, lay_out, pack, token_scatter

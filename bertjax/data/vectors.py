@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bertjax.core.files import staged
+from bertjax.base.files import staged
 
 
 def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int) -> int:

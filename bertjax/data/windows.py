@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 from bertjax.core.task import Featurizer, Record
 from bertjax.core.tokenizer import Text
 from bertjax.data.sequences import Sequences, checked_types

@@ -3,16 +3,26 @@
 import dataclasses
 from pathlib import Path
 
-from bertjax.core import settings
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError, about, some
+from bertjax.base.files import file_errors, read_json
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.errors import BertjaxError, about, some
-from bertjax.core.files import file_errors, read_json
 from bertjax.core.model_config import PRESETS, ModelConfig
 from bertjax.core.run_config import ArchitectureOverrides, TokenizerConfig
 from bertjax.core.schema import validate
-from bertjax.formats import hub, native, tokenizer_files, trimming
-from bertjax.formats.dialects import hf_config
-from bertjax.formats.folders import google, hf, keras_bert, megatron, paddle, shards
+from bertjax.formats import (
+    google,
+    hf,
+    hf_config,
+    hub,
+    keras_bert,
+    megatron,
+    native,
+    paddle,
+    shards,
+    tokenizer_files,
+    trimming,
+)
 from bertjax.formats.importing import Request
 
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.errors import BertjaxError
 from bertjax.core.model_config import Pooling
-from bertjax.core.notices import notice
 from bertjax.core.schema import flatten, heads_in, unflatten
 
 

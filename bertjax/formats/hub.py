@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from bertjax.core import storage
-from bertjax.core.errors import BertjaxError, some
-from bertjax.core.files import file_errors
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.files import file_errors
 from bertjax.core.model_config import PRESETS
 from bertjax.formats import tokenizer_files
 

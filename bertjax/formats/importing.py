@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.core import settings
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint, Fate
-from bertjax.core.errors import BertjaxError, some
 from bertjax.core.model_config import ModelConfig
-from bertjax.core.notices import notice
 from bertjax.core.run_config import ArchitectureOverrides, TokenizerConfig
 from bertjax.core.schema import unflatten
 from bertjax.core.tokenizer import Tokenizer
-from bertjax.formats import hub, remap, tokenizer_files
+from bertjax.formats import hub, labels, remap, tokenizer_files
 from bertjax.formats.containers.stored import Source
-from bertjax.formats.dialects import labels
 
 _WORDS, _POSITIONS, _TYPES, TASK_TYPES = (
     f"encoder/embeddings/{name}" for name in ("words", "positions", "types", "tasks")

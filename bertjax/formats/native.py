@@ -5,14 +5,14 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from bertjax.core import settings, storage
+from bertjax.base import settings, storage
+from bertjax.base.errors import BertjaxError, about
+from bertjax.base.files import check_version, file_errors, read_json, staged_folder, write_json
+from bertjax.base.settings import Count
 from bertjax.core.checkpoint import Checkpoint, Fate
-from bertjax.core.errors import BertjaxError, about
-from bertjax.core.files import check_version, file_errors, read_json, staged_folder, write_json
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.schema import flatten, unflatten
-from bertjax.core.settings import Count
 from bertjax.core.tokenizer import SpecialTokens, Tokenizer
 from bertjax.formats.containers import safetensors
 from bertjax.formats.tokenizer_files import adjust, read_pipeline

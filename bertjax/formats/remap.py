@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bertjax.base.errors import BertjaxError, some
 from bertjax.core.checkpoint import Fate
-from bertjax.core.errors import BertjaxError, some
 from bertjax.formats.containers.stored import Source
 
 Tensors = dict[str, np.ndarray]

@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from bertjax.core import storage
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError, suggest
+from bertjax.base.files import file_errors, staged_folder
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.errors import BertjaxError, suggest
-from bertjax.core.files import file_errors, staged_folder
-from bertjax.formats import native, tokenizer_files
-from bertjax.formats.dialects import sentence_transformers
-from bertjax.formats.folders import google, hf, megatron, paddle
+from bertjax.formats import google, hf, megatron, native, paddle, sentence_transformers, tokenizer_files
 
 WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "native": native.write_files,

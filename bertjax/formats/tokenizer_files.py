@@ -7,9 +7,9 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
-from bertjax.core.errors import BertjaxError, about
-from bertjax.core.files import read_optional_json, read_text
-from bertjax.core.notices import notice
+from bertjax.base.errors import BertjaxError, about
+from bertjax.base.files import read_optional_json, read_text
+from bertjax.base.notices import notice
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.tokenizer import SpecialTokens, Tokenizer, wordpiece
 from bertjax.formats import vocabularies

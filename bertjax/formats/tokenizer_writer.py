@@ -5,9 +5,9 @@ from typing import Any
 
 from tokenizers import models, normalizers, pre_tokenizers
 
+from bertjax.base.files import write_json
+from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint, length_limit
-from bertjax.core.files import write_json
-from bertjax.core.notices import notice
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.formats import tokenizer_files, vocabularies
 

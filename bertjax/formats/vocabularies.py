@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_header_size, read_json, read_text
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import check_header_size, read_json, read_text
 from bertjax.core.tokenizer import SpecialTokens
 from bertjax.formats.containers import wire
 from bertjax.formats.containers.stored import parsing

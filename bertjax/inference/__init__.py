@@ -1,1 +1,1 @@
-"""Running a model over examples: predictions, embeddings and evaluation."""
+"""`Model`, `load`, and running a model over examples."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch, Outputs
-from bertjax.core.notices import notice
 from bertjax.core.schema import Head, Params, heads_in
 from bertjax.core.task import Dataset, Featurizer, Record, Task
 from bertjax.data.sequences import Sequences

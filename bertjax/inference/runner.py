@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from bertjax.base.prefetch import prefetch
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.model_config import ModelConfig, Pooling
-from bertjax.core.prefetch import prefetch
 from bertjax.core.run_config import ComputeConfig
 from bertjax.core.schema import Head, Params, with_heads
 from bertjax.core.task import Dataset, Readout

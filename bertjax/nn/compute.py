@@ -7,9 +7,9 @@ from typing import Literal
 
 import jax
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
 from bertjax.core.model_config import ModelConfig
-from bertjax.core.notices import notice
 from bertjax.core.run_config import ComputeConfig
 from bertjax.nn.dropout import MaskRule, keeps, mask_rule_for
 from bertjax.nn.kernels import attention_gpu, attention_reference

@@ -10,7 +10,7 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from bertjax.core.errors import BertjaxError, suggest
+from bertjax.base.errors import BertjaxError, suggest
 
 Size = int | tuple[int, int]
 Layout = Literal["NCHW", "NHWC"]

@@ -11,8 +11,8 @@ import jax
 from jax._src import xla_bridge
 from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster, GkeTpuCluster
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.notices import quiet, status
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import quiet, status
 from bertjax.core.run_config import ClusterConfig
 from bertjax.parallel import hosts
 

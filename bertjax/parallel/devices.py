@@ -5,7 +5,7 @@ import os
 
 import jax
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 
 _EXTRAS = {"tpu": ("libtpu", "jax[tpu]"), "gpu": ("jax_plugins", "jax[cuda12]")}
 

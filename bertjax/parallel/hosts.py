@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax._src.distributed import global_state
 
-from bertjax.core.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError, some
 from bertjax.core.run_config import ClusterConfig
 
 meeting_timeout = ClusterConfig.join_timeout

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from bertjax.core.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError, some
 from bertjax.core.task import Grid
 
 REPLICA, SHARD = AXES = ("replica", "shard")

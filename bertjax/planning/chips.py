@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from bertjax.core.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError, some
 
 
 class Chip(NamedTuple):

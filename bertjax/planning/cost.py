@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 from bertjax.planning.chips import Chip
 from bertjax.planning.hlo import Computation, Instruction, Program
 

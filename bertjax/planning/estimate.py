@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import staged
 from bertjax.core.batch import Batch
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import staged
 from bertjax.parallel.mesh import BY_ROWS, on
 from bertjax.planning import cost, hlo, workload
 from bertjax.planning.chips import Slice

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 from bertjax.planning import offline
 from bertjax.planning.chips import Chip, Slice, parse_slice
 

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from typing import Any
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 from bertjax.planning.chips import Slice
 
 # Without these, libtpu asks a cloud metadata server what machine it is on, and takes a lock on the chips.

@@ -1,1 +1,1 @@
-"""One file a task."""
+"""The fine-tuning tasks, each with its own records and reader."""

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.errors import BertjaxError
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Featurizer, Readout, Record

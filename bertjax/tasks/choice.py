@@ -14,10 +14,10 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
-from bertjax.data.choices import read_choices
 from bertjax.data.sequences import Sequences
 from bertjax.parallel.sharding import all_rows
 from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.choice_records import read_choices
 from bertjax.tasks.losses import IMPOSSIBLE
 
 

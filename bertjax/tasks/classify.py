@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
+from bertjax.base.errors import BertjaxError, some
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.errors import BertjaxError, some
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record

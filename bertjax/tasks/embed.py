@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
+from bertjax.base.settings import Natural, Positive
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.errors import BertjaxError
-from bertjax.core.notices import notice
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
-from bertjax.core.settings import Natural, Positive
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.core.task_config import EmbedConfig
 from bertjax.data.records import read_matches

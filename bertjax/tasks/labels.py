@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bertjax.base.errors import BertjaxError, some, suggest
+from bertjax.base.files import read_json, read_text
+from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig
-from bertjax.core.errors import BertjaxError, some, suggest
-from bertjax.core.files import read_json, read_text
-from bertjax.core.notices import notice
 from bertjax.core.task import Record
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bertjax.tasks.entities import entities_in
+from bertjax.tasks.tag_entities import entities_in
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 

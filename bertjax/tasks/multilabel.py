@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 
+from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.errors import BertjaxError
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bertjax.core import settings
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError, suggest
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.errors import BertjaxError, suggest
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import heads_in
 from bertjax.core.task import Task
+from bertjax.faq.task import Faq
+from bertjax.pretraining.task import Pretrain
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.embed import Embed
-from bertjax.tasks.faq import Faq
 from bertjax.tasks.labels import name_classes
 from bertjax.tasks.multilabel import Multilabel
-from bertjax.tasks.pretrain import Pretrain
 from bertjax.tasks.regress import Regress
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag

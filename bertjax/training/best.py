@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from bertjax.core.errors import BertjaxError, suggest
+from bertjax.base.errors import BertjaxError, suggest
 
 _BETTER_WHEN_LOWER = ("loss", "error", "mse", "mae", "perplexity")
 

@@ -10,10 +10,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from bertjax.core import storage
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_version, file_errors, read_json, write_json
-from bertjax.core.notices import notice
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import check_version, file_errors, read_json, write_json
+from bertjax.base.notices import notice
 from bertjax.training.run_record import VERSION, RunRecord
 
 ARRAYS, MARKER = "default", "checkpoint.json"

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from bertjax.core import storage
-from bertjax.core.errors import BertjaxError
-from bertjax.core.notices import notice
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
 from bertjax.parallel import hosts
 from bertjax.training.best import Best
 from bertjax.training.checkpoint_folder import ARRAYS, CheckpointFolder, read_marker

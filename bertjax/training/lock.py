@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from bertjax.core import storage
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import file_errors
-from bertjax.core.notices import status
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import file_errors
+from bertjax.base.notices import status
 
 NAME = ".lock"
 _RENEWAL_SECONDS, _EXPIRY_SECONDS = 3.0, 15.0

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import status
+from bertjax.base.prefetch import prefetch
 from bertjax.core.batch import Batch
-from bertjax.core.errors import BertjaxError
-from bertjax.core.notices import status
-from bertjax.core.prefetch import prefetch
 from bertjax.core.schema import Params
 from bertjax.parallel import hosts, preemption
 from bertjax.training.best import Best

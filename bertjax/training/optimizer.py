@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import TrainConfig
 from bertjax.core.schema import Head, Spec, schema, unflatten

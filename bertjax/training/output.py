@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 
-from bertjax.core import storage
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import file_errors, remove_drafts
-from bertjax.core.notices import notice
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import file_errors, remove_drafts
+from bertjax.base.notices import notice
 from bertjax.parallel import hosts
 from bertjax.training.lock import locked
 

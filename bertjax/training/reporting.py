@@ -10,9 +10,9 @@ from typing import Any
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
 
-from bertjax.core import storage
-from bertjax.core.files import file_errors, read_text, staged
-from bertjax.core.notices import progress_interval, status
+from bertjax.base import storage
+from bertjax.base.files import file_errors, read_text, staged
+from bertjax.base.notices import progress_interval, status
 
 _METRICS = "metrics.jsonl"
 _UPLOAD_SECONDS = 60

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bertjax.core import settings
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_version, read_json, write_json
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import check_version, read_json, write_json
+from bertjax.base.notices import notice
 from bertjax.core.model_config import ModelConfig
-from bertjax.core.notices import notice
 from bertjax.core.run_config import RunConfig
 
 VERSION = 2

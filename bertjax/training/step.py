@@ -11,8 +11,8 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Batch
-from bertjax.core.errors import BertjaxError
 from bertjax.core.run_config import TrainConfig
 from bertjax.core.schema import Params, flatten, schema, unflatten
 from bertjax.core.task import Task

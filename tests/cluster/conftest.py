@@ -9,9 +9,9 @@ import time
 
 import pytest
 
-from tests.corpora import write_documents
-from tests.helpers import REFERENCE, ROOT, write_labelled
-from tests.metadata_server import metadata_server
+from tests.support.corpora import write_documents
+from tests.support.helpers import REFERENCE, ROOT, write_labelled
+from tests.support.metadata_server import metadata_server
 
 VOCAB = REFERENCE / "hf-safetensors/model/vocab.txt"
 

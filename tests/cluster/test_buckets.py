@@ -8,8 +8,8 @@ import urllib.request
 import pytest
 
 from tests.cluster.conftest import VOCAB, free_port, wait_for
-from tests.corpora import NO_LAYERS
-from tests.helpers import REFERENCE
+from tests.support.corpora import NO_LAYERS
+from tests.support.helpers import REFERENCE
 
 pytestmark = pytest.mark.cluster
 

@@ -6,8 +6,8 @@ import pytest
 
 import bertjax
 from tests.cluster.conftest import wait_for
-from tests.corpora import write_documents
-from tests.helpers import assert_trees_close, logged, results, write_labelled
+from tests.support.corpora import write_documents
+from tests.support.helpers import assert_trees_close, logged, results, write_labelled
 
 pytestmark = pytest.mark.cluster
 # Adam's usual epsilon would blow up the rounding of sums that are taken in another order.

@@ -11,7 +11,7 @@ import pytest
 import bertjax
 from tests.cluster.conftest import wait_for
 from tests.cluster.test_hosts import LIGHT, steps_logged
-from tests.helpers import logged, results
+from tests.support.helpers import logged, results
 
 pytestmark = pytest.mark.cluster
 KILLS = int(os.environ.get("BERTJAX_TEST_KILLS", 3))

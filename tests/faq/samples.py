@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from tests.helpers import REFERENCE, TOPICS, WORDS
+from tests.support.helpers import REFERENCE, TOPICS, WORDS
 
 BERT = REFERENCE / "hf-safetensors/model"
 COSINE, RELATION, MGIMN = CASES = [

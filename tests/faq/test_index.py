@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from bertjax import BertjaxError, FaqIndex
-from bertjax.api.faq_encoder import FaqEncoder
+from bertjax.faq.encoder import FaqEncoder
 from tests.faq.samples import BERT, COSINE, LABELS, RELATION, REQUEST, TEXTS
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 QUERIES = REQUEST["query_set"][:3]
 STORED = ROOT / "tests/stored/faq_v1.index"

@@ -12,7 +12,7 @@ from bertjax.core.schema import flatten
 from bertjax.formats.containers import torch
 from bertjax.formats.detect import read_checkpoint
 from tests.faq.samples import CASES, COSINE, MGIMN, RELATION, REQUEST, assert_same_response
-from tests.helpers import assert_trees_close, edit_json
+from tests.support.helpers import assert_trees_close, edit_json
 
 
 def edited(case, tmp_path, change=None, **configuration):

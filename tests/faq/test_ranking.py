@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from bertjax.inference import selection
-from bertjax.inference.ranking import METHODS, Examples, Method, Ranker, unit
-from bertjax.inference.selection import auroc, choose, folds
+from bertjax.faq import selection
+from bertjax.faq.ranking import METHODS, Examples, Method, Ranker, unit
+from bertjax.faq.selection import auroc, choose, folds
 
 NONE = np.zeros((0, 32), np.float32)
 

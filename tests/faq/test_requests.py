@@ -7,7 +7,7 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError, FaqPipeline, FaqPreprocessor
-from bertjax.inference import matching
+from bertjax.faq import matching
 from tests.faq.samples import BERT, COSINE, MGIMN, RELATION, REQUEST, TEXTS, assert_same_response, random_request
 from tests.formats.samples import public
 

@@ -8,14 +8,14 @@ from scipy.special import logsumexp
 
 import bertjax
 from bertjax import BertjaxError, FaqIndex, FaqPipeline
-from bertjax.api.setup import Setup
 from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten
-from bertjax.data.episodes import Episodes, EpisodeShape
-from bertjax.inference.ranking import unit
+from bertjax.faq.episodes import Episodes, EpisodeShape
+from bertjax.faq.ranking import unit
 from bertjax.parallel.mesh import grid_for, make_mesh
+from bertjax.run.setup import Setup
 from tests.faq.samples import BERT, LABELS, MGIMN, RELATION, REQUEST, TEXTS
-from tests.helpers import assert_trees_close, logged, random_sequences, results, write_labelled
+from tests.support.helpers import assert_trees_close, logged, random_sequences, results, write_labelled
 
 EXAMPLES = list(zip(TEXTS, LABELS, strict=True))  # of three, two and one a label
 

@@ -10,7 +10,7 @@ from bertjax.core.model_config import ModelConfig
 from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head
 from bertjax.formats.detect import read_checkpoint
 from bertjax.formats.tokenizer_files import read_tokenizer
-from tests.helpers import REFERENCE, ROOT, TOKENIZER, WORDS, random_params
+from tests.support.helpers import REFERENCE, ROOT, TOKENIZER, WORDS, random_params
 
 ORIGINAL = read_checkpoint(str(REFERENCE / "hf-safetensors/model"))
 CASES = sorted(path.parent.name for path in REFERENCE.glob("*/expected.npz") if (path.parent / "model").exists())

@@ -10,12 +10,16 @@ import bertjax
 from bertjax import BertjaxError
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Head, flatten
-from bertjax.formats import remap, targets
+from bertjax.formats import google_names as google
+from bertjax.formats import hf_config, remap, targets
+from bertjax.formats import hf_names as hf
+from bertjax.formats import keras_bert_names as keras_bert
+from bertjax.formats import megatron_names as megatron
+from bertjax.formats import paddle_names as paddle
 from bertjax.formats.containers import safetensors
 from bertjax.formats.detect import read_checkpoint
-from bertjax.formats.dialects import google, hf, hf_config, keras_bert, megatron, paddle
 from tests.formats.samples import DEEP, HEADS, ORIGINAL, TARGETS, roberta_tokenizer, sample
-from tests.helpers import REFERENCE, ROOT, assert_trees_close, random_params
+from tests.support.helpers import REFERENCE, ROOT, assert_trees_close, random_params
 
 NO_PLACE = {("tf1", "tag"), ("tf1", "choice"), ("megatron", "tag"), ("megatron", "span")}
 HF = REFERENCE / "hf-safetensors/model"

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 from bertjax import BertjaxError
-from bertjax.core.files import HEADER_LIMIT
+from bertjax.base.files import HEADER_LIMIT
 from bertjax.formats import targets
 from bertjax.formats.containers import pickles, torch
 from bertjax.formats.containers.pickles import Inert, Persistent
 from bertjax.formats.detect import read_checkpoint
 from tests.formats.samples import CASES, TARGETS, copy_of, sample
 from tests.formats.test_paddle import Call
-from tests.helpers import edit_json
+from tests.support.helpers import edit_json
 
 ROUNDS = int(os.environ.get("BERTJAX_DAMAGE_ROUNDS", 12))
 WEIGHTS = {

@@ -9,12 +9,12 @@ from bertjax import BertjaxError
 from bertjax.core.model_config import Pooling
 from bertjax.core.run_config import ArchitectureOverrides
 from bertjax.core.schema import flatten
+from bertjax.formats import hf_names as hf
 from bertjax.formats import targets
 from bertjax.formats.containers import safetensors, torch
 from bertjax.formats.detect import read_checkpoint
-from bertjax.formats.dialects import hf
 from tests.formats.samples import ORIGINAL, sample
-from tests.helpers import REFERENCE, assert_trees_close, edit_json
+from tests.support.helpers import REFERENCE, assert_trees_close, edit_json
 
 WORDS, DECODER = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
 

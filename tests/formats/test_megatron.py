@@ -9,9 +9,9 @@ from bertjax.core.run_config import ArchitectureOverrides
 from bertjax.formats.containers import torch
 from bertjax.formats.containers.pickles import Inert
 from bertjax.formats.detect import read_checkpoint
-from bertjax.formats.folders.megatron_ranks import FILE
+from bertjax.formats.megatron_ranks import FILE
 from tests.formats.samples import DEEP, copy_of, sample
-from tests.helpers import REFERENCE, assert_trees_close
+from tests.support.helpers import REFERENCE, assert_trees_close
 
 MODEL = sample("pretrain", DEEP, vocab_size=37, intermediate_size=24, norm_position="pre", norm_epsilon=1e-5)
 

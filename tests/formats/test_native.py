@@ -8,7 +8,7 @@ from bertjax.formats import native
 from bertjax.formats.containers import safetensors
 from bertjax.formats.detect import read_checkpoint
 from tests.formats.samples import ORIGINAL
-from tests.helpers import assert_trees_close, edit_json
+from tests.support.helpers import assert_trees_close, edit_json
 
 
 def test_native_round_trip_stores_encoder_and_heads_apart(tmp_path):

@@ -7,7 +7,7 @@ from bertjax import BertjaxError
 from bertjax.formats.containers import pdparams
 from bertjax.formats.detect import read_checkpoint
 from tests.formats.samples import copy_of
-from tests.helpers import REFERENCE, edit_json
+from tests.support.helpers import REFERENCE, edit_json
 
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -10,7 +10,7 @@ from bertjax.formats.containers import leveldb, pdparams, torch
 from bertjax.formats.detect import read_checkpoint
 from bertjax.formats.tokenizer_files import read_tokenizer
 from tests.formats.samples import CASES, public
-from tests.helpers import REFERENCE
+from tests.support.helpers import REFERENCE
 
 
 @pytest.mark.parametrize("case", CASES)

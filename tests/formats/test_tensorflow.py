@@ -11,7 +11,7 @@ from bertjax.formats.containers import leveldb, tf_bundle
 from bertjax.formats.containers.wire import Cursor, varint
 from bertjax.formats.detect import read_checkpoint
 from tests.formats.samples import copy_of
-from tests.helpers import REFERENCE, assert_trees_close
+from tests.support.helpers import REFERENCE, assert_trees_close
 
 PREFIX = "model.ckpt-776"
 DATA = f"{PREFIX}.data-00000-of-00001"

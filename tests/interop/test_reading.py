@@ -8,8 +8,8 @@ from bertjax.core.schema import flatten
 from bertjax.formats import targets
 from bertjax.formats.detect import read_checkpoint
 from tests.formats.samples import DEEP, sample
-from tests.helpers import assert_trees_close
 from tests.interop.comparing import SIZES, assert_same_outputs, random_inputs
+from tests.support.helpers import assert_trees_close
 
 pytestmark = pytest.mark.interop
 CLASSES = [

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from bertjax.serving import check
-from tests.exporting import KINDS, model_of, was_checked
+from bertjax.exports import check
+from tests.support.exporting import KINDS, model_of, was_checked
 
 pytestmark = pytest.mark.interop
 

@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 
-from bertjax.api import setup
-from bertjax.api.rehearsal import rehearse
 from bertjax.core.run_config import read_run_config
 from bertjax.nn.kernels import attention_tpu
 from bertjax.parallel.mesh import BY_ROWS, make_mesh, on
-from tests.helpers import ROOT
-from tests.lowering import abstract, work_of
+from bertjax.planning.dry_run import rehearse
+from bertjax.run import setup
+from tests.support.helpers import ROOT
+from tests.support.lowering import abstract, work_of
 
 V5E = mock.Mock(platform="tpu", device_kind="TPU v5 lite")
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_header_size
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import check_header_size
 from bertjax.formats.containers.stored import Stored, parsing
 
 _KIND = "Keras HDF5"

@@ -7,7 +7,7 @@ from pathlib import Path
 import cramjam
 import google_crc32c
 
-from bertjax.core.files import check_header_size
+from bertjax.base.files import check_header_size
 from bertjax.formats.containers.stored import parsing
 from bertjax.formats.containers.wire import Cursor, varint
 

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from bertjax.core.errors import BertjaxError
+from bertjax.base.errors import BertjaxError
 from bertjax.formats.containers import pickles
 from bertjax.formats.containers.pickles import Inert, is_call
 from bertjax.formats.containers.stored import leaves, parsing

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from bertjax.core.files import check_header_size
+from bertjax.base.files import check_header_size
 from bertjax.formats.containers.stored import parsing
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_not_pointer, file_errors
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import check_not_pointer, file_errors
 
 _MOST_ENTRIES = 1 << 18
 _DEEPEST_NESTING = 16

@@ -6,7 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from bertjax.core.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError, some
 from bertjax.formats.containers import leveldb, wire
 from bertjax.formats.containers.stored import Stored, parsing
 from bertjax.formats.containers.wire import field, last

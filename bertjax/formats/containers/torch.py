@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import ml_dtypes
 import numpy as np
 
-from bertjax.core.errors import BertjaxError
-from bertjax.core.files import check_header_size
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import check_header_size
 from bertjax.formats.containers import pickles
 from bertjax.formats.containers.pickles import Inert, Persistent, is_call
 from bertjax.formats.containers.stored import Stored, leaves, parsing

@@ -1,0 +1,1 @@
+"""Errors, notices, paths and settings: nothing of BERT."""

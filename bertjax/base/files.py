@@ -1,0 +1,135 @@
+"""Small reads with clear errors, and writes that appear whole or not at all."""
+
+import codecs
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError
+
+HEADER_LIMIT = 16 << 20
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+
+
+@contextmanager
+def file_errors(action: str, path: object) -> Iterator[None]:
+    """Turn the disk's or the bucket's complaint into one line that names the file."""
+    try:
+        yield
+    except Exception as error:
+        if not storage.is_storage_error(error):
+            raise
+        is_absent = isinstance(error, FileNotFoundError)  # a bucket's client gives no more than the name
+        reason = getattr(error, "strerror", None) or ("no such object or bucket" if is_absent else error)
+        raise BertjaxError(f"cannot {action} {path}: {reason}") from None
+
+
+def check_not_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise BertjaxError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in that folder")
+
+
+def read_text(path: Path) -> str:
+    """The file's text with its line endings as they are."""
+    with file_errors("read", path):
+        content = path.read_bytes()
+    check_not_pointer(path, content)
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BertjaxError(f"{path} is not UTF-8 text (byte {error.start})") from None
+
+
+def check_header_size(path: Path, size: int) -> None:
+    """Configs and lists of tensors are small, so a large one is refused before it is parsed."""
+    if size > HEADER_LIMIT:
+        raise BertjaxError(f"{path} has a header of {size:,} bytes, and the limit is {HEADER_LIMIT >> 20} MiB")
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    with file_errors("read", path):
+        check_header_size(path, path.stat().st_size)
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise BertjaxError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise BertjaxError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def write_json(path: Path, content: Any) -> None:
+    with staged(path) as draft:
+        storage.write_bytes(draft, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def check_version(path: object, found: Any, newest: int) -> None:
+    if type(found) is not int or found < 1:
+        raise BertjaxError(f"{path} has no valid format version")
+    if found > newest:
+        raise BertjaxError(f"{path} has format version {found} and this bertjax reads up to {newest}; upgrade bertjax")
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """A path to create a file or folder at. It replaces `destination` only if the block succeeds."""
+    if storage.is_remote(destination):
+        destination = storage.as_path(destination)
+        with file_errors("write", destination), storage.scratch_for(destination) as draft:
+            yield draft
+            storage.upload(draft, destination)
+        return
+    target = destination.resolve()
+    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft, previous = scratch / "new", scratch / "old"
+    with file_errors("write", destination):
+        scratch.mkdir(parents=True)
+        try:
+            yield draft
+            if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder that has files
+                target.rename(previous)
+            draft.replace(target)
+        finally:
+            if previous.exists() and not target.exists():
+                previous.rename(target)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def staged_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
+    """A staged copy of `folder`, without the entries that match a pattern in `replaced`."""
+    folder = storage.as_path(folder)
+    with staged(folder) as draft:
+        if storage.is_remote(folder):  # a bucket has no renames, so the old entries go just before the new ones come
+            draft.mkdir()
+            yield draft
+            for name in sorted(storage.names_in(folder), key=lambda name: not name.endswith(".json")):
+                if any(fnmatch(name, pattern) for pattern in replaced):
+                    storage.remove(folder / name)
+            return
+        if folder.exists():
+            ignore = shutil.ignore_patterns(*replaced)
+            shutil.copytree(
+                folder, draft, symlinks=True, ignore=lambda at, names: ignore(at, names) if Path(at) == folder else ()
+            )
+        draft.mkdir(exist_ok=True)
+        yield draft
+
+
+def remove_drafts(folder: Path) -> None:
+    """What `staged` left when its process was killed. Nothing else may be writing to the folder."""
+    with file_errors("write", folder):
+        for name in filter(_DRAFT.fullmatch, storage.names_in(folder)):
+            storage.remove(folder / name)

@@ -1,0 +1,133 @@
+"""Paths that are either on this machine or in a Cloud Storage bucket, and the few things that differ between them."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from bertjax.base.errors import BertjaxError
+
+_BUCKET = re.compile(r"gs://?")  # `pathlib` leaves one slash of the two
+
+
+def is_remote(name: object) -> bool:
+    return bool(_BUCKET.match(str(name)))
+
+
+def as_path(name: str | os.PathLike[str]) -> Path:
+    """For a `gs://` name, an object with `Path`'s methods. It has no renames, and cannot be passed to `open`."""
+    if not is_remote(name):
+        return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        import fsspec
+        import gcsfs  # noqa: F401
+        from upath import UPath
+    except ImportError:
+        raise BertjaxError("gs:// paths need two more libraries: pip install gcsfs universal-pathlib") from None
+    if not (key := _BUCKET.sub("", str(name), count=1).strip("/")):
+        raise BertjaxError(f"{name} names no bucket; write gs://BUCKET/FOLDER")
+    # Other hosts write to the same folders. This is set for the process so that it reaches Orbax's client too.
+    fsspec.config.conf.setdefault("gs", {}).setdefault("use_listings_cache", False)
+    path: Any = UPath(f"gs://{key}")
+    return path
+
+
+def is_storage_error(error: Exception) -> bool:
+    """A bucket's client raises its own errors for what a disk calls an `OSError`."""
+    return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in ("gcsfs", "aiohttp", "google")
+
+
+def names_in(folder: Path) -> list[str]:
+    """Nothing for a folder that does not exist, since a bucket cannot tell that from an empty one."""
+    try:
+        return sorted(entry.name for entry in folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        if not is_remote(folder) and folder.exists():
+            raise
+        return []
+
+
+def sizes_in(folder: Any) -> dict[str, int]:
+    """Of every file under `folder`, by its path from there. A bucket answers in one listing."""
+    if not is_remote(folder):
+        sizes = {}
+        for file in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+            with suppress(FileNotFoundError):  # another process's draft
+                sizes[file.relative_to(folder).as_posix()] = file.stat().st_size
+        return sizes
+    prefix = folder.path.rstrip("/") + "/"
+    found = folder.fs.find(prefix, detail=True).items()
+    return {key.removeprefix(prefix): one["size"] for key, one in found if key.startswith(prefix) and key[-1] != "/"}
+
+
+def objects_matching(pattern: str) -> dict[str, tuple[int, str]]:
+    """The size and generation of each object that a `gs://` name or glob stands for."""
+    path: Any = as_path(pattern)
+    found = sorted(path.fs.glob(path.path, detail=True).items())
+    return {f"gs://{key}": (one["size"], one["generation"]) for key, one in found if one["type"] == "file"}
+
+
+def read_range(path: Any, start: int, stop: int) -> bytes:
+    if not isinstance(path, Path):
+        return path.fs.cat_file(path.path, start, stop)
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        return file.read(stop - start)
+
+
+def write_bytes(path: Any, content: bytes) -> None:
+    """It is on the disk, or in the bucket, when this returns."""
+    if is_remote(path):
+        path.fs.pipe_file(path.path, content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def upload(local: Path, remote: Any) -> None:
+    """A file, or a folder's files. A model's config goes last, as it is what tells readers that the rest is there."""
+    if local.is_file():
+        remote.fs.put_file(str(local), remote.path)
+        return
+    for name in sorted(sizes_in(local), key=lambda name: name in ("bertjax.json", "config.json")):
+        upload(local / name, remote / name)
+
+
+def download(remote: Any, local: Path) -> None:
+    local.parent.mkdir(parents=True, exist_ok=True)
+    remote.fs.get_file(remote.path, str(local))
+
+
+@contextmanager
+def scratch_for(remote: Path) -> Iterator[Path]:
+    """A temporary local path that ends as `remote` does, so that messages about it can be understood."""
+    with tempfile.TemporaryDirectory(prefix="bertjax-") as scratch:
+        local = Path(scratch, *(part for part in str(remote).split("/")[2:] if part != ".."))
+        local.parent.mkdir(parents=True, exist_ok=True)
+        yield local
+
+
+def move(folder: Any, to: Any) -> None:
+    if not is_remote(folder):
+        folder.rename(to)
+        return
+    for name in sizes_in(folder):
+        folder.fs.mv((folder / name).path, (to / name).path)
+
+
+def remove(path: Any) -> None:
+    """A file or a whole folder, if it is there."""
+    if is_remote(path):
+        if path.exists():
+            path.fs.rm(path.path, recursive=True)
+    elif path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

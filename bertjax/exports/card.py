@@ -1,0 +1,133 @@
+"""An export's README.md and serving.json. The card's snippets are what the export's check runs."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from bertjax.base.files import write_json
+from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.exports import signature
+from bertjax.exports.writers import ONNX, STABLEHLO, WEIGHTS, is_embedder
+from bertjax.formats import labels
+from bertjax.formats.exporting import head_names
+
+CARD, SETTINGS, VERSION = "README.md", "serving.json", 1
+
+# By format: the runtime, its imports, how it opens the model and how it calls it.
+_RUNTIMES = {
+    "onnx": (
+        "onnxruntime",
+        "import numpy as np\nimport onnxruntime",
+        f'session = onnxruntime.InferenceSession("{ONNX}")',
+        "dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))",
+    ),
+    "savedmodel": (
+        "tensorflow",
+        "import numpy as np\nimport tensorflow as tf",
+        'model = tf.saved_model.load(".")',
+        '{name: value.numpy() for name, value in model.signatures["serving_default"](**inputs).items()}',
+    ),
+    "stablehlo": (
+        "jax",
+        "import jax.export\nimport numpy as np\nfrom safetensors.flax import load_file",
+        f'with open("{STABLEHLO}", "rb") as file:\n    model = jax.export.deserialize(bytearray(file.read()))\n'
+        f'weights = load_file("{WEIGHTS}")',
+        "model.call(weights, inputs)",
+    ),
+}
+_TEXTS = {
+    "span": [("Where is the cat?", "The cat sat on the mat.")],
+    "choice": [("The glass fell.", "It broke."), ("The glass fell.", "It sang.")],
+}
+
+
+def input_type(format: str) -> str:
+    return "int64" if format in ("onnx", "hf") else "int32"
+
+
+def snippets(checkpoint: Checkpoint, format: str) -> dict[str, str]:
+    """By the runtime's package. Each defines `run`, from named arrays to named arrays, or else `model`."""
+    if format == "hf":
+        return _transformers_snippets(checkpoint)
+    runtime, imports, opening, call = _RUNTIMES[format]
+    code = f"{opening}\n\n\ndef run(inputs):\n    return {call}\n"
+    if checkpoint.tokenizer is None:
+        return {runtime: f"{imports}\n\n{code}"}
+    pad, outer = checkpoint.tokenizer.backend.token_to_id(checkpoint.tokenizer.special.pad) or 0, _outer(checkpoint)
+    usage = f"""
+
+tokenizer = Tokenizer.from_file("tokenizer.json")
+tokenizer.enable_truncation({_limit(checkpoint)})
+tokenizer.enable_padding(pad_id={pad})
+encodings = tokenizer.encode_batch({_texts(checkpoint)})
+fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
+inputs = {{name: [getattr(one, field) for one in encodings] for name, field in fields.items()}}
+outputs = run({{name: np.{input_type(format)}(rows){outer} for name, rows in inputs.items()}})
+print(outputs)
+"""
+    if (checkpoint.task or {}).get("name") == "classify":
+        imports = f"import json\n\n{imports}"
+        usage += f"""with open("{SETTINGS}", encoding="utf-8") as file:
+    labels = json.load(file)["task"]["labels"]
+print([labels[index] for index in outputs["logits"].argmax(-1)])
+"""
+    return {runtime: f"{imports}\nfrom tokenizers import Tokenizer\n\n{code}{usage}"}
+
+
+def write_settings(checkpoint: Checkpoint, folder: Path, format: str) -> None:
+    task = {"task": checkpoint.task, "pooling": dataclasses.asdict(checkpoint.pooling)}
+    write_json(folder / SETTINGS, {"version": VERSION, "format": format, **task, "max_length": _limit(checkpoint)})
+
+
+def write(checkpoint: Checkpoint, folder: Path, format: str, checks: Mapping[str, str]) -> None:
+    """`checks` says, for each runtime, how its check went."""
+    config, task, outputs = checkpoint.config, checkpoint.task or {}, signature.output_axes(checkpoint)
+    kind = "TextCNN" if not config.num_layers else f"BERT of {config.num_layers} layers"
+    lines = [
+        f"# A {kind}, {config.hidden_size} wide, for {task.get('name', 'embed')}\n",
+        f"Exported by bertjax as {format}. It takes up to {_limit(checkpoint)} tokens, padded on the right. "
+        f"`{SETTINGS}` has the task, its labels in the order of the logits, and the pooling.\n",
+    ]
+    if format != "hf":
+        shapes: dict[str, tuple[str, signature.Axes]]
+        shapes = {name: (input_type(format), signature.input_axes(checkpoint)) for name in signature.INPUTS}
+        shapes |= {name: ("float32", axes) for name, axes in outputs.items()}
+        lines += ["| Tensor | Type | Shape |", "|---|---|---|"]
+        lines += [f"| `{name}` | {kind} | [{', '.join(map(str, axes))}] |" for name, (kind, axes) in shapes.items()]
+        lines += [""]
+    for runtime, code in snippets(checkpoint, format).items():
+        lines += [f"## With {runtime}\n", "Run this in the model's folder.\n", f"```python\n{code}```\n"]
+        lines += [f"{checks[runtime]}.\n"]
+    (folder / CARD).write_text("\n".join(lines), encoding="utf-8")
+
+
+def _transformers_snippets(checkpoint: Checkpoint) -> dict[str, str]:
+    kind = "AutoModel" + labels.class_suffix(head_names(checkpoint), "ForPreTraining").removeprefix("Model")
+    code = f'import torch\nfrom transformers import AutoTokenizer, {kind}\n\nmodel = {kind}.from_pretrained(".")\n'
+    if checkpoint.tokenizer is None:
+        return {"transformers": code}
+    code += f"""tokenizer = AutoTokenizer.from_pretrained(".")
+inputs = tokenizer({_texts(checkpoint)}, padding=True, truncation=True, return_tensors="pt")
+with torch.no_grad():
+    print(model(**{"{name: x[None] for name, x in inputs.items()}" if _outer(checkpoint) else "inputs"}))
+"""
+    embedding = f"""import torch
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(".", device="cpu")
+print(model.encode({_texts(checkpoint)}))
+"""
+    return {"transformers": code} | ({"sentence_transformers": embedding} if is_embedder(checkpoint) else {})
+
+
+def _texts(checkpoint: Checkpoint) -> str:
+    texts = next((texts for head, texts in _TEXTS.items() if head in head_names(checkpoint)), None)
+    return repr(texts or ["Where is my parcel?", "Thank you!"]).replace("'", '"')
+
+
+def _outer(checkpoint: Checkpoint) -> str:
+    return "[None]" if "choice" in head_names(checkpoint) else ""
+
+
+def _limit(checkpoint: Checkpoint) -> int:
+    return length_limit(checkpoint.config, checkpoint.max_length, None)

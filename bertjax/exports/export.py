@@ -1,0 +1,61 @@
+"""Write a model for another runtime, check it there, and only then let it appear."""
+
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+
+from bertjax.base.errors import BertjaxError, suggest
+from bertjax.base.files import staged_folder
+from bertjax.base.notices import notice, status
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.schema import Head
+from bertjax.exports import card, signature, writers
+from bertjax.exports.check import check
+from bertjax.formats import targets, tokenizer_writer
+from bertjax.formats.exporting import head_names
+
+_WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
+    "hf": writers.write_hf,
+    "onnx": writers.write_onnx,
+    "savedmodel": writers.write_savedmodel,
+    "stablehlo": writers.write_stablehlo,
+}
+_EXTRAS = {"onnx": ("onnx", "onnxruntime"), "savedmodel": ("tensorflow",)}
+_FILES = (
+    *(card.CARD, card.SETTINGS, f"{writers.ONNX}*", writers.STABLEHLO, writers.WEIGHTS),
+    *("saved_model.pb", "fingerprint.pb", "variables", "assets"),
+)
+
+
+def check_request(folder: Path, format: str, quantize: str | None, force: bool) -> None:
+    """What can be refused before the model is read."""
+    if format not in _WRITERS:
+        raise BertjaxError(f"unknown format {format!r}; {suggest(format, _WRITERS)}")
+    if quantize is not None and (format, quantize) != ("onnx", "int8"):
+        raise BertjaxError(f"cannot quantize {format} to {quantize}; only onnx can be, and only to int8")
+    if not all(map(importlib.util.find_spec, packages := _EXTRAS.get(format, ()))):
+        raise BertjaxError(f"{format} needs bertjax's {format} extra; run: pip install {' '.join(packages)}")
+    targets.check(folder, "hf", force)
+
+
+def export(
+    model: Checkpoint, task_heads: tuple[Head, ...] | None, folder: Path, format: str, quantize: str | None, force: bool
+) -> None:
+    check_request(folder, format, quantize, force)
+    served = signature.serving(model, task_heads)
+    if left_out := {head.name for head in task_heads or ()} - head_names(served):
+        notice(f"the export leaves out the heads that compare texts: {', '.join(sorted(left_out))}")
+    with staged_folder(folder, (*_FILES, *targets.MODEL_FILES)) as draft:
+        if format == "hf":
+            served = writers.for_transformers(served)
+        else:
+            tokenizer_writer.write(served, draft)
+        (writers.write_onnx_int8 if quantize else _WRITERS[format])(served, draft)
+        card.write_settings(served, draft, format)
+        checks = {
+            runtime: check(served, draft, runtime, snippet, card.input_type(format), is_exact=not quantize)
+            for runtime, snippet in card.snippets(served, format).items()
+        }
+        card.write(served, draft, format, checks)
+    for sentence in checks.values():
+        status(sentence)

@@ -1,0 +1,113 @@
+"""One function a format. Each writes the model's own files, and imports its framework only when called."""
+
+import dataclasses
+import logging
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.export
+import numpy as np
+
+from bertjax.base.errors import BertjaxError, about
+from bertjax.base.notices import notice
+from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.schema import POOLER, flatten, schema, unflatten
+from bertjax.exports import signature
+from bertjax.formats import hf, hf_config, sentence_transformers
+from bertjax.formats.containers import safetensors
+from bertjax.formats.exporting import head_names
+
+ONNX, STABLEHLO, WEIGHTS = "model.onnx", "model.stablehlo", "weights.safetensors"
+_LARGEST_PROTOBUF = 2**31 - 2**24
+
+
+def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
+    """With exactly the tensors of one of its classes: `BertModel` always has a pooler, and `BertForMaskedLM` never."""
+    heads, tensors = head_names(checkpoint), flatten(checkpoint.params)
+    if "masked_lm" in heads:
+        unwanted = ("heads/projection/", *([] if "next_sentence" in heads else ["heads/pooler/"]))
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
+    elif heads <= {"projection"} and hf_config.family_for(checkpoint, heads) != hf_config.DISTILBERT:
+        notice("the model has no pooler, and Transformers needs one; its pooler_output will be zeros")
+        shapes = {name: spec.shape for name, spec in schema(checkpoint.config, (POOLER,)).items()}
+        tensors |= {name: np.zeros(shapes[name], np.float32) for name in shapes.keys() - tensors.keys()}
+    return dataclasses.replace(checkpoint, params=unflatten(tensors))
+
+
+def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
+    with about("hf cannot hold this model"):
+        if checkpoint.config.has_textcnn:
+            raise BertjaxError("Transformers has no TextCNN; export it as onnx")
+        hf.write(checkpoint, folder)
+    if is_embedder(checkpoint) and not (folder / sentence_transformers.MODULES).exists():
+        limit = length_limit(checkpoint.config, checkpoint.max_length, None)
+        sentence_transformers.write(folder, checkpoint.pooling, checkpoint.config.hidden_size, limit, None)
+
+
+def is_embedder(checkpoint: Checkpoint) -> bool:
+    return head_names(checkpoint) <= {"pooler", "projection"}
+
+
+def write_onnx(checkpoint: Checkpoint, folder: Path) -> None:
+    import onnx
+
+    from bertjax.exports.onnx_bert import OnnxBert
+
+    model = OnnxBert(checkpoint, tie_decoder=True).build()
+    onnx.save(model, folder / ONNX, save_as_external_data=_is_large(checkpoint), location=f"{ONNX}.data")
+
+
+def write_onnx_int8(checkpoint: Checkpoint, folder: Path) -> None:
+    """Matrices and tables become int8, and the runtime quantizes each matmul's input as it comes."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    from bertjax.exports.onnx_bert import OnnxBert
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        onnx.save(OnnxBert(checkpoint, tie_decoder=False).build(), Path(scratch, ONNX), save_as_external_data=True)
+        muted = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # its advice is about graphs from other exporters
+        try:
+            # Seven bits, because processors without VNNI overflow on eight.
+            quantize_dynamic(
+                Path(scratch, ONNX), folder / ONNX, ["MatMul", "Gather"], per_channel=True, reduce_range=True
+            )
+        finally:
+            logging.disable(muted)
+
+
+def write_stablehlo(checkpoint: Checkpoint, folder: Path) -> None:
+    weights = flatten(checkpoint.params)
+    axes = ", ".join(signature.input_axes(checkpoint))
+    shape = jax.export.symbolic_shape(axes, constraints=[signature.length_constraint(checkpoint)])
+    inputs = dict.fromkeys(signature.INPUTS, jax.ShapeDtypeStruct(shape, np.int32))
+    exported = jax.export.export(signature.function(checkpoint), platforms=signature.PLATFORMS)(weights, inputs)
+    (folder / STABLEHLO).write_bytes(exported.serialize())
+    safetensors.write(folder / WEIGHTS, weights)
+
+
+def write_savedmodel(checkpoint: Checkpoint, folder: Path) -> None:
+    import tensorflow as tf
+    from jax.experimental import jax2tf
+
+    axes = signature.input_axes(checkpoint)
+    converted = jax2tf.convert(
+        signature.function(checkpoint),
+        polymorphic_shapes=[None, ", ".join(axes)],
+        polymorphic_constraints=[signature.length_constraint(checkpoint)],
+        native_serialization_platforms=signature.PLATFORMS,
+        with_gradient=False,
+    )
+    module = tf.Module()
+    with tf.device("CPU"):  # JAX holds the accelerator
+        weights = {name: tf.Variable(x, trainable=False, name=name) for name, x in flatten(checkpoint.params).items()}
+    module.weights = list(weights.values())
+    serve = tf.function(lambda **inputs: converted(weights, inputs), autograph=False)
+    specs = {name: tf.TensorSpec([None] * len(axes), tf.int32, name) for name in signature.INPUTS}
+    tf.saved_model.save(module, str(folder), {"serving_default": serve.get_concrete_function(**specs)})
+
+
+def _is_large(checkpoint: Checkpoint) -> bool:
+    return sum(tensor.nbytes for tensor in flatten(checkpoint.params).values()) > _LARGEST_PROTOBUF

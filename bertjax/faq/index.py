@@ -1,0 +1,200 @@
+"""`bertjax.FaqIndex`."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError, some, suggest
+from bertjax.faq import index_file as faq_index
+from bertjax.faq import support_sets
+from bertjax.faq.encoder import FaqEncoder
+from bertjax.faq.ranking import METHODS, Examples, Method, Ranker, unit
+from bertjax.faq.selection import Choice, choose
+from bertjax.faq.support_sets import Label, name_of
+from bertjax.formats.containers.stored import parsing
+from bertjax.inference.model import Model, PathName
+
+_TEXTS_AT_ONCE, _QUERIES_AT_ONCE = 8192, 1024
+# To tell whether a saved index goes with a model. bfloat16 moves a unit vector by about 0.01.
+_TEXTS_COMPARED, _SAME_MODEL = 8, 0.05
+
+
+class FaqIndex:
+    """Example questions, embedded once, that route new questions to their labels or turn them away.
+
+    `method` is `prototype`, `nearest` or `probe`; `auto` picks one by cross-validation on the examples. `out_of_scope`
+    are questions that should get no answer, to set the threshold by. A given `threshold` is used as it is.
+    """
+
+    def __init__(
+        self,
+        model: Model | PathName,
+        texts: Iterable[str],
+        labels: Iterable[Label],
+        *,
+        method: str = "auto",
+        out_of_scope: Iterable[str] = (),
+        threshold: float | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        self._configure(FaqEncoder(model, max_length), method, threshold)
+        texts, labels = _checked(texts, labels)
+        if not texts:
+            raise BertjaxError("the support set is empty; give at least one example of each label")
+        outside = support_sets.as_texts(out_of_scope, "out_of_scope")
+        support_sets.report_conflicts(texts, labels)
+        vectors, self._outside = np.split(self._embed(texts + outside), [len(texts)])
+        self._set = _SupportSet(texts, labels, vectors)
+
+    def __len__(self) -> int:
+        return len(self._set.texts)
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self._set.names
+
+    @property
+    def method(self) -> str:
+        """The one in use."""
+        return self._choice(self._set).ranker.method.name
+
+    @property
+    def threshold(self) -> float | None:
+        """The least score that gets an answer. None if there was nothing to set it by."""
+        return self._choice(self._set).threshold if self._threshold is None else self._threshold
+
+    @property
+    def validation_accuracy(self) -> float | None:
+        """On examples held out of the support set. None if no label has two."""
+        return self._choice(self._set).accuracy
+
+    def query(self, texts: str | Iterable[str], top_k: int = 3) -> list[dict[str, Any]]:
+        """For each text: the best `label`, or None below the threshold; its `score`; and a `ranking` of `top_k` labels.
+
+        Each entry of the ranking has a `label`, its `score`, and that label's nearest `example`.
+        """
+        if not isinstance(top_k, Integral) or top_k < 1:
+            raise BertjaxError(f"top_k must be a whole number of at least 1, not {top_k!r}")
+        texts = support_sets.as_texts(texts, "texts")
+        blocks = (texts[first : first + _QUERIES_AT_ONCE] for first in range(0, len(texts), _QUERIES_AT_ONCE))
+        return [answer for block in blocks for answer in self._answers(self._embed(block), top_k)]
+
+    def add(self, texts: str | Iterable[str], labels: Label | Iterable[Label]) -> None:
+        """Only the new texts are embedded. The method and threshold are chosen again when next needed."""
+        old, (texts, labels) = self._set, _checked(texts, labels)
+        if texts:
+            support_sets.report_conflicts(old.texts + texts, old.labels + labels)
+            self._set = _SupportSet(
+                old.texts + texts, old.labels + labels, np.vstack([old.vectors, self._embed(texts)])
+            )
+
+    def remove(self, texts: str | Iterable[str] = (), *, labels: Label | Iterable[Label] = ()) -> None:
+        """Drop every example that has one of these texts, or one of these labels."""
+        old, unwanted = self._set, set(support_sets.as_texts(texts, "texts"))
+        names = set(map(name_of, support_sets.as_labels(labels, "labels")))
+        if absent := sorted(unwanted - set(old.texts)) + sorted(names - set(map(name_of, old.names))):
+            raise BertjaxError(f"the index has no {some(absent)}, so nothing was removed")
+        kept = [
+            at for at, text in enumerate(old.texts) if text not in unwanted and name_of(old.labels[at]) not in names
+        ]
+        if not kept:
+            raise BertjaxError("that would leave the support set empty; add the new examples first")
+        self._set = _SupportSet([old.texts[at] for at in kept], [old.labels[at] for at in kept], old.vectors[kept])
+
+    def save(self, path: PathName) -> None:
+        """Write one file, whole or not at all. It has the examples, their vectors and the fit, but not the model."""
+        support = self._set
+        ranker, threshold, accuracy = self._choice(support)
+        manifest = {
+            "texts": support.texts,
+            "labels": support.labels,
+            "max_length": self._encoder.featurizer.max_length,
+            "asked": {"method": self._method, "threshold": self._threshold},
+            "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
+        }
+        arrays = {"vectors": support.vectors, "out_of_scope": self._outside}
+        faq_index.write(
+            Path(path).expanduser(), manifest, arrays | ({} if ranker.probe is None else {"probe": ranker.probe})
+        )
+
+    @classmethod
+    def load(cls, path: PathName, model: Model | PathName) -> Self:
+        """A saved index, with the model that built it."""
+        path, index = Path(path).expanduser(), cls.__new__(cls)
+        manifest, arrays = faq_index.read(path)
+        with parsing(path, faq_index.KIND):
+            (texts, labels), chosen = _checked(manifest["texts"], manifest["labels"]), manifest["chosen"]
+            support = _SupportSet(texts, labels, arrays["vectors"].reshape(len(texts), -1))
+            width, method = support.vectors.shape[1], Method(**chosen["method"])
+            probe = arrays["probe"].reshape(width + 1, len(support.names)) if method.name == "probe" else None
+            support.choice = Choice(Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"])
+            index._set, index._outside = support, arrays["out_of_scope"].reshape(-1, width)
+            asked, limit = (manifest["asked"]["method"], manifest["asked"]["threshold"]), manifest["max_length"]
+        encoder = FaqEncoder(model)
+        index._configure(FaqEncoder(encoder.model, min(limit, encoder.model.config.max_positions)), *asked)
+        again, saved = unit(index._embed(texts[:_TEXTS_COMPARED])), unit(support.vectors[:_TEXTS_COMPARED])
+        if again.shape != saved.shape or np.linalg.norm(again - saved, axis=1).max() > _SAME_MODEL:
+            raise BertjaxError(f"{path} was built with another model; load that one, or build the index again")
+        return index
+
+    def _configure(self, encoder: FaqEncoder, method: str, threshold: float | None) -> None:
+        if method not in ("auto", *METHODS):
+            raise BertjaxError(f"unknown method {method!r}; {suggest(str(method), ('auto', *METHODS))}")
+        if threshold is not None and not (isinstance(threshold, Real) and math.isfinite(threshold)):
+            raise BertjaxError(f"threshold must be a number, not {threshold!r}; -1 answers every question")
+        self._encoder, self._method = encoder, method
+        self._threshold = None if threshold is None else float(threshold)
+
+    def _embed(self, texts: list[str]) -> np.ndarray:
+        blocks = (texts[first : first + _TEXTS_AT_ONCE] for first in range(0, len(texts), _TEXTS_AT_ONCE))
+        return np.concatenate([self._encoder.vectors(self._encoder.tokenize(block)) for block in blocks])
+
+    def _choice(self, support: "_SupportSet") -> Choice:
+        if support.choice is None:
+            support.choice = choose(support.examples, self._method, self._outside, tuned=self._encoder.task.is_tuned)
+        return support.choice
+
+    def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:
+        support, threshold = self._set, self.threshold
+        ranker = self._choice(support).ranker
+        for vector, scores in zip(vectors, ranker.scores(vectors), strict=True):
+            ranking = [
+                {
+                    "label": support.names[way],
+                    "score": float(scores[way]),
+                    "example": support.texts[ranker.nearest_example(vector, way)],
+                }
+                for way in np.argsort(-scores, kind="stable")[:top_k]
+            ]
+            yield answer_from(ranking, threshold)
+
+
+def answer_from(ranking: list[dict[str, Any]], threshold: float | None) -> dict[str, Any]:
+    label, score = ranking[0]["label"], ranking[0]["score"]
+    return {"label": label if threshold is None or score >= threshold else None, "score": score, "ranking": ranking}
+
+
+@dataclass
+class _SupportSet:
+    """Replaced whole by each change, so that a query in another thread sees the old set or the new one."""
+
+    texts: list[str]
+    labels: list[Label]
+    vectors: np.ndarray
+    choice: Choice | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.names, classes = support_sets.number_labels(self.labels)
+        self.examples = Examples(self.vectors, classes)
+
+
+def _checked(texts: Any, labels: Any) -> tuple[list[str], list[Label]]:
+    texts, labels = support_sets.as_texts(texts, "texts"), support_sets.as_labels(labels, "labels")
+    if len(texts) != len(labels):
+        raise BertjaxError(f"there are {len(texts)} texts and {len(labels)} labels; give one label for each text")
+    return texts, labels

@@ -1,0 +1,118 @@
+"""Questions and their labels, whether they come from a file, a request or Python."""
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
+from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.task import Record
+from bertjax.data.records import is_plain_text, records_in
+from bertjax.readers.columns import LABELS
+from bertjax.readers.decoding import is_unicode
+from bertjax.readers.sources import find_sources
+from bertjax.readers.tables import read_rows
+
+Label = str | int | float
+
+
+def as_text(value: Any, where: str) -> str:
+    if not (isinstance(value, str) and is_unicode(value)):
+        raise BertjaxError(f"{where} must be a string, not {value!r:.60}")
+    return str(value)
+
+
+def as_label(value: Any, where: str) -> Label:
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return value
+    if isinstance(value, str) and value.strip() and is_unicode(value):
+        return str(value)
+    raise BertjaxError(f"{where} must be a number or a string that is not blank, not {value!r:.60}")
+
+
+def as_texts(values: Any, name: str) -> list[str]:
+    """One string stands for a list of it."""
+    return [as_text(value, f"{name}[{index}]") for index, value in enumerate(as_list(values, name))]
+
+
+def as_labels(values: Any, name: str) -> list[Label]:
+    return [as_label(value, f"{name}[{index}]") for index, value in enumerate(as_list(values, name))]
+
+
+def as_list(values: Any, name: str) -> list[Any]:
+    if isinstance(values, str | int | float):
+        return [values]
+    if isinstance(values, Mapping | bytes) or not isinstance(values, Iterable):
+        raise BertjaxError(f"{name} must be a list, not {values!r:.60}")
+    return list(values)
+
+
+def name_of(label: Label) -> str:
+    """What labels are compared by: 1, 1.0 and "1" are one label."""
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def number_labels(labels: Sequence[Label]) -> tuple[tuple[Label, ...], np.ndarray]:
+    """The distinct labels as first written, sorted with numbers before strings, and each label's place among them."""
+    spellings = {name_of(label): label for label in reversed(labels)}
+    if len(spellings) < len(set(labels)):
+        twice = {name_of(label) for label in labels if label != spellings[name_of(label)]}
+        notice(f"the labels {some(sorted(twice))} come as numbers and as strings, and each counts as one label")
+    distinct = tuple(sorted(spellings.values(), key=lambda label: (isinstance(label, str), label)))
+    return distinct, find_labels(labels, distinct)
+
+
+def find_labels(labels: Iterable[Label], distinct: Sequence[Label]) -> np.ndarray:
+    """Each label's place in `distinct`, or -1."""
+    places = {name_of(label): place for place, label in enumerate(distinct)}
+    return np.array([places.get(name_of(label), -1) for label in labels], np.int32)
+
+
+def _conflicts(texts: Iterable[str], labels: Iterable[Label]) -> list[str]:
+    """The texts that come with more than one label."""
+    found = defaultdict(set)
+    for text, label in zip(texts, labels, strict=True):
+        found[text].add(name_of(label))
+    return [text for text, names in found.items() if len(names) > 1]
+
+
+def report_conflicts(texts: Iterable[str], labels: Iterable[Label]) -> None:
+    if torn := _conflicts(texts, labels):
+        notice(f"these texts have more than one label, and count as an example of each: {some(torn)}")
+
+
+def without_conflicts(records: Sequence[Record], *, quietly: bool = False) -> list[Record]:
+    """Each text once, and none that has two labels: a loss would push it away from itself."""
+    torn = _conflicts((record.text for record in records), (record.label for record in records))
+    kept = {record.text: record for record in records}
+    repeats = len(records) - len(kept)
+    for text in torn:
+        del kept[text]
+    if repeats and not quietly:
+        also = f", and the texts that have more than one label: {some(torn)}" if torn else ""
+        notice(f"training leaves out {repeats} repeats of a text{also}")
+    return list(kept.values())
+
+
+def read_questions(files: Inputs, data: DataConfig, *, labelled: bool | None) -> Iterator[Record]:
+    """Single texts. A table with no label column has its `answer` column read as one. None reads labels if any."""
+    for source in find_sources(files):
+        has_labels, keys = True, data
+        if is_plain_text(source, data):
+            has_labels = source.path.name == "seq.in" and source.path.with_name("label").is_file()
+        elif labelled is not False and source.listed is None and data.label is None:
+            for row in itertools.islice(read_rows(source, data, False, lambda *_: {}), 1):
+                if row.columns.find(LABELS) is None and (has_labels := row.columns.find(("answer",)) is not None):
+                    keys = dataclasses.replace(data, label="answer")
+        labelled = has_labels if labelled is None else labelled  # the first file decides for all
+        for record in records_in(source, keys, labelled=labelled):
+            if not isinstance(record.text, str):
+                raise BertjaxError(f"{record.origin}: a question is one text, not a pair; set data.text to its column")
+            yield record

@@ -1,0 +1,168 @@
+"""Tuning an encoder, and the heads that compare texts, to tell labels apart by a few examples of each."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
+from bertjax.base.settings import Natural
+from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.run_config import RunConfig
+from bertjax.core.schema import ATTENTION_POOLING, MGIMN, RELATION, Head, Params
+from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.data.ragged import ranges
+from bertjax.data.sequences import Sequences
+from bertjax.faq import losses as faq_losses
+from bertjax.faq import ranking, selection
+from bertjax.faq.config import FaqConfig, RequestConfig
+from bertjax.faq.episodes import Episodes, EpisodeShape
+from bertjax.faq.heads import attention_pool
+from bertjax.faq.support_sets import read_questions, without_conflicts
+from bertjax.nn.pooling import pool
+from bertjax.tasks.base import Task, made_up
+
+_INHERITED = ("network", "attention_pooling", "projection", *vars(RequestConfig()))
+
+
+@dataclass(frozen=True)
+class Faq(FaqConfig, Task):
+    name: ClassVar[str] = "faq"
+    drops_sep: bool = False
+    """Whether a long text is cut by plain slicing, as a model from ModelScope expects"""
+    projection: Natural = 0
+    """The width of the checkpoint's dense layer after pooling, if it has one"""
+
+    @classmethod
+    def for_run(cls, run: RunConfig, previous: Self) -> Self:
+        found = without_conflicts(cls().examples(run.data.train, run.data), quietly=True)
+        sizes = Counter(record.label for record in found)
+        if len(sizes) < 2:
+            has = f"only {some(sizes)}" if sizes else "none whose texts are its own"
+            raise BertjaxError(f"tuning needs two labels or more to tell apart, and data.train has {has}")
+        if max(sizes.values()) < 2:
+            raise BertjaxError("tuning needs a label with two different examples; `bertjax faq` works untuned with one")
+        return cls._settled(run, previous, len(sizes))
+
+    @classmethod
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Any]:
+        task = cls._settled(run, cls(), labels=run.faq.ways or run.train.batch_size)
+        classes = np.arange(task._shape.ways).repeat(task.shots + task.queries)
+        return task, Episodes(made_up(len(classes), featurizer), classes, task._shape, task.loss == "contrastive")
+
+    @classmethod
+    def _settled(cls, run: RunConfig, previous: "Faq", labels: int) -> Self:
+        """The run's keys, with those that it leaves open taken from the checkpoint and the data."""
+        given = {key: value for key, value in vars(run.faq).items() if value != getattr(FaqConfig, key)}
+        task = cls(**{key: getattr(previous, key) for key in _INHERITED} | given)
+        network, each = task.network or "cosine", task.shots + task.queries
+        loss = task.loss or ("contrastive" if network == "cosine" else "episodes")
+        if (ways := min(task.ways or run.train.batch_size // each, labels)) < 2:
+            raise BertjaxError(f"a step needs two labels; raise faq.ways to 2, or train.batch_size to {2 * each}")
+        task = dataclasses.replace(task, network=network, loss=loss, ways=ways)
+        if task.loss == "contrastive" and network != "cosine":
+            raise BertjaxError(f"the contrastive loss would not train the {network} head; set faq.loss=episodes")
+        if run.train.accumulation > 1:
+            raise BertjaxError(
+                "the faq loss compares all the examples of a step, so train.accumulation must be 1; "
+                "to save memory, set compute.remat=true or lower faq.ways"
+            )
+        if run.train.freeze_encoder and not task.heads:
+            raise BertjaxError("train.freeze_encoder leaves the cosine network nothing to train; see faq.network")
+        return task
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        wanted = {
+            ATTENTION_POOLING: self.attention_pooling,
+            MGIMN: self.network == "mgimn",
+            Head("projection", self.projection): self.projection,
+            RELATION: self.network == "relation",
+        }
+        return tuple(head for head, is_wanted in wanted.items() if is_wanted)
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether bertjax trained the model, which is what settles `ways`."""
+        return self.ways is not None
+
+    @property
+    def _shape(self) -> EpisodeShape:
+        return EpisodeShape(self.ways or 0, self.shots, self.queries)
+
+    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+        return read_questions(files, data, labelled=labelled)
+
+    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
+        if not self.drops_sep:
+            return super().featurize(records, featurizer)
+        limit = featurizer.max_length
+        whole = super().featurize(records, dataclasses.replace(featurizer, max_length=limit + 1))
+        lengths = np.minimum(whole.lengths, limit)
+        kept, truncated = ranges(whole.offsets[:-1], lengths), int((whole.lengths > limit).sum())
+        cut = {"token_ids": whole.token_ids[kept], "type_ids": whole.type_ids[kept], "lengths": lengths}
+        return dataclasses.replace(whole, **cut, truncated=truncated)
+
+    def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Any:
+        """Held-out questions come after those of `data.train`, which they are ranked against."""
+        support, records = [], self.examples(files, run.data)
+        if files == run.data.train:
+            records = without_conflicts(records)
+        elif run.data.train:
+            support = self.examples(run.data.train, run.data)
+            _check_known({record.label for record in records}, {record.label for record in support})
+        classes = np.unique([record.label for record in support + records], return_inverse=True)[1]
+        sequences = self.featurize(support + records, featurizer)
+        return Episodes(sequences, classes, self._shape, self.loss == "contrastive", len(support))
+
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        cells = batch.targets["cell"]
+        if self.network == "mgimn":
+            tokens = faq_losses.token_table(outputs.last_hidden_state, batch, self._shape)
+            return {"faq": faq_losses.by_mgimn(heads, tokens, self.shots).ravel()[cells]}
+        vectors = faq_losses.as_table(self.readout(outputs, batch, heads)["vector"], batch, self._shape)
+        present = faq_losses.as_table(jnp.ones_like(cells), batch, self._shape) > 0
+        if self.network == "relation":
+            losses = faq_losses.by_relation(heads, vectors, present, self.shots)
+        elif self.loss == "episodes":
+            losses = faq_losses.by_cosine(vectors, present, self.shots, self.temperature)
+        else:
+            losses = faq_losses.contrastive(vectors, present, self.temperature)
+        return {"faq": losses.ravel()[cells]}
+
+    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        hidden = outputs.last_hidden_state
+        if self.attention_pooling and self.network != "mgimn":  # MGIMN pools its own features instead
+            members = jax.nn.one_hot(batch.sequence_ids - 1, batch.starts.shape[1], dtype=bool, axis=1)
+            return {"vector": attention_pool(heads["attention_pooling"], hidden, members)}
+        return {"vector": pool(hidden, batch, "mean") if self.network == "relation" else outputs.sentence_embedding}
+
+    def metrics(self, readout: Readout, dataset: Episodes) -> dict[str, float]:
+        """What `FaqIndex` reaches: with the support set if there is one, and else by cross-validation."""
+        examples, count = ranking.Examples(readout["vector"], dataset.classes), dataset.support
+        if not np.isfinite(examples.vectors).all():
+            return {"loss": float("nan")}
+        if count:
+            splits = [(examples.take(slice(count)), examples.take(slice(count, None)))]
+        else:
+            splits = selection.folds(examples)
+        if not splits:
+            raise BertjaxError("no label has two examples, so none can be held out; see `bertjax faq --support`")
+        return selection.assess(splits, self.temperature, tuned=self.is_tuned)
+
+    def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> NoReturn:
+        raise BertjaxError("an faq model ranks the labels of a support set; use `bertjax faq` or bertjax.FaqIndex")
+
+
+def _check_known(held_out: set[str], known: set[str]) -> None:
+    if held_out.isdisjoint(known):
+        raise BertjaxError(f"no example in data.eval has a label of data.train: they have {some(sorted(held_out))}")
+    if unseen := sorted(held_out - known):
+        notice(f"data.train has no example of {some(unseen)}, so evaluation leaves those labels out")

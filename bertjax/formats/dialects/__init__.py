@@ -1,1 +1,0 @@
-"""What each framework calls BERT's tensors and settings."""

@@ -1,1 +1,0 @@
-"""Each format on disk: which files make a model, read with a container and named by a dialect."""

@@ -1,0 +1,122 @@
+"""The heads and settings that ModelScope's FAQ model adds to a Hugging Face folder."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import numpy as np
+
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError, about, some
+from bertjax.base.files import read_optional_json
+from bertjax.base.settings import Count
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.faq.config import RequestConfig
+from bertjax.formats.importing import Weights
+from bertjax.formats.remap import TRANSPOSE, Rule
+
+T = TypeVar("T")
+CONFIGURATION = "configuration.json"
+_LAYERS = {
+    "attention_pooling": {
+        "hidden": "pooling.pooling.input_proj.0",
+        "score": "pooling.pooling.input_proj.2",
+        "output": "pooling.pooling.output_proj",
+    },
+    "relation": {
+        "hidden": "metrics_layer.relation_net.prediction.0",
+        "output": "metrics_layer.relation_net.prediction.2",
+    },
+    "mgimn": {
+        "fuse": "fuse_proj",
+        "compare": "instance_compare_layer.0",
+        "hidden": "prediction.0",
+        "output": "prediction.2",
+    },
+}
+_FUSE = "heads/mgimn/fuse/kernel"
+
+
+@dataclass(frozen=True)
+class _Model:
+    network: Literal["protonet", "mgimnnet"] = "protonet"
+    metric: Literal["cosine", "relation"] = "cosine"
+    pooling: Literal["avg", "attn"] = "avg"
+    instance_level_interaction: bool = True
+    episode_level_interaction: bool = True
+
+
+@dataclass(frozen=True)
+class _Length:
+    sequence_length: Count | None = None
+    max_seq_length: Count = 50
+
+
+@dataclass(frozen=True)
+class FaqModel:
+    model: _Model
+    request: RequestConfig
+    length: _Length
+
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        values = read_optional_json(folder / CONFIGURATION)
+        if values.get("task") != "faq-question-answering":
+            return None
+        with about(folder / CONFIGURATION):
+            request, length = _section(RequestConfig, values, "preprocessor"), _section(_Length, values, "preprocessor")
+            return cls(_section(_Model, values, "model"), request, length)
+
+    @property
+    def network(self) -> str:
+        return "mgimn" if self.model.network == "mgimnnet" else self.model.metric
+
+    def table(self, outer: str) -> list[Rule]:
+        """`outer` is `network.`, or nothing in older files. Each `gain` is folded into its kernel by `fold`."""
+        heads = {self.network, *(["attention_pooling"] if self.model.pooling == "attn" else [])} & _LAYERS.keys()
+        leaves = {"kernel": "weight_v", "gain": "weight_g", "bias": "bias"}
+        return [
+            Rule(f"heads/{head}/{ours}/{leaf}", (f"{outer}{theirs}.model.{ending}",), TRANSPOSE)
+            for head in sorted(heads)
+            for ours, theirs in _LAYERS[head].items()
+            for leaf, ending in leaves.items()
+            if (ours, leaf) != ("score", "bias")
+        ]
+
+    def fold(self, weights: Weights, outer: str) -> None:
+        """Undo weight normalization, which only changes how a layer trains."""
+        rules, tensors = self.table(outer), weights.tensors
+        if missing := [rule.theirs[0] for rule in rules if rule.ours not in tensors]:
+            raise BertjaxError(f"the heads that {CONFIGURATION} asks for lack the tensors {some(missing)}")
+        for rule in rules:
+            if rule.ours.endswith("/gain"):
+                kernel, gain = rule.ours.replace("/gain", "/kernel"), tensors.pop(rule.ours)
+                if gain.shape != (1, tensors[kernel].shape[1]):
+                    raise BertjaxError(f"{rule.theirs[0]} has the shape {gain.T.shape}, which does not fit its layer")
+                tensors[kernel] = tensors[kernel] * gain / np.linalg.norm(tensors[kernel], axis=0)
+                weights.annotate(rule.ours, "the norm of each output's weights", kernel)
+        instance, episode = self.model.instance_level_interaction, self.model.episode_level_interaction
+        if self.network == "mgimn" and not (instance and episode):
+            hidden = tensors[_FUSE].shape[1]
+            is_used = np.repeat([True, instance, episode], [4 * hidden, 3 * hidden, 3 * hidden])
+            if is_used.sum() != len(tensors[_FUSE]):
+                raise BertjaxError(f"fuse_proj does not fit the levels of interaction in {CONFIGURATION}")
+            whole = np.zeros((len(is_used), hidden), np.float32)
+            whole[is_used], tensors[_FUSE] = tensors[_FUSE], whole
+            weights.annotate(_FUSE, "with zeros for the levels of interaction that are off")
+
+    def describe(self, checkpoint: Checkpoint) -> Checkpoint:
+        network = {"network": self.network, "attention_pooling": self.model.pooling == "attn"}
+        task = {"name": "faq", **network, "drops_sep": True, **vars(self.request)}
+        limit = self.length.sequence_length or self.length.max_seq_length
+        return dataclasses.replace(checkpoint, format="modelscope", task=task, max_length=limit)
+
+
+def _section(kind: type[T], values: Mapping[str, Any], name: str) -> T:
+    """The keys of `kind` in that section, which also has keys for ModelScope's registry and trainer."""
+    section = values.get(name, {})
+    if not isinstance(section, dict):
+        raise BertjaxError(f"{name} must be an object")
+    return settings.build(kind, {key: value for key, value in section.items() if hasattr(kind, key)})

@@ -1,0 +1,114 @@
+"""The pooling, dense layer and length limit that a sentence-transformers folder adds to a Hugging Face one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.files import read_json, read_optional_json, write_json
+from bertjax.base.notices import notice
+from bertjax.core.model_config import Pooling
+from bertjax.formats import remap
+
+MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
+DENSE = remap.dense("heads/projection", "linear.weight", "linear.bias", remap.TRANSPOSE)
+
+_ORDER = ["Transformer", "Pooling", "Dense", "Normalize"]
+_OLD_ENCODERS = ("BERT", "RoBERTa", "DistilBERT", "XLMRoBERTa")
+_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean", "pooling_mode_max_tokens": "max"}
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.Tanh": "tanh",
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.linear.Identity": "none",
+}
+
+
+@dataclass(frozen=True)
+class Modules:
+    pooling: Pooling = Pooling()
+    dense: Path | None = None
+    dense_has_bias: bool = True
+    max_length: int | None = None
+    lowercase: bool = False
+
+
+def encoder_folder(folder: Path) -> Path:
+    return _read_listing(folder).get("Transformer", folder) if (folder / MODULES).exists() else folder
+
+
+def read(folder: Path) -> Modules:
+    if not (folder / MODULES).exists():
+        return Modules()
+    paths = _read_listing(folder)
+    encoder = paths.get("Transformer", folder)
+    pooling: dict[str, object] = {"normalize": "Normalize" in paths}
+    if "Pooling" in paths:
+        pooling["mode"] = _read_mode(paths["Pooling"] / "config.json")
+    dense = read_json(paths["Dense"] / "config.json") if "Dense" in paths else {}
+    if dense:
+        activation = str(dense.get("activation_function", next(iter(_ACTIVATIONS))))
+        if activation not in _ACTIVATIONS or dense.get("use_residual"):
+            raise BertjaxError(f"{paths['Dense']}: a dense layer with a residual or with {activation} is not supported")
+        pooling["activation"] = _ACTIVATIONS[activation]
+    if prompt := read_optional_json(folder / "config_sentence_transformers.json").get("default_prompt_name"):
+        notice(f"{folder}: sentence-transformers puts the prompt {prompt!r} before each text, and bertjax does not")
+    own = read_optional_json(next(encoder.glob("sentence_*_config.json"), encoder / SETTINGS))
+    limit = own.get("max_seq_length")
+    return Modules(
+        settings.build(Pooling, pooling),
+        paths.get("Dense"),
+        bool(dense.get("bias", True)),
+        limit if type(limit) is int and limit > 0 else None,
+        own.get("do_lower_case") is True,
+    )
+
+
+def write(folder: Path, pooling: Pooling, width: int, max_length: int, kernel: np.ndarray | None) -> Path:
+    """Everything but the dense layer's weights, which belong in the folder that is returned."""
+    modes = {key: mode == pooling.mode for key, mode in _MODES.items()}
+    configs: dict[str, Any] = {"Transformer": None, "Pooling": {"word_embedding_dimension": width, **modes}}
+    if kernel is not None:
+        activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == pooling.activation)
+        configs["Dense"] = {
+            "in_features": width,
+            "out_features": kernel.shape[1],
+            "bias": True,
+            "activation_function": activation,
+        }
+    if pooling.normalize:
+        configs["Normalize"] = None
+    listing = []
+    for index, (kind, config) in enumerate(configs.items()):
+        path = f"{index}_{kind}" if index else ""
+        listing.append({"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"})
+        if config:
+            write_json(folder / path / "config.json", config)
+    write_json(folder / MODULES, listing)
+    write_json(folder / SETTINGS, {"max_seq_length": max_length, "do_lower_case": False})
+    return folder / "2_Dense"
+
+
+def _read_listing(folder: Path) -> dict[str, Path]:
+    kinds, paths = [], []
+    for module in read_json(folder / MODULES, list):
+        kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, dict) else module
+        kind = "Transformer" if kind in _OLD_ENCODERS else kind
+        if kind not in _ORDER:
+            raise BertjaxError(f"{folder / MODULES}: the sentence-transformers module {kind!r} is not supported")
+        kinds.append(kind)
+        paths.append(folder / Path(str(module.get("path", ""))).name)
+    if kinds != [kind for kind in _ORDER if kind in kinds]:
+        raise BertjaxError(f"{folder / MODULES}: each of {some(_ORDER)} may come once, in that order")
+    return dict(zip(kinds, paths, strict=True))
+
+
+def _read_mode(path: Path) -> object:
+    values = read_json(path)
+    modes = [_MODES.get(key, key) for key, is_on in values.items() if key.startswith("pooling_mode_") and is_on]
+    modes = modes or [values.get("pooling_mode")]
+    if len(modes) != 1 or modes[0] not in _MODES.values():
+        raise BertjaxError(f"{path}: pooling by {modes} is not supported; use one of cls, mean and max")
+    return modes[0]

@@ -1,0 +1,55 @@
+"""A run's trainer and batches, for planning and timing. Made-up data stands in when the run's own is not at hand."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
+from bertjax.core.batch import Batch
+from bertjax.core.run_config import RunConfig
+from bertjax.parallel.mesh import grid_for
+from bertjax.pretraining.prepare import with_corpus_vocabulary
+from bertjax.pretraining.preparing import list_files
+from bertjax.pretraining.shards import find_prepared
+from bertjax.run.setup import Setup
+from bertjax.training.step import Trainer
+
+# Tokenizing more would take longer than the answer is worth.
+_MOST_DATA_BYTES = 2**27
+
+
+class Rehearsal(NamedTuple):
+    setup: Setup
+    trainer: Trainer
+    batch_at: Callable[[int], Batch]
+    steps: int | None
+    """Of the whole run; None when that depends on data that was not read"""
+
+
+def rehearse(run: RunConfig, mesh: Mesh) -> Rehearsal:
+    steps: int | None
+    if (obstacle := _why_not_own_data(run)) is None:
+        setup = Setup.read(with_corpus_vocabulary(run))
+        data = setup.training_data()
+        steps = setup.steps(data)
+    else:
+        notice(f"made-up text of the full length stands in for the data, as {obstacle}")
+        setup, data = Setup.stand_in(run)
+        steps = run.train.steps
+    length_of_run = steps or 1000
+    batch_at = data.stream(run.train.seed, run.train.batch_size, length_of_run, grid_for(mesh, run.train.accumulation))
+    length = batch_at(0).token_ids.shape[1]
+    return Rehearsal(setup, setup.trainer(length, length_of_run, mesh), batch_at, steps)
+
+
+def _why_not_own_data(run: RunConfig) -> str | None:
+    if not run.data.train:
+        return "data.train is not set"
+    try:
+        raw = [name for name in run.data.train if isinstance(name, str) and not find_prepared(name)]
+        size = sum(file.size for file in list_files(raw))
+    except BertjaxError as error:
+        return str(error)
+    return f"data.train is larger than {_MOST_DATA_BYTES >> 20} MiB" if size > _MOST_DATA_BYTES else None

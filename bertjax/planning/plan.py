@@ -1,0 +1,50 @@
+"""What `bertjax plan` does."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import status
+from bertjax.core.run_config import RunConfig
+from bertjax.parallel.mesh import make_mesh
+from bertjax.planning import offline
+from bertjax.planning.chips import parse_slice
+from bertjax.planning.dry_run import rehearse
+from bertjax.planning.estimate import estimate
+
+_STEPS_SAMPLED = 200
+
+
+def plan_run(run: RunConfig, slice_name: str, hlo_file: str | None = None) -> dict[str, Any]:
+    """Estimates for this run on that slice. Call `offline.prepare_process` first."""
+    tpu = parse_slice(slice_name)
+    if run.train.parallel == "pmap":
+        raise BertjaxError("pmap compiles only for attached devices; plan with train.parallel=shard_map")
+    _, trainer, batch_at, steps = rehearse(run, make_mesh(offline.devices_of(tpu), run.train.shards))
+    # Where batches come in several sizes, the largest decides whether the run fits, and bounds its time.
+    sample = [batch_at(step) for step in range(max(min(_STEPS_SAMPLED, 2**22 // batch_at(0).token_ids.size), 1))]
+    batch = max(sample, key=lambda one: one.token_ids.size)
+    status(f"compiling for {tpu.name}, which can take a few minutes")
+    figures = estimate(trainer, batch, tpu, Path(hlo_file) if hlo_file else None)
+    if not figures["fits"]:
+        return figures | {"remedy": _remedy(run, len(batch.token_ids) // tpu.chips, figures)}
+    seconds = figures["step_ms"] / 1000
+    real_tokens = float(np.mean([np.count_nonzero(one.sequence_ids) for one in sample]))
+    return figures | {
+        "tokens_per_second": real_tokens / seconds,
+        "steps": steps,
+        "run_seconds": steps and steps * seconds,
+    }
+
+
+def _remedy(run: RunConfig, rows_per_chip: int, figures: dict[str, Any]) -> str:
+    """Accumulation comes first, as it changes no result and costs little time."""
+    over = (figures["hbm_bytes"] or 0) / figures["hbm_capacity_bytes"]
+    least = run.train.accumulation * max(2, 1.2 * over)
+    pieces = next((n for n in range(2, rows_per_chip + 1) if n >= least and rows_per_chip % n == 0), None)
+    options = [f"set train.accumulation={pieces}"] if pieces else []
+    options += [] if run.compute.remat else ["set compute.remat=true"]
+    options += ["set train.sharding=fsdp"] if run.train.sharding in ("replicated", "optimizer") else []
+    return ", or ".join([*options, "lower train.batch_size"])

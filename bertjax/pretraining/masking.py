@@ -1,0 +1,59 @@
+"""BERT's masking: choose the tokens to predict, then hide 80% of them, replace 10% and leave 10%."""
+
+import math
+
+import numpy as np
+
+from bertjax.core.batch import Batch
+from bertjax.core.run_config import PretrainConfig
+from bertjax.core.tokenizer import Tokenizer
+from bertjax.data.ragged import round_up
+from bertjax.pretraining import chance
+
+
+def predictions_per_row(length: int, rate: float) -> int:
+    """Room for the targets: at 15%, 20 in a row of 128 and 80 in a row of 512, as in Google's recipes."""
+    return min(round_up(math.ceil(length * rate), 4), length)
+
+
+class Masker:
+    def __init__(self, tokenizer: Tokenizer, settings: PretrainConfig) -> None:
+        self._rate = settings.mask_rate
+        self._mask_id = tokenizer.id_of(tokenizer.special.mask)
+        self._is_ordinary = np.ones(tokenizer.vocab_size, bool)
+        self._is_ordinary[tokenizer.special_ids] = False
+        self._ordinary_ids = np.flatnonzero(self._is_ordinary).astype(np.int32)
+        self._continues_word = tokenizer.continues_word if settings.masking == "whole_word" else None
+
+    def __call__(self, batch: Batch, keys: np.ndarray) -> Batch:
+        """The batch with `masked_lm` targets. Each row's draw depends on its key alone."""
+        keys = keys[:, None]
+        positions, is_target = self._choose(batch, chance.derive(keys, 0))
+        originals = np.take_along_axis(batch.token_ids, positions, 1)
+        fate = chance.uniform(chance.derive(keys, 1), positions)
+        random_ids = self._ordinary_ids[chance.below(len(self._ordinary_ids), chance.derive(keys, 2), positions)]
+        shown = np.select([~is_target | (fate >= 0.9), fate >= 0.8], [originals, random_ids], self._mask_id)
+        token_ids = batch.token_ids.copy()
+        np.put_along_axis(token_ids, positions, shown, 1)
+        return batch._replace(
+            token_ids=token_ids,
+            masked_positions=positions.astype(np.int32),
+            targets={**batch.targets, "masked_lm": originals},
+            weights={**batch.weights, "masked_lm": is_target.astype(np.float32)},
+        )
+
+    def _choose(self, batch: Batch, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Positions in the order of a lottery among words, and which of them are within the row's budget."""
+        length = batch.token_ids.shape[1]
+        room = predictions_per_row(length, self._rate)
+        eligible = self._is_ordinary[batch.token_ids] & (batch.sequence_ids > 0)
+        words = np.arange(length)
+        if self._continues_word is not None:
+            words = np.cumsum(~self._continues_word[batch.token_ids], axis=1)
+        tickets = np.where(eligible, chance.uniform(keys, words), np.inf)
+        order = np.argsort(tickets, axis=1, kind="stable" if self._continues_word is not None else None)
+        drawn = np.pad(np.take_along_axis(tickets, order[:, : room + 1], 1), ((0, 0), (0, 1)), constant_values=np.inf)
+        budget = np.clip(np.rint(eligible.sum(1, keepdims=True) * self._rate).astype(int), 1, room)
+        # A word's pieces share a ticket, so a word that the budget would split is left out whole.
+        is_target = drawn[:, :room] < np.take_along_axis(drawn, budget, 1)
+        return order[:, :room], is_target

@@ -1,0 +1,1 @@
+"""From users' files to rows of cells. No JAX."""

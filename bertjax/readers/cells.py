@@ -1,0 +1,108 @@
+"""What one cell means, whether a spreadsheet, a JSON writer or Python made it."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError
+from bertjax.readers.decoding import RECORD_LIMIT, is_unicode
+
+_WHOLE = re.compile(r"(-?\d+)\.0+")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+") for mark in ",."}
+
+
+def shown(cell: Any) -> str:
+    return "null" if cell is None else f"{cell!r:.60}"
+
+
+def is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def text(cell: Any, column: str) -> str:
+    """Empty text is valid and "NA" is a word. Only a real null or NaN is missing."""
+    if isinstance(cell, str) and is_unicode(cell):
+        if len(cell) > RECORD_LIMIT:
+            raise BertjaxError(f"{column!r} is longer than the limit of {RECORD_LIMIT:,} characters; split it")
+    elif not isinstance(cell, Integral | np.bool_) and not (isinstance(cell, Real) and math.isfinite(cell)):
+        raise BertjaxError(f"{column!r} is {shown(cell)}, not text")
+    return str(cell)
+
+
+def label(cell: Any) -> str:
+    """1, 1.0, "1" and "1.0" are one label, as are true and TRUE: the file's writer picks among them, not the user."""
+    name = text(cell, "label").strip()
+    if not name:
+        raise BertjaxError("the label is empty")
+    if name in ("True", "TRUE", "False", "FALSE"):
+        return name.lower()
+    return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
+
+
+def whole_number(cell: Any) -> int | None:
+    """Also as a spreadsheet may write it: 16.0, or 1.6E+01."""
+    written = str(cell).strip()
+    return int(value) if _NUMBER.fullmatch(written) and (value := float(written)).is_integer() else None
+
+
+def offset(cell: Any, what: str) -> int:
+    if (value := whole_number(cell)) is None:
+        raise BertjaxError(f"{what} is {shown(cell)}, not a whole number")
+    return value
+
+
+def nested(cell: Any) -> Any:
+    """A list or dict, also one that was written into a cell as JSON or as Python or NumPy prints it; else the cell."""
+    if isinstance(cell, np.ndarray):
+        return cell.tolist()
+    if isinstance(cell, tuple | set | frozenset):
+        return list(cell) if isinstance(cell, tuple) else sorted(cell, key=str)
+    if not isinstance(cell, str) or (written := cell.strip())[:1] + written[-1:] not in ("[]", "{}"):
+        return cell
+    try:
+        return json.loads(written)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        if re.fullmatch(r"\[[\s,]*\]", _QUOTED.sub("", written)):  # NumPy leaves the commas out
+            return [ast.literal_eval(item) for item in _QUOTED.findall(written)]
+        if re.fullmatch(r"\[[\d\s]*\]", written):
+            return written[1:-1].split()
+        return ast.literal_eval(written)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return cell
+
+
+def decimal_mark(cells: Iterable[Any]) -> str:
+    """A comma, if some cell of a column can be read in no other way."""
+    written = (cell.strip() for cell in cells if isinstance(cell, str))
+    has_commas = any(re.fullmatch(r"[+-]?[\d.]*,\d+", cell) and not _GROUPED[","].fullmatch(cell) for cell in written)
+    return "," if has_commas else "."
+
+
+def number(cell: Any, mark: str = ".") -> float:
+    """`mark` is the decimal mark of the cell's column. The other mark is refused where it could group thousands."""
+    written = cell.strip().replace("\u2212", "-") if isinstance(cell, str) else cell
+    if isinstance(written, str):
+        if _GROUPED["," if mark == "." else "."].fullmatch(written):
+            raise BertjaxError(
+                f"the score {written!r} may have a decimal mark or a thousands separator; "
+                "write the column with decimal points and no separators"
+            )
+        for separator, point in ",.", ".,":
+            whole, found, fraction = written.partition(point)
+            if found and _GROUPED[separator].fullmatch(whole):
+                written = f"{whole.replace(separator, '')}.{fraction}"
+        written = written.replace(",", ".")
+    is_number = _NUMBER.fullmatch(written) if isinstance(written, str) else isinstance(written, Real)
+    if not is_number or not math.isfinite(value := float(str(written) if type(written) is int else written)):
+        raise BertjaxError(f"the score is {shown(cell)}, not a finite number")
+    return value

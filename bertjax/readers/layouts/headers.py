@@ -1,0 +1,168 @@
+"""Where a table starts, and what its columns are when no header says."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
+from bertjax.core.data_config import DataConfig
+from bertjax.readers.columns import Columns, Row, given_columns, is_column_name
+from bertjax.readers.decoding import notice_once
+from bertjax.readers.layouts.delimited import TITLE_LINES, Line, look_ahead, usual_width
+
+SAMPLE_ROWS = 1000
+_NUMERIC = re.compile(r"[+-]?\d[\d.,;| ]*")
+_DECIMAL = re.compile(r"[+-]?\d+([.,]\d+)?")
+_CODE = re.compile(r"[^\W\d]\S*\d\S*")
+_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
+
+
+class BadRows:
+    """Rows of the wrong shape: an error, or skipped and counted if the user has asked for that."""
+
+    def __init__(self, data: DataConfig) -> None:
+        self._skip, self._count, self._first = data.skip_bad_rows, 0, ""
+
+    def add(self, problem: str) -> None:
+        if not self._skip:
+            raise BertjaxError(f"{problem}; mend it, or set data.skip_bad_rows=true") from None
+        self._count, self._first = self._count + 1, self._first or problem
+
+    def report(self) -> None:
+        if self._count:
+            notice(f"skipped {self._count} bad rows, the first at {self._first}")
+
+
+def named_rows(name: str, lines: Iterator[Line], data: DataConfig, delimiter: str | None) -> Iterator[Row]:
+    """The rows below the header, if there is one. A spreadsheet has no delimiter, and its rows may end early."""
+    sample = look_ahead(itertools.islice(lines, SAMPLE_ROWS), lambda line: sum(map(len, line[1])))
+    rows = [cells for _, cells in sample]
+    if delimiter is None:
+        widest = max(map(len, rows), default=0)
+        rows = [cells + [""] * (widest - len(cells)) for cells in rows]
+    columns, start, has_header = _find_columns(name, rows, data)
+    width = len(columns.names)
+    named = max((index + 1 for index, name in enumerate(columns.names) if name.strip()), default=0)
+    bad, longer = BadRows(data), 0
+    for number, cells in itertools.chain(sample[start:], lines):
+        if not _filled(cells) and not (width == 1 and cells == [""]):  # a quoted "" is an empty text
+            continue
+        if has_header and width > 1 and cells == columns.names:
+            notice_once(f"{name}:{number} repeats the header, and is skipped")
+            continue
+        if len(cells) < width and (delimiter is None or len(cells) >= named):
+            cells += [""] * (width - len(cells))
+        elif len(cells) < width or (len(cells) > width and _filled(cells[width:])):
+            if len(cells) < width or has_header or delimiter != "\t":
+                hint = f" (a cell that holds {delimiter!r} must be quoted)" if delimiter and len(cells) > width else ""
+                others = "the header has" if has_header else "the others have"
+                bad.add(f"{name}:{number}: the row has {len(cells)} cells and {others} {width}{hint}")
+                continue
+            longer += 1
+        yield Row(f"{name}:{number}", columns, cells)
+    bad.report()
+    if longer:
+        notice_once(f"{name}: {longer} rows have cells past column {width}, which are not read")
+
+
+def find_header(rows: Sequence[Sequence[str]], data: DataConfig) -> int | None:
+    """The first row that names columns and has at most a title above it."""
+    filled = [index for index, row in enumerate(rows) if _filled(row)]
+    with_one_name = None
+    for place, index in enumerate(filled[:TITLE_LINES]):
+        row, others = rows[index], [other for other in rows if other != rows[index]]
+        names = sum(  # a word that recurs in its column is a label, such as "question", in a table with no header
+            is_column_name(cell, data) and not any(cell in other[column : column + 1] for other in others)
+            for column, cell in enumerate(row)
+        )
+        widest_above = max((_filled(rows[above]) for above in filled[:place]), default=0)
+        if names > 1:
+            return index if widest_above <= _filled(row) else None
+        if names and with_one_name is None and (widest_above < _filled(row) or not _filled(rows[index - 1])):
+            with_one_name = index
+    return with_one_name
+
+
+def guess_names(rows: Sequence[Sequence[str]]) -> dict[int, str]:
+    """Names for the columns whose content makes them evident. Empty if the first row may be a header."""
+    width = usual_width(rows)
+    whole = [row for row in rows if len(row) >= width and _filled(row)]
+    columns = {index: [row[index].strip() for row in whole] for index in range(width)}
+    prose = [index for index, cells in columns.items() if _is_prose(cells)]
+    full = (index for index, cells in columns.items() if 4 * _filled(cells) >= 3 * len(cells))
+    others = {index: columns[index] for index in full if index not in prose}
+    starts_with_data = any(_NUMERIC.fullmatch(cells[0]) or cells[0] in cells[1:] for cells in others.values())
+    if width == 1 and prose:
+        starts_with_data = _words(columns[0][0]) > 2
+    if len(prose) not in (1, 2) or not starts_with_data:
+        return {}
+    scores = [index for index, cells in others.items() if _are_scores(cells)]
+    few = [index for index, cells in others.items() if _repeats(cells) and index not in scores]
+    labels = [index for index in few if not all(map(_CODE.fullmatch, others[index]))] or few
+    names = dict(zip(prose, ("text", "text_pair"), strict=False))
+    if len(scores) == 1:
+        names[scores[0]] = "score"
+    if len(labels) == 1:
+        names[labels[0]] = "label"
+    return names
+
+
+def _find_columns(name: str, rows: list[list[str]], data: DataConfig) -> tuple[Columns, int, bool]:
+    """The columns, the first row of data, and whether there is a header."""
+    header, width = find_header(rows, data), usual_width(rows)
+    first = next((index for index, row in enumerate(rows) if _filled(row)), 0)
+    if not width:
+        return Columns((), data), 0, True
+    if width > 1 and rows[first] == [str(number) for number in range(width)]:
+        header = first  # as pandas names columns that have no names
+    if header is not None:
+        if header > first:
+            notice_once(f"{name}: the header is {some(rows[header])}; the lines above it are taken for a title")
+        return Columns(rows[header], data), header + 1, True
+    if width > 1 and (title := _title_length(rows[first:])):
+        notice_once(f"{name}: {some(rows[first][:1])} is taken for a title")
+        first += title
+    guessed = guess_names(rows[first:])
+    given = given_columns(data)
+    if not guessed and not any(column.isdecimal() for column in given):
+        remedy = "set data.text and data.label to the columns' names, or to their numbers if there is no header"
+        row = some((cell[:40] for cell in rows[first]), 12)
+        raise BertjaxError(f"{name}: no {f'column {given[0]!r}' if given else 'text column'} among {row}; {remedy}")
+    chosen = {"text": data.text, "text_pair": data.text or data.text_pair, "label": data.label, "score": data.label}
+    guessed = {index: role for index, role in guessed.items() if not chosen[role] and str(index + 1) not in given}
+    found = "".join(f"; column {index + 1} is the {role}" for index, role in sorted(guessed.items()))
+    notice_once(f"{name} has no header, so its first row is data{found}")
+    return Columns([guessed.get(index, str(index + 1)) for index in range(width)], data, rows[first]), first, False
+
+
+def _title_length(rows: Sequence[Sequence[str]]) -> int:
+    """Where no header marks its end, a title is lone cells and then a blank row."""
+    counts = "".join(str(min(_filled(row), 2)) for row in rows[: TITLE_LINES + 1])
+    return title.end() if (title := re.match("[01]*0(?=2)", counts)) else 0
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(map(bool, map(str.strip, row)))
+
+
+def _words(cell: str) -> int:
+    return len(cell.split()) + len(_UNSPACED.findall(cell[:100])) // 2
+
+
+def _repeats(cells: list[str]) -> bool:
+    """Whether most values come more than once."""
+    counts = Counter(cells)
+    return 2 * sum(counts[cell] > 1 for cell in cells) > len(cells) and 3 * len(counts) <= len(cells) + 6
+
+
+def _are_scores(cells: list[str]) -> bool:
+    """A repeated "4,27" may as well be two labels."""
+    marks = set("".join(cells))
+    return all(map(_DECIMAL.fullmatch, cells)) and ("." in marks or ("," in marks and not _repeats(cells)))
+
+
+def _is_prose(cells: list[str]) -> bool:
+    words = [_words(cell) for cell in cells if not _NUMERIC.fullmatch(cell)]
+    return 2 * sum(count > 1 for count in words) > len(cells) and (sum(words) > 4 * len(cells) or not _repeats(cells))

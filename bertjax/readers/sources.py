@@ -1,0 +1,144 @@
+"""From the name of a data file to its lines."""
+
+import functools
+import glob
+import io
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from bertjax.base.errors import BertjaxError, suggest
+from bertjax.base.files import check_not_pointer, file_errors
+from bertjax.core.data_config import Inputs, Listed
+from bertjax.readers import remote
+from bertjax.readers.decoding import RECORD_LIMIT, decode, too_long
+
+_SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """What messages call it"""
+    path: Path
+    listed: Listed | None = None
+    """Examples from Python, which stand in for the file's content"""
+    pipe: IO[bytes] | None = None
+    """Where the rest comes from, if `path` has only what has been read so far"""
+
+    @property
+    def suffix(self) -> str:
+        return Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", self.name.lower())).suffix
+
+    @functools.cached_property
+    def magic(self) -> bytes:
+        with self._open() as raw:
+            return raw.read(32)
+
+    @functools.cached_property
+    def head(self) -> str:
+        """The start of the text, to tell its layout by."""
+        with closing(self.blocks()) as blocks:
+            return next(blocks, "")
+
+    def whole_file(self) -> Path:
+        """For formats that are read from the end."""
+        if self.pipe is not None:
+            with file_errors("read", self.name), self.path.open("ab") as copy:
+                shutil.copyfileobj(self.pipe, copy)
+        return self.path
+
+    def blocks(self) -> Generator[str, None, None]:
+        with self._open() as raw:
+            check_not_pointer(Path(self.name), raw.peek())
+            yield from decode(raw, self.name)
+
+    def lines(self) -> Iterator[str]:
+        """Decoded lines, each ending in "\\n" whatever the file uses."""
+        number, rest = 1, ""
+        for block in self.blocks():
+            lines = block.split("\n")
+            lines[0] = rest + lines[0]
+            if len(lines[0]) > RECORD_LIMIT:
+                raise too_long(f"{self.name}:{number}")
+            rest = lines.pop()
+            number += len(lines)
+            for line in lines:
+                yield line + "\n"
+        if rest:
+            yield rest + "\n"
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with file_errors("read", self.name):
+            raw = io.FileIO(self.path) if self.pipe is None else _Replay(self.path, self.pipe)
+            with io.BufferedReader(raw, 1 << 16) as buffered:
+                yield buffered
+
+
+class _Replay(io.FileIO):
+    """Reads what a pipe has given so far, and then goes on with the pipe. So its start can be read more than once."""
+
+    def __init__(self, path: Path, pipe: IO[bytes]) -> None:
+        super().__init__(path)
+        self._path, self._pipe = path, pipe
+
+    def readinto(self, buffer: Any) -> int | None:
+        if self.tell() == self._path.stat().st_size:
+            with self._path.open("ab") as copy:
+                copy.write(self._pipe.read(1 << 18))
+        return super().readinto(buffer)
+
+
+def find_sources(names: Inputs) -> Iterator[Source]:
+    """What paths, globs, URLs, `sample:NAME`, `-` (standard input) and Python lists stand for.
+
+    A pipe or a file in a bucket is copied to a path that lasts until the next source is asked for.
+    """
+    for given in names:
+        name = str(given)
+        if isinstance(given, Listed):
+            yield Source(name, Path(os.devnull), given)
+        elif name == "-":
+            yield from _piped("standard input", sys.stdin.buffer)
+        elif name.startswith("sample:"):
+            samples = {f"sample:{file.name}": file for file in sorted(_SAMPLES.iterdir()) if file.suffix != ".md"}
+            if name not in samples:
+                raise BertjaxError(f"{name} does not exist; {suggest(name, samples)}")
+            yield Source(name, samples[name])
+        elif name.startswith("hf://"):
+            yield from (Source(url, path) for url, path in remote.hub_files(name))
+        elif name.startswith("gs://"):
+            yield from (Source(url, path) for url, path in remote.bucket_files(name))
+        else:
+            yield from _local(name)
+
+
+def _local(name: str) -> Iterator[Source]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    with file_errors("read", name):
+        if path.is_fifo():
+            yield from _piped(name, path.open("rb"))
+        elif (path / "seq.in").is_file():
+            yield Source(str(Path(name, "seq.in")), path / "seq.in")
+        elif path.is_dir():
+            raise BertjaxError(f"{name} is a folder; name its files, as in '{Path(name, '*.txt')}'")
+        elif path.exists():
+            yield Source(name, path)
+        elif matches := sorted(one for one in glob.glob(str(path), recursive=True) if not Path(one).is_dir()):  # noqa: PTH207
+            yield from (Source(match, Path(match)) for match in matches)
+        else:
+            remedy = "; download it first, as only hf:// and gs:// are fetched" if "://" in name else ""
+            raise BertjaxError(f"{name} does not exist{remedy}")
+
+
+def _piped(name: str, pipe: IO[bytes]) -> Iterator[Source]:
+    with pipe, tempfile.NamedTemporaryFile() as copy:
+        yield Source(name, Path(copy.name), pipe=pipe)

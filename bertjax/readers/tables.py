@@ -1,0 +1,161 @@
+"""Rows of named cells from any source. No row is skipped silently unless it is empty."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
+from bertjax.core.data_config import DataConfig, Listed, by_rows
+from bertjax.core.task import Record
+from bertjax.readers.cells import shown
+from bertjax.readers.columns import Columns, Row, columns_of, given_columns, is_column_name
+from bertjax.readers.decoding import notice_once
+from bertjax.readers.layouts import binary, delimited, headers
+from bertjax.readers.layouts.json_values import read_json
+from bertjax.readers.sources import Source
+
+Layout = Literal["listed", "parquet", "xlsx", "json", "delimited", "text"]
+Shape = Callable[[Sequence[Any], bool], Mapping[str, Any]]
+"""Names the parts of a Python tuple, given whether it ends with a label"""
+
+_LAYOUTS: dict[str, Layout] = {
+    ".csv": "delimited",
+    ".tsv": "delimited",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".parquet": "parquet",
+    ".xlsx": "xlsx",
+}
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[ *\n\s*"')
+_NO_CHOICES = DataConfig()  # for cells that have no names in the input, and get theirs here
+_TEXT, _LABELLED_TEXT = Columns(("text",), _NO_CHOICES), Columns(("text", "label"), _NO_CHOICES)
+
+
+def find_layout(source: Source, data: DataConfig) -> Layout:
+    """By the file's first bytes, its ending, or else its first lines."""
+    if source.listed is not None:
+        return "listed"
+    if source.magic.startswith((b"PAR1\x15", b"PK\x03\x04")):
+        return "xlsx" if source.magic.startswith(b"PK") else "parquet"
+    if source.magic.startswith(b"\xd0\xcf\x11\xe0"):
+        raise BertjaxError(f"{source.name} is an old or encrypted Excel file; save it as xlsx or CSV")
+    if source.suffix in _LAYOUTS:
+        return _LAYOUTS[source.suffix]
+    if _JSON.match(source.head):
+        return "json"
+    return "delimited" if source.path.name != "seq.in" and _is_table(source, data) else "text"
+
+
+def read_rows(source: Source, data: DataConfig, labelled: bool, shape: Shape) -> Iterator[Row]:
+    match find_layout(source, data):
+        case "listed":
+            assert source.listed is not None
+            return _listed_rows(source.listed, data, labelled, shape)
+        case "parquet":
+            return binary.read_parquet(source, data)
+        case "xlsx":
+            return headers.named_rows(source.name, binary.read_sheet(source), data, None)
+        case "json":
+            return _object_rows(read_json(source, data), data, "a JSON object")
+        case "delimited":
+            delimiter = delimited.find_delimiter(source, data)
+            return headers.named_rows(source.name, delimited.split(source, delimiter), data, delimiter)
+        case "text":
+            return _text_rows(source, labelled)
+
+
+def to_records(rows: Iterable[Row], convert: Callable[[Row], tuple[Any, Any]]) -> Iterator[Record]:
+    """`convert` gives a row's text and label. Its errors get the row's origin."""
+    empty, first = 0, ""
+    for row in rows:
+        try:
+            text, label = convert(row)
+        except BertjaxError as error:
+            raise BertjaxError(f"{row.origin}: {error}") from None
+        if label is not None and (not text or (isinstance(text, tuple) and "" in text)):
+            empty, first = empty + 1, first or row.origin
+        yield Record(text, label, row.origin)
+    if empty:  # valid, but as often the row of totals or units in a spreadsheet
+        notice_once(f"{empty} examples have an empty text, the first at {first}")
+
+
+def sample_of(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
+    """The first rows, and all of them."""
+    sample = list(itertools.islice(rows, headers.SAMPLE_ROWS))
+    return sample, itertools.chain(sample, rows)
+
+
+def _is_table(source: Source, data: DataConfig) -> bool:
+    if any(column.isdecimal() for column in given_columns(data)):
+        return True
+    delimiter = delimited.find_delimiter(source, data)
+    rows = delimited.preview(source, delimiter)
+    header, width = headers.find_header(rows, data), delimited.usual_width(rows)
+    if header is None:
+        is_even = all(len(row) >= width for row in rows if any(row))
+        return delimiter == "\t" and is_even and bool({"label", "score"} & set(headers.guess_names(rows).values()))
+    names = sum(is_column_name(cell, data) for cell in rows[header])
+    # Prose may well begin "Question, ...", so one name is enough only if the other lines bear it out.
+    is_borne_out = len(rows[header]) == width > 1 and (delimiter == "\t" or source.suffix != ".txt")
+    return is_borne_out or (names > 1 and delimited.usual_width(rows[header + 1 :]) in (0, len(rows[header])))
+
+
+def _text_rows(source: Source, labelled: bool) -> Iterator[Row]:
+    columns, blank = _LABELLED_TEXT if labelled else _TEXT, 0
+    lines = _with_labels(source) if labelled else ((line[:-1],) for line in source.lines())
+    for number, cells in enumerate(lines, 1):
+        if cells[0].strip():
+            yield Row(f"{source.name}:{number}", columns, cells)
+        else:
+            blank += 1
+    if blank:
+        notice(f"{source.name}: skipped {blank} blank lines")
+
+
+def _with_labels(source: Source) -> Iterator[tuple[str, ...]]:
+    """Intent data sets keep their texts in `seq.in` and, line for line, their labels in `label`."""
+    path = source.path.with_name("label")
+    if source.path.name != "seq.in" or not path.is_file():
+        raise BertjaxError(f"{source.name} is plain text and has no labels; give a table with a header, or JSON Lines")
+    for text, label in itertools.zip_longest(source.lines(), Source(str(path), path).lines(), fillvalue="\n"):
+        if label.strip() and not text.strip():
+            raise BertjaxError(f"{path} has the label {label.strip()!r} where {source.name} has no text")
+        yield text[:-1], label[:-1]
+
+
+def _object_rows(items: Iterable[tuple[str, Any]], data: DataConfig, expected: str) -> Iterator[Row]:
+    names, columns = None, _TEXT
+    for origin, item in items:
+        if isinstance(item, dict | Mapping):
+            if (keys := tuple(item)) != names:
+                names, columns = keys, columns_of(tuple(map(str, keys)), data)
+            yield Row(origin, columns, tuple(item.values()))
+        elif isinstance(item, str):
+            yield Row(origin, _TEXT, (item,))
+        elif isinstance(item, Row):
+            yield item
+        else:
+            raise BertjaxError(f"{origin} must be a string or {expected}, not {shown(item)}")
+
+
+def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: Shape) -> Iterator[Row]:
+    items = by_rows(listed.items)
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise BertjaxError(f"expected a list of texts, not one {type(items).__name__}; write [text] for a single one")
+
+    def named(index: int, item: Any) -> tuple[str, Any]:
+        origin = f"{listed.name}[{index}]"
+        if not isinstance(item, tuple | list | np.ndarray):
+            return origin, item
+        try:
+            fields = shape(list(item), labelled or listed.labelled)
+        except BertjaxError as error:
+            raise BertjaxError(f"{origin} must be {error}, not {shown(item)}") from None
+        return origin, Row(origin, columns_of(tuple(fields), _NO_CHOICES), tuple(fields.values()))
+
+    return _object_rows(itertools.starmap(named, enumerate(items)), data, "a pair, tuple or dict")

@@ -1,0 +1,20 @@
+"""`bertjax.batch_at`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bertjax.base.errors import BertjaxError
+from bertjax.core.batch import Batch
+from bertjax.core.run_config import ConfigSource, read_run_config
+from bertjax.parallel.mesh import grid_for, make_mesh
+from bertjax.run.setup import Setup
+
+
+def batch_at(config: ConfigSource = None, overrides: Mapping[str, Any] | None = None, *, step: int = 0) -> Batch:
+    """The packed batch, as NumPy arrays, that this run would train on after `step` updates."""
+    if step < 0:
+        raise BertjaxError(f"step must be at least 0, not {step}")
+    setup = Setup.read(read_run_config(config, overrides))
+    data, train = setup.training_data(), setup.run.train
+    grid = grid_for(make_mesh(shards=train.shards), train.accumulation)
+    return data.stream(train.seed, train.batch_size, setup.steps(data), grid)(step)

@@ -1,0 +1,175 @@
+"""From a run's config to the model, task and data that it trains."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice, status
+from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.initialize import fill_missing
+from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core.run_config import RunConfig
+from bertjax.core.schema import Params, heads_in, with_heads
+from bertjax.core.task import Dataset, Featurizer, Task
+from bertjax.core.tokenizer import SpecialTokens, wordpiece
+from bertjax.formats.detect import read_checkpoint
+from bertjax.inference.model import Model
+from bertjax.inference.predictor import evaluate, report_truncation
+from bertjax.inference.runner import Runner
+from bertjax.nn.bert import Bert
+from bertjax.nn.compute import choose_compute
+from bertjax.parallel.mesh import first_device
+from bertjax.pretraining.vocabulary import train_wordpiece
+from bertjax.run import distillation
+from bertjax.tasks.distill import Distilled
+from bertjax.tasks.registry import TASKS, find_task, restore_task
+from bertjax.training.reporting import summarize
+from bertjax.training.step import Trainer
+
+_DEFAULT_EPOCHS = 3
+_CARRIED = ("pooler", "projection")
+
+
+@dataclass(frozen=True)
+class Setup:
+    run: RunConfig
+    start: Checkpoint
+    task: Task
+    featurizer: Featurizer
+    """Its config has the run's dropout rates, which the saved model does not keep"""
+    teacher: Model | None = None
+
+    @classmethod
+    def read(cls, run: RunConfig) -> Self:
+        kind, model = _task_and_model(run)
+        if not run.data.train:
+            raise BertjaxError("data.train is not set; give the file to train on")
+        if any(name == "-" or Path(name).is_fifo() for name in map(str, run.data.train)):
+            raise BertjaxError("data.train cannot be a pipe: training reads it more than once")
+        start, teacher = _read_start(model, run), distillation.load_teacher(run)
+        task = kind.for_run(run, teacher.task if teacher else restore_task(start, kind))
+        if teacher and _labels(task) != teacher.labels:
+            raise BertjaxError(f"the data has labels that the teacher lacks; it knows {some(teacher.labels)}")
+        if run.train.keep_start and not start.params:
+            raise BertjaxError(f"train.keep_start needs trained weights to go back to, and {run.model} has none")
+        if start.tokenizer is None and start.params:
+            raise BertjaxError(f"{run.model} has no tokenizer; set tokenizer.source to the one it was trained with")
+        if start.tokenizer is None and teacher:
+            start = distillation.with_tokenizer_of(teacher, start)
+        elif start.tokenizer is None:
+            start = _with_new_vocabulary(start, task, run)
+        return cls(run, start, task, _featurizer(start, run), teacher)
+
+    @classmethod
+    def stand_in(cls, run: RunConfig) -> tuple[Self, Dataset]:
+        """The run with made-up data, and a made-up vocabulary of the model's size."""
+        kind, model = _task_and_model(run)
+        start = _read_start(model, run)
+        tokens = [*vars(SpecialTokens()).values(), *map(str, range(start.config.vocab_size))]
+        vocab = {token: index for index, token in enumerate(tokens[: start.config.vocab_size])}
+        featurizer = _featurizer(dataclasses.replace(start, tokenizer=wordpiece(vocab, lowercase=True)), run)
+        task, dataset = kind.stand_in(run, featurizer)
+        return cls(run, start, task, featurizer), dataset
+
+    def training_data(self) -> Dataset:
+        if self.teacher:
+            return self._reported(distillation.lessons(self.task, self.teacher, self.run, self.featurizer), "training")
+        return self._reported(self.task.dataset(self.run.data.train, self.run, self.featurizer), "training")
+
+    def evaluation_data(self) -> Dataset | None:
+        files = self.run.data.eval
+        return self._reported(self.task.dataset(files, self.run, self.featurizer), "evaluation") if files else None
+
+    def trainer(self, length: int, steps: int, mesh: Mesh) -> Trainer:
+        task: Any = Distilled(self.task, self.run.distill) if self.teacher else self.task
+        return make_trainer(self.run, self.featurizer.config, task, length, steps, mesh, self.start.pooling)
+
+    def evaluate(self, params: Params, dataset: Dataset, mesh: Mesh) -> dict[str, float]:
+        runner = Runner(self.featurizer.config, self.run.compute, mesh, self.start.pooling)
+        return evaluate(runner, self._blended(params), self.task, dataset)
+
+    def _reported(self, dataset: Dataset, role: str) -> Dataset:
+        status(f"{role} data: {summarize(dataset.summary())}")
+        report_truncation(dataset.summary().get("truncated", 0), f"{role} examples", self.featurizer)
+        return dataset
+
+    def steps(self, dataset: Dataset) -> int:
+        train = self.run.train
+        return train.steps or max(dataset.steps_in(train.epochs or _DEFAULT_EPOCHS, train.batch_size), 1)
+
+    def initial_params(self) -> Params:
+        """The checkpoint's encoder under the task's heads. A head that it lacks, or has for other labels, is fresh."""
+        start, train = self.start, self.run.train
+        means_the_same = _labels(restore_task(start, type(self.task))) == _labels(self.task)
+        reusable = tuple(head for head in self.task.heads if means_the_same or not head.outputs)
+        kept = with_heads(start.params, reusable) if start.params else {}
+        if kept and (fresh := [head.name for head in self.task.heads if head not in heads_in(kept)]):
+            notice(f"these heads start with fresh weights, as {self.run.model} has none that fit: {some(fresh)}")
+        if self.teacher and not kept:
+            kept = distillation.inherited_words(start, self.teacher)
+        return fill_missing(kept, start.config, self.task.heads, train.seed, train.init)
+
+    def model(self, trained: Params) -> Model:
+        """The pooler and an embedder's projection are carried through, so that later tasks still find them."""
+        carried = {name: head for name, head in self.start.params.get("heads", {}).items() if name in _CARRIED}
+        heads = carried | trained.get("heads", {})
+        params = jax.device_put({"encoder": self._blended(trained)["encoder"]} | ({"heads": heads} if heads else {}))
+        start, limit = self.start, self.featurizer.max_length
+        return Model(start.config, params, start.tokenizer, self.task, start.pooling, limit, self.run.compute)
+
+    def _blended(self, trained: Params) -> Params:
+        """The encoder, moved part of the way back to its start (Wortsman et al. 2022)."""
+        if not (share := self.run.train.keep_start):
+            return trained
+        ends = self.start.params["encoder"], trained["encoder"]
+        return trained | {"encoder": jax.tree.map(lambda old, new: new + share * (old - new), *ends)}
+
+
+def make_trainer(
+    run: RunConfig, config: ModelConfig, task: Task, length: int, steps: int, mesh: Mesh, pooling: Pooling = Pooling()
+) -> Trainer:
+    compute = choose_compute(run.compute, config, length, first_device(mesh))
+    return Trainer(Bert(config, task.heads, compute, pooling), task, run.train, steps, mesh)
+
+
+def _task_and_model(run: RunConfig) -> tuple[type[Task], str]:
+    if run.task is None:
+        raise BertjaxError(f"task is not set; choose from {some(TASKS, len(TASKS))}")
+    if run.model is None:
+        raise BertjaxError("model is not set; give a Hub name, a folder, or a preset from 'tiny' to 'large'")
+    return find_task(run.task), run.model
+
+
+def _read_start(model: str, run: RunConfig) -> Checkpoint:
+    start = read_checkpoint(model, run.architecture, run.tokenizer)
+    return dataclasses.replace(start, pooling=run.embed.apply(start.pooling))
+
+
+def _labels(task: Task | None) -> object:
+    """What the outputs of a task's head stand for. A task without `labels` is taken as a whole."""
+    return getattr(task, "labels", getattr(task, "projection", task))
+
+
+def _featurizer(start: Checkpoint, run: RunConfig) -> Featurizer:
+    assert start.tokenizer is not None
+    config = start.config if run.train.dropout is None else start.config.with_dropout(run.train.dropout)
+    return Featurizer(
+        start.tokenizer, config, length_limit(config, start.max_length, run.data.max_length), run.data.pack
+    )
+
+
+def _with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Checkpoint:
+    lowercase = run.tokenizer.lowercase is not False
+    tokenizer = train_wordpiece(
+        lambda: task.texts(run.data.train, run), start.config.vocab_size, lowercase, run.tokenizer.strip_accents
+    )
+    status(
+        f"trained a {'lower-case' if lowercase else 'cased'} WordPiece vocabulary of {tokenizer.vocab_size:,} tokens"
+    )
+    config = dataclasses.replace(start.config, vocab_size=tokenizer.vocab_size)
+    return dataclasses.replace(start, config=config, tokenizer=tokenizer)

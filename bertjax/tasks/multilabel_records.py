@@ -1,0 +1,71 @@
+"""Several labels a row: a list in one cell, or a column of 0 and 1 for each label."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from bertjax.base.errors import BertjaxError, some
+from bertjax.readers import cells
+from bertjax.readers.columns import LABEL_SETS, Columns, Row
+from bertjax.readers.decoding import notice_once
+from bertjax.readers.sources import Source
+
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False, "none": False}
+_ROW_NUMBER = re.compile(r"|id|idx|index|unnamed:\d+")
+
+
+def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple[str, ...]]:
+    """The first rows tell which columns hold flags, so that one wrong cell is an error and not a lost label."""
+    seen: dict[str, list[bool]] = defaultdict(list)
+    for row in sample:
+        for name, cell in zip(row.columns.canonical, row.cells, strict=False):
+            if not cells.is_empty(cell) and not _ROW_NUMBER.fullmatch(name):
+                seen[name].append(_flag(cell) is not None)
+    others = {name for name, are_flags in seen.items() if 2 * sum(are_flags) < len(are_flags)}
+    flagged = seen.keys() - others
+
+    @functools.lru_cache
+    def flag_columns(columns: Columns) -> list[int]:
+        index = columns.find(LABEL_SETS, columns.data.label)
+        if index is not None:  # a usual name such as "quality" may also be one label among others
+            name = columns.canonical[index]
+            is_one_of_several = flagged > {name} and all(seen[name]) and name not in ("label", "labels")
+            if columns.data.label or not is_one_of_several:
+                return []
+        found = [index for index, name in enumerate(columns.names) if name.strip() in columns.data.labels] or [
+            index
+            for index, name in enumerate(columns.canonical)
+            if name not in others and index not in columns.texts and not _ROW_NUMBER.fullmatch(name)
+        ]
+        if not found or not flagged:
+            return []
+        notice_once(f"{source.name}: the labels are the columns {some((columns.names[at] for at in found), 12)}")
+        return found
+
+    def read(row: Row) -> tuple[str, ...]:
+        flags = {row.columns.names[index].strip(): row.cells[index] for index in flag_columns(row.columns)}
+        for name, cell in flags.items():
+            if _flag(cell) is None:
+                raise BertjaxError(f"{name!r} is {cells.shown(cell)}, not 0 or 1; data.labels can list the columns")
+        return tuple(name for name, cell in flags.items() if _flag(cell)) if flags else _listed(row.label(LABEL_SETS))
+
+    return read
+
+
+def _flag(cell: Any) -> bool | None:
+    written = str(cell).strip().lower()
+    return _FLAGS[written] if written in _FLAGS else {0: False, 1: True, None: None}.get(cells.whole_number(written))
+
+
+def _listed(cell: Any) -> tuple[str, ...]:
+    items = cells.nested(cell)
+    if not isinstance(items, list):
+        written = cells.text(cell, "label").strip()
+        written = written[1:-1] if written[:1] + written[-1:] == "[]" else written
+        items = written.split(next((mark for mark in "|;" if mark in written), ","))
+    names = [cells.label(item) for item in items if item is None or not cells.is_empty(item)]
+    if len(names) > 2 and set(names) <= {"0", "1"}:  # one flag a class, as no set repeats a name
+        return tuple(str(index) for index, name in enumerate(names) if name == "1")
+    return tuple(dict.fromkeys(names))

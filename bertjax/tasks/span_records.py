@@ -1,0 +1,105 @@
+"""Questions whose answers are spans of a context."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
+from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.examples import Answer, Question
+from bertjax.core.task import Record
+from bertjax.readers import cells
+from bertjax.readers.columns import ANSWERS, CONTEXTS, Row, columns_of
+from bertjax.readers.sources import Source, find_sources
+from bertjax.readers.tables import read_rows, to_records
+
+
+def read_questions(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+    """Each label is a tuple of the right answers. It is empty if the context has none."""
+    for source in find_sources(files):
+        yield from _questions_in(source, data, labelled)
+
+
+def _questions_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
+    looked_up = 0
+
+    def convert(row: Row) -> tuple[Question, tuple[Answer, ...] | None]:
+        nonlocal looked_up
+        question = row.text(row.columns.need("text", ("question", "query"), "question"))
+        context = row.text(row.columns.need("text_pair", CONTEXTS, "context"))
+        key = row.get("id", "qid", "question_id")
+        asked = Question(question, context, None if cells.is_empty(key) else cells.text(key, "id"))
+        if not labelled:
+            return asked, None
+        stated = [(cells.text(text, "answer"), start) for text, start in _stated_answers(row)]
+        given = [(text, _start(start)) for text, start in stated if text.strip()]
+        answers = tuple(_locate(text, start, context) for text, start in given)
+        looked_up += sum(answer.start != start for answer, (_, start) in zip(answers, given, strict=True))
+        return asked, answers
+
+    yield from to_records(_one_question_a_row(read_rows(source, data, labelled, _name_parts)), convert)
+    if looked_up:
+        notice(f"{source.name}: {looked_up} answers had no start or a wrong one, and were looked up in their contexts")
+
+
+def _name_parts(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
+    if len(item) != 2 + labelled:
+        raise BertjaxError("(question, context, answer)" if labelled else "(question, context)")
+    return dict(zip(("question", "context", "answer"), item, strict=False))
+
+
+def _one_question_a_row(rows: Iterable[Row]) -> Iterator[Row]:
+    """SQuAD's articles have paragraphs, and those have questions."""
+    for row in rows:
+        fields = dict(zip(row.columns.names, row.cells, strict=False))
+        key = "qas" if "qas" in fields else "paragraphs"
+        if key not in fields:
+            yield row
+            continue
+        parts = fields.pop(key)
+        if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+            raise BertjaxError(f"{row.origin}: {key!r} is {cells.shown(parts)}, not a list of objects")
+        for number, part in enumerate(parts, 1):
+            inner = {"context": fields.get("context")} | part
+            origin = f"{row.origin}, {'question' if key == 'qas' else 'paragraph'} {part.get('id', number)}"
+            yield from _one_question_a_row([Row(origin, columns_of(tuple(inner), DataConfig()), tuple(inner.values()))])
+
+
+def _stated_answers(row: Row) -> list[tuple[Any, Any]]:
+    """Each answer's text and start, as the input has them."""
+    if str(row.get("is_impossible")).lower() in ("true", "1"):
+        return []
+    index = row.columns.need("label", ANSWERS, "answer")
+    answers = row.cells[index]
+    if not isinstance(answers, str) or row.columns.canonical[index] != "answer":  # "[1]" is a fair answer
+        answers = cells.nested(answers)
+    if isinstance(row.cells[index], Answer):
+        return [row.cells[index]]
+    if isinstance(answers, dict):
+        return _zipped(answers.get("text"), answers.get("answer_start", answers.get("start")))
+    if isinstance(answers, list) and all(isinstance(answer, dict | Answer) for answer in answers):
+        fields = [answer if isinstance(answer, dict) else answer._asdict() for answer in answers]
+        return [(one.get("text"), one.get("answer_start", one.get("start"))) for one in fields]
+    return _zipped(answers, row.get("answer_start", "start"))
+
+
+def _zipped(texts: Any, starts: Any) -> list[tuple[Any, Any]]:
+    texts, starts = texts if isinstance(texts, str) else cells.nested(texts), cells.nested(starts)
+    if not isinstance(texts, list):
+        return [(texts, starts)]
+    starts = starts if isinstance(starts, list) else [starts]
+    return [(text, starts[index] if index < len(starts) else None) for index, text in enumerate(texts)]
+
+
+def _start(cell: Any) -> int | None:
+    return None if cells.is_empty(cell) else cells.offset(cell, "answer_start")
+
+
+def _locate(text: str, start: int | None, context: str) -> Answer:
+    """The occurrence nearest to `start`."""
+    near = max(start or 0, 0)
+    for wanted in text, text.strip():
+        around = context.rfind(wanted, 0, near + len(wanted)), context.find(wanted, near)
+        if found := [place for place in around if place >= 0]:
+            return Answer(wanted, min(found, key=lambda place: abs(place - near)))
+    raise BertjaxError(f"the answer {cells.shown(text)} is not in its context; copy it from there exactly")

@@ -1,0 +1,47 @@
+"""Entities from tags, and tags from entities."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError
+from bertjax.core.examples import Entity
+
+OUTSIDE = "O"
+
+
+@functools.cache
+def split_tag(tag: str) -> tuple[str, str]:
+    """One of B, I, E, S and O, and the type. BILOU is read as BIOES, and a tag with no prefix as an I."""
+    if tag == OUTSIDE:
+        return OUTSIDE, ""
+    if match := re.fullmatch(r"([BIESLU])(?:-(.+))?", tag):
+        return {"L": "E", "U": "S"}.get(match[1], match[1]), match[2] or "entity"
+    return "I", tag
+
+
+def entities_in(tags: Sequence[str]) -> Iterator[Entity]:
+    """With offsets in words. By conlleval's and seqeval's lenient rules, which read BIO, IOB1 and BIOES alike."""
+    start, previous, previous_type = 0, OUTSIDE, ""
+    for index, tag in enumerate([*tags, OUTSIDE]):
+        prefix, kind = split_tag(tag)
+        if not (prefix in "IE" and previous in "BI" and kind == previous_type):
+            if previous != OUTSIDE:
+                yield Entity(start, index, previous_type)
+            start = index
+        previous, previous_type = prefix, kind
+
+
+def tags_for(entities: Sequence[Entity], words: np.ndarray) -> list[str]:
+    """BIO tags for words with these [start, end] characters. A word that an entity touches is part of it."""
+    tags = [OUTSIDE] * len(words)
+    for start, end, label in entities:
+        first, stop = np.searchsorted(words[:, 1], start, "right"), np.searchsorted(words[:, 0], end)
+        if first >= stop:
+            raise BertjaxError(f"the {label} entity at {start} to {end} holds no word")
+        if set(tags[first:stop]) != {OUTSIDE}:
+            raise BertjaxError(f"the {label} entity at {start} to {end} shares a word with another; a word has one tag")
+        tags[first:stop] = [f"B-{label}", *[f"I-{label}"] * (stop - first - 1)]
+    return tags

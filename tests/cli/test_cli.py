@@ -1,0 +1,117 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import bertjax
+from tests.support.helpers import REFERENCE, ROOT, results
+
+CLASSIFIER, MASKED_LM = REFERENCE / "hf-sharded-bf16/model", REFERENCE / "hf-safetensors/model"
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, **options)
+
+
+def test_train_then_eval_predict_and_embed(cli, classify, tmp_path):
+    trained = cli("train", classify, "train.steps=99", "train.steps=6", "--json")
+    assert trained.lines == [results(classify["output"])] and trained.lines[0]["train"]["steps"] == 6
+    assert "devices: 4 x cpu" in trained.err and "real tokens/s" in trained.err
+    model, file = tmp_path / "run/model", classify["data.eval"]
+    assert f"predict {model} -" in trained.err
+
+    [scores] = cli("eval", model, file, "--json").lines
+    assert scores == pytest.approx(trained.lines[0]["eval"])
+    texts, labels = zip(
+        *(line.split(",") for line in (tmp_path / "test.csv").read_text().splitlines()[1:]), strict=True
+    )
+    answers = cli("predict", model, file).lines
+    assert (
+        np.mean([answer["label"] == label for answer, label in zip(answers, labels, strict=True)]) == scores["accuracy"]
+    )
+    assert cli("embed", model, file, "-o", tmp_path / "out.npy").code == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), bertjax.load(model).embed(texts))
+
+
+def test_long_inputs_are_streamed_in_order_and_cuts_counted(cli, tmp_path, monkeypatch):
+    texts = ["my " * (index % 14) + "card" for index in range(30)]
+    expected = bertjax.load(CLASSIFIER).embed(texts)
+    (tmp_path / "texts.txt").write_text("\n".join(texts))
+    monkeypatch.setattr("bertjax.inference.predictor._CHUNK_RECORDS", 7)
+    assert (
+        "8 texts were cut to 12 tokens"
+        in cli("embed", CLASSIFIER, tmp_path / "texts.txt", "-o", tmp_path / "o.npy").err
+    )
+    np.testing.assert_allclose(np.load(tmp_path / "o.npy"), expected, atol=1e-5)
+
+
+def test_numbers_that_match_no_name_are_class_indices(cli, tmp_path):
+    (tmp_path / "numbers.csv").write_text("text,label\nmy card,2\nlate,0\n")
+    (tmp_path / "names.csv").write_text("text,label\nmy card,positive\nlate,negative\n")
+    by_number, by_name = (cli("eval", CLASSIFIER, tmp_path / name, "--json") for name in ("numbers.csv", "names.csv"))
+    assert by_number.lines == by_name.lines and "read as indices" in by_number.err
+    (tmp_path / "numbers.csv").write_text("text,label\nmy card,2\nlate,3\n")
+    assert "numbers.csv:3: the label '3'" in cli("eval", CLASSIFIER, tmp_path / "numbers.csv").error
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train.epoch": 1}, "did you mean 'train.epochs'"),
+        ({"task": "clasify"}, "did you mean 'classify'"),
+        ({"data.label": "category"}, "no column 'category' among 'text', 'label'"),
+        ({"data.train": "absent.csv"}, "absent.csv does not exist"),
+        ({"data.train": ROOT}, "is a folder"),
+        ({"data.train": MASKED_LM / "model.safetensors"}, "not UTF-8"),
+        ({"data.eval": "sample:support_test.csv"}, "support_test.csv:2: the label"),
+        ({"data.max_length": 13}, "only 12 positions"),
+        ({"model": "./absent"}, "./absent does not exist"),
+        ({"model": ROOT / "tests"}, "is not a model"),
+        ({"output": ROOT / "train.py"}, "cannot write"),
+        ({"train.freeze_layers": 3}, "there are 2 layers"),
+        ({"task": "pretrain", "train.batch_size": 6}, "try 8"),
+    ],
+)
+def test_mistakes_in_training_get_one_line(cli, classify, changes, message):
+    assert message in cli("train", classify | changes).error
+
+
+def test_prediction_never_uses_a_fresh_head(cli, classify):
+    assert "no classifier head" in cli("predict", MASKED_LM, classify["data.eval"], "task=classify").error
+    assert "no masked_lm head" in cli("predict", CLASSIFIER, classify["data.eval"], "task=pretrain").error
+
+
+def test_usage_mistakes_get_one_line(cli):
+    assert "invalid choice" in cli("fit").error
+    assert "absent.toml" in cli("train", "absent.toml").error
+
+
+def test_standard_input_and_exit_codes_in_a_real_process():
+    ran = python("-m", "bertjax", "predict", CLASSIFIER, "-", input="where is my card\nlate\n")
+    assert (ran.returncode, ran.stdout.count('"label"'), ran.stderr) == (0, 2, "")
+    ran = python("train.py", "configs/quickstart.toml", "train.epoch=1")
+    assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (2, "", 1)
+
+
+def test_imports_are_lazy_and_touch_no_backend():
+    script = f"""
+import pkgutil, sys, bertjax, bertjax.cli.main, bertjax.formats.detect
+bertjax.formats.detect.read_checkpoint({str(CLASSIFIER)!r})
+assert "jax" not in sys.modules
+for module in pkgutil.walk_packages(bertjax.__path__, "bertjax."):
+    __import__(module.name)
+assert not sys.modules["jax"]._src.xla_bridge.backends_are_initialized()
+"""
+    assert python("-c", script).stderr == ""
+
+
+def test_compiled_programs_persist_between_processes(tmp_path):
+    environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    caches = []
+    for _ in range(2):
+        assert python("-m", "bertjax", "predict", CLASSIFIER, "-", input="late\n", env=environment).stderr == ""
+        caches.append(sorted((tmp_path / "bertjax/xla").iterdir()))
+    assert caches[0] and caches[0] == caches[1]

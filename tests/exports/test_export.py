@@ -1,0 +1,106 @@
+"""Every export runs its card's snippet in a fresh process and is compared with the model, or it raises."""
+
+import json
+
+import jax
+import jax.export
+import numpy as np
+import onnxruntime
+import pytest
+from safetensors.numpy import load_file
+
+from bertjax import BertjaxError
+from bertjax.exports import onnx_bert, writers
+from tests.support.exporting import KINDS, model_of, was_checked
+from tests.support.helpers import REFERENCE
+
+INPUTS = {
+    "input_ids": np.array([[2, 9, 21, 3, 14, 3, 0], [2, 20, 3, 7, 8, 9, 3]]),
+    "attention_mask": np.array([[1, 1, 1, 1, 1, 1, 0], [1, 1, 1, 1, 1, 1, 1]]),
+    "token_type_ids": np.array([[0, 0, 0, 0, 1, 1, 0], [0, 0, 0, 1, 1, 1, 1]]),
+}
+GENERAL = ["last_hidden_state", "pooler_output", "sentence_embedding"]
+OUTPUTS = {
+    "span": ["start_logits", "end_logits"],
+    "masked_lm": ["logits", *GENERAL],
+    "pretrain": ["logits", "seq_relationship_logits", *GENERAL],
+    "embed": ["last_hidden_state", "sentence_embedding"],
+    "projected": GENERAL,
+}
+
+
+def session(folder):
+    return onnxruntime.InferenceSession(folder / "model.onnx")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_onnx(tmp_path, kind):
+    model_of(kind).export(tmp_path, "onnx")
+    assert was_checked(tmp_path, "onnxruntime")
+    assert [(one.name, one.type) for one in session(tmp_path).get_inputs()] == [(n, "tensor(int64)") for n in INPUTS]
+    assert [one.name for one in session(tmp_path).get_outputs()] == OUTPUTS.get(kind, ["logits"])
+
+
+def test_from_a_tensorflow_checkpoint_to_onnx_runtime(cli, tmp_path):
+    assert cli("export", REFERENCE / "tf1-classifier/model", tmp_path, "--format", "onnx").code == 0
+    expected = np.load(REFERENCE / "tf1-classifier/expected.npz")
+    [logits] = session(tmp_path).run(["logits"], {name: expected[name].astype(np.int64) for name in INPUTS})
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
+    assert len(json.loads((tmp_path / "serving.json").read_text())["task"]["labels"]) == logits.shape[1]
+    for wrong in -1, 37:
+        with pytest.raises(Exception, match="out of data bounds"):
+            session(tmp_path).run(None, INPUTS | {"input_ids": INPUTS["input_ids"] * 0 + wrong})
+
+
+@pytest.mark.parametrize("kind", ["masked_lm", "textcnn"])
+def test_int8_is_small_and_close(tmp_path, kind):
+    model = model_of(kind, hidden_size=256, intermediate_size=512, vocab_size=512)
+    model.export(tmp_path / "float", "onnx")
+    model.export(tmp_path / "int8", "onnx", quantize="int8")
+    assert sorted(path.name for path in (tmp_path / "int8").glob("model*")) == ["model.onnx"]
+    sizes = [(tmp_path / name / "model.onnx").stat().st_size for name in ("float", "int8")]
+    exact, rounded = (session(tmp_path / name).run(["logits"], INPUTS)[0].ravel() for name in ("float", "int8"))
+    assert sizes[1] < 0.4 * sizes[0] and np.corrcoef(exact, rounded)[0, 1] > 0.99
+
+
+def test_weights_beyond_a_protobufs_limit_go_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(writers, "_LARGEST_PROTOBUF", 1000)
+    model_of("classify").export(tmp_path, "onnx")
+    assert (tmp_path / "model.onnx.data").exists() and was_checked(tmp_path, "onnxruntime")
+
+
+@pytest.mark.parametrize("kind", ["choice", "projected", "textcnn"])
+def test_stablehlo(tmp_path, kind):
+    model = model_of(kind)
+    model.export(tmp_path, "stablehlo")
+    exported = jax.export.deserialize(bytearray((tmp_path / "model.stablehlo").read_bytes()))
+    assert was_checked(tmp_path, "jax") and exported.platforms == ("cpu", "cuda", "tpu")
+    inputs = {name: (x[None] if kind == "choice" else x).astype(np.int32) for name, x in INPUTS.items()}
+    name = "sentence_embedding" if kind == "projected" else "logits"
+    actual = exported.call(load_file(tmp_path / "weights.safetensors"), inputs)[name]
+    np.testing.assert_allclose(actual, getattr(model(**inputs), name), atol=1e-4)
+
+
+def test_a_wrong_export_is_caught_and_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
+    model = model_of("classify")
+    model.export(tmp_path / "out", "onnx")
+    before = (tmp_path / "out/model.onnx").read_bytes()
+    embed = onnx_bert.OnnxBert._embed
+    monkeypatch.setattr(onnx_bert.OnnxBert, "_embed", lambda self, ids, types: embed(self, ids, "attention_mask"))
+    with pytest.raises(BertjaxError, match="logits is off by"):
+        model.export(tmp_path / "out", "onnx", force=True)
+    assert (tmp_path / "out/model.onnx").read_bytes() == before and len(list(tmp_path.iterdir())) == 1
+
+
+def test_requests_that_cannot_be_met(cli, tmp_path, monkeypatch):
+    def error(*arguments):
+        return cli("export", REFERENCE / "tf1-classifier/model", tmp_path, "--format", *arguments).error
+
+    assert "did you mean 'onnx'" in error("onx")
+    assert "only onnx can be" in error("hf", "--quantize", "int8")
+    with pytest.raises(BertjaxError, match="Transformers has no TextCNN"):
+        model_of("textcnn").export(tmp_path, "hf")
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "--force" in error("onnx")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    assert "pip install onnx onnxruntime" in error("onnx") and "pip install tensorflow" in error("savedmodel")

@@ -1,0 +1,33 @@
+import pytest
+
+from bertjax.core.run_config import read_run_config
+from bertjax.parallel.mesh import make_mesh
+from bertjax.planning import workload
+from bertjax.planning.dry_run import rehearse
+from tests.support.helpers import ROOT
+
+
+@pytest.mark.parametrize(("length", "peak_cycles"), [(128, 34.1e6), (512, 36.8e6)])
+def test_the_reference_configs_are_the_reference_workload(length, peak_cycles):
+    _, trainer, batch_at, _ = rehearse(read_run_config(ROOT / f"configs/reference_{length}.toml"), make_mesh())
+    batch, described = batch_at(0), workload.describe(trainer, batch_at(0))
+    expected = {"layers": 12, "hidden": 768, "length": length, "tokens_per_chip": 8192, "activation": "gelu_erf"}
+    assert (expected | {"dropout": 0.1, "attention_dropout": 0.1}).items() <= described.items()
+    assert batch.masked_positions.size * 128 == batch.token_ids.size * 20
+    assert (trainer.train.optimizer, trainer.train.accumulation) == ("adamw", 1)
+    assert workload.useful_flops(trainer, batch) / 4 / 131_072 == pytest.approx(peak_cycles, rel=0.002)
+
+
+def test_bench_times_real_steps_and_writes_only_its_trace(cli, classify, tmp_path):
+    [figures] = cli("bench", classify, "--steps", 3, "--json", "--profile", tmp_path / "trace").lines
+    assert figures["tokens_per_second"] * figures["step_ms"] * 3 / 1000 == pytest.approx(
+        sum(len(line.split()) + 2 for line in (tmp_path / "train.csv").read_text().splitlines()[1:])
+    )
+    assert 0 < figures["input_wait_ms"] < figures["step_ms"] and figures["peak_memory_bytes"] > 0
+    assert list((tmp_path / "trace").rglob("*.xplane.pb")) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("task", ["pretrain", "classify"])
+def test_bench_runs_without_the_data(cli, classify, task):
+    ran = cli("bench", classify | {"task": task, "data.train": "absent.txt"}, "--steps", 1)
+    assert "made-up text" in ran.err and "Measured over 1 steps on 4 x cpu" in ran.out

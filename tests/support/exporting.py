@@ -1,0 +1,41 @@
+"""Tiny random models with each kind of head, to export."""
+
+import dataclasses
+
+import bertjax
+from bertjax.core.model_config import Pooling
+from bertjax.core.schema import POOLER, Head
+from bertjax.pretraining.task import Pretrain
+from bertjax.tasks.choice import Choice
+from bertjax.tasks.classify import Classify
+from bertjax.tasks.span import Span
+from bertjax.tasks.tag import Tag
+from tests.support.helpers import TINY, TOKENIZER, random_params
+
+CLASSIFY = Classify(("a", "b", "c"))
+# The task, the pooling and changes to the architecture.
+KINDS = {
+    "classify": (CLASSIFY, Pooling(), {}),
+    "choice": (Choice(), Pooling(), {}),
+    "tag": (Tag(labels=("O", "B-X", "I-X")), Pooling(), {}),
+    "span": (Span(), Pooling(), {"activation": "gelu_tanh"}),
+    "masked_lm": (Pretrain(), Pooling(), {}),
+    "pretrain": (Pretrain(next_sentence=True), Pooling("cls"), {}),
+    "embed": (None, Pooling(), {}),
+    "projected": (None, Pooling("max", True, "tanh"), {}),
+    "pre_norm": (CLASSIFY, Pooling(), {"norm_position": "pre", "norm_epsilon": 1e-5}),
+    "distilled": (CLASSIFY, Pooling(), {"type_vocab_size": 0, "pooler_activation": "relu"}),
+    "textcnn": (CLASSIFY, Pooling(), {"num_layers": 0, "pooler": "textcnn", "cnn_filters": 5, "cnn_widths": (1, 4)}),
+}
+
+
+def model_of(kind, **changes):
+    """Like a trained model, all but the bare embedder carry a pooler whether their task needs it or not."""
+    task, pooling, own = KINDS[kind]
+    config = dataclasses.replace(TINY, **own | changes)
+    heads = (POOLER, *task.heads) if task else (POOLER, Head("projection", 5)) if kind == "projected" else ()
+    return bertjax.Model(config, random_params(config, heads), TOKENIZER, task, pooling)
+
+
+def was_checked(folder, runtime):
+    return f"Checked in {runtime} " in (folder / "README.md").read_text()
