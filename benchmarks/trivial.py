@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from bertjax.base.settings import Typed
+from bertjax.core.registry import find_task
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Record
 from bertjax.tasks import metrics
-from bertjax.tasks.registry import find_task
 
 
 def commonest_label(train: list[Record], test: list[Record]) -> dict[str, float]:

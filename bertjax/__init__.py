@@ -8,6 +8,7 @@ from bertjax.base.errors import BertjaxError
 if TYPE_CHECKING:
     from bertjax.core.batch import Batch, Outputs
     from bertjax.core.model_config import ModelConfig
+    from bertjax.core.registry import register_task
     from bertjax.core.schema import Head
     from bertjax.faq.index import FaqIndex
     from bertjax.faq.pipeline import FaqPipeline
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from bertjax.run.preview import batch_at
     from bertjax.run.training import train
     from bertjax.tasks.base import Task
-    from bertjax.tasks.registry import register_task
 
 __all__ = [
     "Batch",
@@ -56,7 +56,7 @@ _HOMES = {
     "devices": "parallel.devices",
     "inspect": "formats.conversion",
     "load": "inference.model",
-    "register_task": "tasks.registry",
+    "register_task": "core.registry",
     "train": "run.training",
 }
 

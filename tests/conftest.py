@@ -21,6 +21,7 @@ import pytest
 
 from bertjax.cli.main import main
 from tests.support.helpers import REFERENCE, write_labelled
+from tests.support.reading import read_fixture  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,11 +9,13 @@ import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
 from bertjax.base.errors import BertjaxError, some
 
 T = TypeVar("T")
+NOT_A_KEY = {"is_key": False}
+"""The metadata of a field that no config sets"""
 
 
 class Limit(NamedTuple):
@@ -51,6 +53,20 @@ class Typed(str):
             return {"True": True, "False": False}.get(self, str(self))
 
 
+class Extended:
+    """The base of a dataclass that gains fields at run time."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def with_optional_fields_of(other: type) -> Callable[[type], type]:
+    """A decorator that adds each of `other`'s fields to a dataclass, with None as its default."""
+    fields = [(name, hint | None, None) for name, hint in _hints(other).items()]
+    return lambda kind: dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True)
+
+
 def build(kind: type[T], values: Mapping[str, Any]) -> T:
     """An instance of the dataclass `kind` from dotted keys. Unknown keys and ill-typed values are errors."""
     known = dict(_keys(kind))
@@ -70,7 +86,7 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _hints(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.metadata != NOT_A_KEY}
 
 
 def _keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -83,13 +99,13 @@ def _keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _instantiate(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
     arguments = {}
-    for field, hint in zip(dataclasses.fields(kind), _hints(kind).values(), strict=True):
-        key = prefix + field.name
+    for name, hint in _hints(kind).items():
+        key = prefix + name
         if dataclasses.is_dataclass(hint):
-            arguments[field.name] = _instantiate(hint, values, f"{key}.")
+            arguments[name] = _instantiate(hint, values, f"{key}.")
         elif key in values:
-            arguments[field.name] = values[key]
-        elif field.default is dataclasses.MISSING:
+            arguments[name] = values[key]
+        elif kind.__dataclass_fields__[name].default is dataclasses.MISSING:
             raise BertjaxError(f"{key} is missing")
     return kind(**arguments)
 
@@ -152,4 +168,4 @@ def _describe(hint: Any) -> str:
         return f"{_describe(arguments[0])} or a list of such"
     if origin is not None:
         return _describe(arguments[0])
-    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[hint]
+    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(hint, str(hint))

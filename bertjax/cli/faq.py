@@ -11,7 +11,7 @@ from bertjax.base.files import read_text
 from bertjax.base.notices import status
 from bertjax.cli.verbs import _read_settings
 from bertjax.core.run_config import RunConfig
-from bertjax.faq.config import RequestConfig
+from bertjax.formats.modelscope import RequestConfig
 
 _FOR_FILES = ("support", "queries", "method", "out_of_scope", "threshold", "top_k")
 

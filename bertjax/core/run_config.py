@@ -1,6 +1,7 @@
 """Every key of a run's TOML file. docs/config.md says what each one does."""
 
 import dataclasses
+import functools
 import os
 import re
 import tomllib
@@ -13,10 +14,9 @@ from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import read_text
 from bertjax.base.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Seed, Share
+from bertjax.core import registry
 from bertjax.core.data_config import DataConfig
-from bertjax.core.model_config import Activation, ModelConfig, NormPosition, PooledActivation, Pooler
-from bertjax.core.task_config import DistillConfig, EmbedConfig, MultilabelConfig, SpanConfig, TagConfig
-from bertjax.faq.config import FaqConfig
+from bertjax.core.model_config import ModelConfig
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 InitScheme = Literal["plain", "depth_scaled"]
@@ -67,17 +67,11 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
-class PretrainConfig:
-    mask_rate: Annotated[float, Limit("between 0 and 1", lambda value: 0 < value < 1)] = 0.15
-    masking: Literal["token", "whole_word"] = "token"
-    next_sentence: bool = False
-    document_start: str | None = None
-
-
-@dataclass(frozen=True)
-class CorpusConfig:
-    weights: tuple[Positive, ...] = ()
-    rows_per_read: Count = 1
+class DistillConfig:
+    teacher: str | None = None
+    temperature: Positive = 2.0
+    weight: Share = 0.9
+    copies: Natural = 0
 
 
 @dataclass(frozen=True)
@@ -116,29 +110,11 @@ class ComputeConfig:
     device: Literal["auto", "tpu", "gpu", "cpu"] = "auto"
 
 
+@settings.with_optional_fields_of(ModelConfig)
 @dataclass(frozen=True)
-class ArchitectureOverrides:
+class ArchitectureOverrides(settings.Extended):
     """Changes to the `ModelConfig` that a preset or checkpoint gives."""
 
-    vocab_size: Count | None = None
-    hidden_size: Count | None = None
-    num_layers: Natural | None = None
-    num_heads: Count | None = None
-    intermediate_size: Count | None = None
-    max_positions: Count | None = None
-    type_vocab_size: Natural | None = None
-    activation: Activation | None = None
-    norm_epsilon: Positive | None = None
-    norm_position: NormPosition | None = None
-    dropout: Rate | None = None
-    attention_dropout: Rate | None = None
-    classifier_dropout: Rate | None = None
-    init_std: Positive | None = None
-    masked_lm_activation: Activation | None = None
-    pooler_activation: PooledActivation | None = None
-    pooler: Pooler | None = None
-    cnn_filters: Count | None = None
-    cnn_widths: tuple[Count, ...] | None = None
     pretraining_heads: bool = True
 
     def apply(self, config: ModelConfig) -> ModelConfig:
@@ -147,24 +123,28 @@ class ArchitectureOverrides:
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class RunConfig(settings.Extended):
+    """The sections that any run has. `read_run_config` adds those of the tasks, such as `run.span`."""
+
     task: str | None = None
     model: str | None = None
     output: str | None = None
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
-    pretrain: PretrainConfig = PretrainConfig()
-    corpus: CorpusConfig = CorpusConfig()
-    multilabel: MultilabelConfig = MultilabelConfig()
-    tag: TagConfig = TagConfig()
-    span: SpanConfig = SpanConfig()
-    embed: EmbedConfig = EmbedConfig()
-    faq: FaqConfig = FaqConfig()
     distill: DistillConfig = DistillConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     architecture: ArchitectureOverrides = ArchitectureOverrides()
     compute: ComputeConfig = ComputeConfig()
     cluster: ClusterConfig = ClusterConfig()
+    given: frozenset[str] = dataclasses.field(default=frozenset(), metadata=settings.NOT_A_KEY)
+    """The keys that were set, even if to their defaults"""
+
+    def dotted(self) -> dict[str, Any]:
+        return {key: value for key, value in settings.dotted(dataclasses.asdict(self)).items() if key != "given"}
+
+    def given_in(self, section: str) -> dict[str, Any]:
+        names = (key.removeprefix(f"{section}.") for key in self.given if key.startswith(f"{section}."))
+        return {name: getattr(getattr(self, section), name) for name in names if "." not in name}
 
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -175,20 +155,36 @@ _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 def read_run_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> RunConfig:
     """The config in a TOML file or a mapping, with dotted `overrides` on top."""
+    changes = settings.dotted(overrides or {})
+    if isinstance(task := changes.get("task"), str) and ":" in task:
+        registry.find_task(task)  # the file may have its section
     if source is None or isinstance(source, Mapping):
         values = settings.dotted(source or {})
     else:
-        values = _read_toml(Path(source))
-    changes = settings.dotted(overrides or {})
+        values = _read_toml(Path(source), changes)
     kept = {key: value for key, value in values.items() if _ALTERNATIVES.get(key) not in changes}
-    return settings.build(RunConfig, kept | changes)
+    return _build(kept | changes)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     text = read_text(path)
     try:
         values = settings.dotted(tomllib.loads(text))
-        settings.build(RunConfig, values)  # here, so that the message can name the file
+        # Checked here, so that the message can name the file.
+        _build({key: value for key, value in values.items() if key != "task" or key not in changes})
     except (tomllib.TOMLDecodeError, BertjaxError) as error:
         raise BertjaxError(f"{path}: {error}") from None
     return values
+
+
+def _build(values: Mapping[str, Any]) -> RunConfig:
+    if isinstance(task := values.get("task"), str) and ":" in task:
+        registry.find_task(task)
+    sections = registry.sections({key.partition(".")[0] for key in values} - set(dir(RunConfig)))
+    return dataclasses.replace(settings.build(_with_sections(*sections.items()), values), given=frozenset(values))
+
+
+@functools.cache
+def _with_sections(*sections: tuple[str, type]) -> type[RunConfig]:
+    fields = [(name, kind, kind()) for name, kind in sections]
+    return dataclasses.make_dataclass("RunConfig", fields, bases=(RunConfig,), frozen=True)

@@ -1,16 +1,13 @@
-"""What the loop and the predictor need from a task and its data. They know no task by name."""
+"""What passes between a task, its data and the loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from bertjax.core.batch import Array, Batch, Outputs
-from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig
-from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import Head, Params
 from bertjax.core.tokenizer import Tokenizer
 
 Readout = dict[str, np.ndarray]
@@ -73,47 +70,3 @@ class Dataset(Protocol):
 
         Beside them, for each row, slot or token (whichever the task reads out), its place in the readout, or -1.
         """
-
-
-class Task(Protocol):
-    """A frozen dataclass whose fields are saved with the model."""
-
-    name: ClassVar[str]
-
-    def __hash__(self) -> int: ...
-
-    @classmethod
-    def for_run(cls, run: RunConfig, previous: Any) -> Self:
-        """The task that `run` trains. `previous` is the checkpoint that it starts from, read as such a task."""
-
-    @classmethod
-    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Dataset]:
-        """A task and made-up examples with the largest shapes that `run` allows, to plan or time it without data."""
-
-    @property
-    def heads(self) -> tuple[Head, ...]: ...
-
-    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]: ...
-
-    def texts(self, files: Inputs, run: RunConfig) -> Iterator[str]:
-        """The raw text, to train a vocabulary on."""
-
-    def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Dataset:
-        """Examples with targets, to train or evaluate on."""
-
-    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Dataset:
-        """Examples to predict on, in order."""
-
-    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
-        """On the device: unreduced losses, each shaped like the batch's weights of the same name.
-
-        `heads` has the heads' parameters, for those that compare sequences and so are the task's to apply.
-        """
-
-    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
-        """On the device: what `metrics` or `decode` needs of each example."""
-
-    def metrics(self, readout: Readout, dataset: Any) -> dict[str, float]: ...
-
-    def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> Iterable[Mapping[str, Any]]:
-        """The answer for each record that `featurize` made `dataset` from."""

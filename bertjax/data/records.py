@@ -13,7 +13,6 @@ from bertjax.readers.columns import LABELS, MATCHES, NEGATIVE, SCORES, Columns, 
 from bertjax.readers.decoding import notice_once
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import find_layout, read_rows, sample_of, to_records
-from bertjax.tasks.multilabel_records import label_set_reader
 
 _LabelReader = Callable[[Row], Any]
 
@@ -24,14 +23,9 @@ def read_records(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator
         yield from records_in(source, data, labelled=labelled)
 
 
-def read_label_sets(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    """Each label is a tuple of names, which may be empty."""
-    return _read(files, data, label_set_reader) if labelled else read_records(files, data, labelled=False)
-
-
 def read_scored(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """Each label is a finite float."""
-    return _read(files, data, _score_reader) if labelled else read_records(files, data, labelled=False)
+    return read_by_column(files, data, _score_reader) if labelled else read_records(files, data, labelled=False)
 
 
 def read_matches(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
@@ -55,7 +49,9 @@ def is_plain_text(source: Source, data: DataConfig) -> bool:
     return find_layout(source, data) == "text"
 
 
-def _read(files: Inputs, data: DataConfig, reader: Callable[[Source, list[Row]], _LabelReader]) -> Iterator[Record]:
+def read_by_column(
+    files: Inputs, data: DataConfig, reader: Callable[[Source, list[Row]], _LabelReader]
+) -> Iterator[Record]:
     """For labels whose reading depends on the rest of their column."""
     for source in find_sources(files):
         sample, rows = sample_of(read_rows(source, data, True, _name_texts))

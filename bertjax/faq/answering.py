@@ -8,10 +8,10 @@ import numpy as np
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
 from bertjax.core.task import Record
-from bertjax.faq.config import RequestConfig
 from bertjax.faq.index import FaqIndex, answer_from
 from bertjax.faq.pipeline import FaqPipeline
 from bertjax.faq.selection import auroc
+from bertjax.formats.modelscope import RequestConfig
 from bertjax.inference.model import Model
 
 Answers = list[dict[str, Any]]

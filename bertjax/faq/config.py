@@ -4,18 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bertjax.base.settings import Count, Positive
-
-
-@dataclass(frozen=True)
-class RequestConfig:
-    """How a request is read. The names are those of ModelScope's preprocessor."""
-
-    query_set: str = "query_set"
-    support_set: str = "support_set"
-    query_label: str = "query_label"
-    text_in_support_set: str = "text"
-    label_in_support_set: str = "label"
-    pad_support: bool = False
+from bertjax.formats.modelscope import RequestConfig
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
 from bertjax.data.sequences import Sequences
 from bertjax.faq import support_sets
-from bertjax.faq.config import RequestConfig
 from bertjax.faq.encoder import FaqEncoder
 from bertjax.faq.episodes import padded
 from bertjax.faq.support_sets import Label
+from bertjax.formats.modelscope import RequestConfig
 from bertjax.inference.model import Model, PathName
 
 

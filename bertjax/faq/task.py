@@ -22,10 +22,11 @@ from bertjax.data.ragged import ranges
 from bertjax.data.sequences import Sequences
 from bertjax.faq import losses as faq_losses
 from bertjax.faq import ranking, selection
-from bertjax.faq.config import FaqConfig, RequestConfig
+from bertjax.faq.config import FaqConfig
 from bertjax.faq.episodes import Episodes, EpisodeShape
 from bertjax.faq.heads import attention_pool
 from bertjax.faq.support_sets import read_questions, without_conflicts
+from bertjax.formats.modelscope import RequestConfig
 from bertjax.nn.pooling import pool
 from bertjax.tasks.base import Task, made_up
 

@@ -13,7 +13,6 @@ from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import read_optional_json
 from bertjax.base.settings import Count
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.faq.config import RequestConfig
 from bertjax.formats.importing import Weights
 from bertjax.formats.remap import TRANSPOSE, Rule
 
@@ -37,6 +36,18 @@ _LAYERS = {
     },
 }
 _FUSE = "heads/mgimn/fuse/kernel"
+
+
+@dataclass(frozen=True)
+class RequestConfig:
+    """How a request is read. The names are those of ModelScope's preprocessor."""
+
+    query_set: str = "query_set"
+    support_set: str = "support_set"
+    query_label: str = "query_label"
+    text_in_support_set: str = "text"
+    label_in_support_set: str = "label"
+    pad_support: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig, RunConfig, read_run_config
 from bertjax.core.schema import POOLER, Params, heads_in, validate
-from bertjax.core.task import Featurizer, Record, Task
+from bertjax.core.task import Featurizer, Record
 from bertjax.core.tokenizer import Text, Tokenizer
 from bertjax.data.records import records_from
 from bertjax.exports.export import export
@@ -35,8 +35,9 @@ from bertjax.nn.compute import choose_compute
 from bertjax.parallel import compilation_cache
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import make_mesh
+from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
-from bertjax.tasks.registry import choose_task, store_task
+from bertjax.tasks.stored import choose_task, store_task
 
 PathName = str | os.PathLike[str]
 _PADDED_KEYS = ("input_ids", "attention_mask", "token_type_ids")

@@ -9,9 +9,10 @@ import numpy as np
 from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.schema import Head, Params, heads_in
-from bertjax.core.task import Dataset, Featurizer, Record, Task
+from bertjax.core.task import Dataset, Featurizer, Record
 from bertjax.data.sequences import Sequences
 from bertjax.inference.runner import Runner
+from bertjax.tasks.base import Task
 
 # What is packed together: enough for full rows and batches, and so little that memory does not grow with the input.
 _CHUNK_RECORDS, _CHUNK_CHARACTERS = 16384, 2**21

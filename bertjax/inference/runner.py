@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -21,6 +20,7 @@ from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel import cpu, preemption, transfer
 from bertjax.parallel.mesh import BY_ROWS, WHOLE, first_device, grid_for, host_count
+from bertjax.training.step import weighted
 
 _BATCHES_IN_FLIGHT = 2
 
@@ -77,11 +77,6 @@ class Runner:
         order = np.argsort(owners)
         means = {name: float(total.sum() / max(weight.sum(), 1e-30)) for name, (total, weight) in sums.items()}
         return Sweep({name: values[order] for name, values in readout.items()}, means)
-
-
-def weighted(losses: Array, weights: Array) -> Array:
-    """Selects as well as multiplies, so that whatever padding computed cannot reach a sum."""
-    return jnp.where(weights > 0, losses, 0) * weights
 
 
 @functools.lru_cache(maxsize=64)

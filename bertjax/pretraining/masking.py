@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from bertjax.core.batch import Batch
-from bertjax.core.run_config import PretrainConfig
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.ragged import round_up
 from bertjax.pretraining import chance
+from bertjax.pretraining.config import PretrainConfig
 
 
 def predictions_per_row(length: int, rate: float) -> int:

@@ -57,8 +57,8 @@ def with_saved_vocabulary(run: RunConfig, folder: Path) -> RunConfig:
     """The vocabulary that an earlier attempt trained, so that a resume need not train it again."""
     if run.tokenizer.source is not None or not vocabulary.is_in(folder):
         return run
-    run = dataclasses.replace(run, architecture=dataclasses.replace(run.architecture, vocab_size=None))
-    return _with_tokenizer(run, folder)
+    any_size = dataclasses.replace(run.architecture, vocab_size=None)  # type: ignore[call-arg]
+    return _with_tokenizer(dataclasses.replace(run, architecture=any_size), folder)
 
 
 def _with_tokenizer(run: RunConfig, folder: Path) -> RunConfig:

@@ -13,11 +13,11 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Batch
-from bertjax.core.run_config import CorpusConfig, PretrainConfig
 from bertjax.core.task import Featurizer, Grid
 from bertjax.data.packing import Placement, Shape, by_slot, lay_out
 from bertjax.data.ragged import digest, offsets_of, ranges, round_up
 from bertjax.pretraining import chance
+from bertjax.pretraining.config import CorpusConfig, PretrainConfig
 from bertjax.pretraining.corpus import token_ids
 from bertjax.pretraining.masking import Masker
 from bertjax.pretraining.mixing import take_turns

@@ -12,22 +12,24 @@ import numpy as np
 from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.run_config import CorpusConfig, PretrainConfig, RunConfig
+from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, Params
-from bertjax.core.task import Featurizer, Readout, Record, Task
+from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
+from bertjax.pretraining.config import CorpusConfig, PretrainConfig
 from bertjax.pretraining.corpus import in_chunks, read_lines, to_cells, tokenize
 from bertjax.pretraining.ring import InMemory, Ring, Shard
 from bertjax.pretraining.rows import MaskedRows
 from bertjax.pretraining.shards import find_prepared, open_shards
+from bertjax.tasks.base import Task
 from bertjax.tasks.losses import cross_entropy
 
 _CANDIDATES = 5
 
 
 @dataclass(frozen=True)
-class Pretrain(PretrainConfig):
+class Pretrain(PretrainConfig, Task):
     name: ClassVar[str] = "pretrain"
 
     @classmethod

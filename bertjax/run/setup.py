@@ -13,9 +13,10 @@ from bertjax.base.notices import notice, status
 from bertjax.core.checkpoint import Checkpoint, length_limit
 from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core.registry import TASKS, find_task
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Params, heads_in, with_heads
-from bertjax.core.task import Dataset, Featurizer, Task
+from bertjax.core.task import Dataset, Featurizer
 from bertjax.core.tokenizer import SpecialTokens, wordpiece
 from bertjax.formats.detect import read_checkpoint
 from bertjax.inference.model import Model
@@ -26,8 +27,9 @@ from bertjax.nn.compute import choose_compute
 from bertjax.parallel.mesh import first_device
 from bertjax.pretraining.vocabulary import train_wordpiece
 from bertjax.run import distillation
+from bertjax.tasks.base import Task
 from bertjax.tasks.distill import Distilled
-from bertjax.tasks.registry import TASKS, find_task, restore_task
+from bertjax.tasks.stored import restore_task
 from bertjax.training.reporting import summarize
 from bertjax.training.step import Trainer
 

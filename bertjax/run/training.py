@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bertjax.base import settings, storage
+from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import write_json
 from bertjax.base.notices import notice, status
@@ -84,7 +84,7 @@ class _Job:
     def read(cls, run: RunConfig, output: Path) -> "_Job":
         mesh, train = make_mesh(devices(run.compute.device), run.train.shards), run.train
         if jax.process_count() > 1:
-            values = settings.dotted(dataclasses.asdict(run))
+            values = run.dotted()
             hosts.check_same({key: value for key, value in values.items() if not key.startswith(_OWN_TO_A_HOST)})
         with hosts.together("reading the model and the data"):
             native.check_destination(output / "model")

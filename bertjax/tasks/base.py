@@ -13,7 +13,7 @@ from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
-from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
 
@@ -28,11 +28,11 @@ class Task(ABC):
     name: ClassVar[str]
 
     @classmethod
-    def for_run(cls, run: RunConfig, previous: Self) -> Self:
+    def for_run(cls, run: RunConfig, previous: Any) -> Self:
         return cls()
 
     @classmethod
-    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Dataset]:
         raise BertjaxError(f"the shapes of a {cls.name} run depend on its data; set data.train to a sample of it")
 
     @property
@@ -53,7 +53,7 @@ class Task(ABC):
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         return Sequences.encode(records, featurizer)
 
-    def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Sequences:
+    def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Dataset:
         return self.with_targets(self.featurize(self.examples(files, run.data), featurizer))
 
     def with_targets(self, dataset: Any) -> Sequences:

@@ -3,11 +3,10 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.examples import Choices
 from bertjax.core.task import Record
 from bertjax.readers import cells
 from bertjax.readers.columns import CORRECT, OPTION, OPTIONS, PROMPTS, TEXTS, Columns, Row
@@ -15,6 +14,11 @@ from bertjax.readers.sources import find_sources
 from bertjax.readers.tables import read_rows, to_records
 
 _LETTER = re.compile("([a-h])")
+
+
+class Choices(NamedTuple):
+    context: str
+    options: tuple[str, ...]
 
 
 def read_choices(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:

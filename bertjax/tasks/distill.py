@@ -10,9 +10,9 @@ import numpy as np
 import optax
 
 from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.run_config import DistillConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Record
-from bertjax.core.task_config import DistillConfig
 from bertjax.core.tokenizer import Text
 from bertjax.data.sequences import Sequences
 

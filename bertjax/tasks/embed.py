@@ -21,13 +21,13 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
-from bertjax.core.task_config import EmbedConfig
 from bertjax.data.records import read_matches
 from bertjax.data.sequences import Sequences
 from bertjax.nn.pooling import normalize
 from bertjax.parallel.sharding import all_rows
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.config import EmbedConfig
 from bertjax.tasks.losses import IMPOSSIBLE
 
 _ANCHOR, _POSITIVE = 1, 2  # a sequence's role; hard negatives come after, and padding is 0

@@ -14,12 +14,12 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
-from bertjax.core.task_config import MultilabelConfig
-from bertjax.data.records import read_label_sets
 from bertjax.data.sequences import Sequences
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.config import MultilabelConfig
 from bertjax.tasks.labels import choose_labels, given_labels, match_labels, with_names
+from bertjax.tasks.multilabel_records import read_label_sets
 
 
 @dataclass(frozen=True)

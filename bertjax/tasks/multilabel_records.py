@@ -3,10 +3,13 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.task import Record
+from bertjax.data.records import read_by_column, read_records
 from bertjax.readers import cells
 from bertjax.readers.columns import LABEL_SETS, Columns, Row
 from bertjax.readers.decoding import notice_once
@@ -14,6 +17,11 @@ from bertjax.readers.sources import Source
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False, "none": False}
 _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed:\d+")
+
+
+def read_label_sets(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+    """Each label is a tuple of names, which may be empty."""
+    return read_by_column(files, data, label_set_reader) if labelled else read_records(files, data, labelled=False)
 
 
 def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple[str, ...]]:

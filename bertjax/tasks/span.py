@@ -15,11 +15,11 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
-from bertjax.core.task_config import SpanConfig
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows, tokenize, trimmed
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.config import SpanConfig
 from bertjax.tasks.losses import IMPOSSIBLE, cross_entropy
 from bertjax.tasks.span_records import read_questions
 

@@ -1,17 +1,28 @@
 """Questions whose answers are spans of a context."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.examples import Answer, Question
 from bertjax.core.task import Record
 from bertjax.readers import cells
 from bertjax.readers.columns import ANSWERS, CONTEXTS, Row, columns_of
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows, to_records
+
+
+class Question(NamedTuple):
+    question: str
+    context: str
+    id: str | None = None
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int
+    """`context[start:]` starts with `text`"""
 
 
 def read_questions(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:

@@ -12,19 +12,18 @@ from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.examples import Entity
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
-from bertjax.core.task_config import TagConfig
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows, tokenize
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.config import TagConfig
 from bertjax.tasks.labels import choose_labels, given_labels, match_labels, with_names
 from bertjax.tasks.losses import cross_entropy
 from bertjax.tasks.tag_entities import OUTSIDE, entities_in, split_tag, tags_for
-from bertjax.tasks.tag_records import read_tagged
+from bertjax.tasks.tag_records import Entity, read_tagged
 from bertjax.tasks.tag_words import align, first_tokens
 
 

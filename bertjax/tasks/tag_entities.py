@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.core.examples import Entity
+from bertjax.tasks.tag_records import Entity
 
 OUTSIDE = "O"
 

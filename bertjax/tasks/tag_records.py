@@ -3,11 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.examples import Entity, Words
 from bertjax.core.task import Record
 from bertjax.readers import cells
 from bertjax.readers.columns import TAGS, TEXTS, WORDS, Row
@@ -16,6 +15,20 @@ from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import find_layout, read_rows, to_records
 
 _ENTITY_KEYS = ("start", "start_offset"), ("end", "end_offset"), ("label", "type", "entity_group", "entity", "tag")
+
+
+class Words(NamedTuple):
+    text: str
+    spans: tuple[tuple[int, int], ...] | None = None
+    """Each word's characters in `text`, where the input was split into words; else the tokenizer splits it"""
+
+
+class Entity(NamedTuple):
+    """A labelled range of characters."""
+
+    start: int
+    end: int
+    label: str
 
 
 def read_tagged(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:

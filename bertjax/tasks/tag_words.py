@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from tokenizers import models
 
-from bertjax.core.examples import Words
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.windows import Passage, trimmed
+from bertjax.tasks.tag_records import Words
 
 
 def align(passage: Passage, words: Words, tokenizer: Tokenizer) -> Passage:

@@ -37,7 +37,7 @@ def describe_run(
     run: RunConfig, config: ModelConfig, steps: int, training_data: str, evaluation_data: str | None
 ) -> dict[str, Any]:
     """The data are given by their fingerprints."""
-    values = settings.dotted(dataclasses.asdict(run) | {"architecture": dataclasses.asdict(config)})
+    values = run.dotted() | settings.dotted({"architecture": dataclasses.asdict(config)})
     values |= {"data.fingerprint": training_data, "train.steps": steps, "train.best_by": run.train.best_metric}
     values |= {"data.fingerprint_of_eval": evaluation_data} if run.train.best_metric else {}
     values["architecture.vocab_size"] = run.architecture.vocab_size or config.vocab_size

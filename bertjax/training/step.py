@@ -15,8 +15,6 @@ from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import TrainConfig
 from bertjax.core.schema import Params, flatten, schema, unflatten
-from bertjax.core.task import Task
-from bertjax.inference.runner import weighted
 from bertjax.nn.bert import Bert
 from bertjax.nn.dropout import derive
 from bertjax.parallel import cpu, sharding, transfer
@@ -38,7 +36,7 @@ class State(NamedTuple):
 class Trainer:
     """The compiled step of one model, task and mesh: `state, metrics = trainer.step(state, trainer.place(batch))`."""
 
-    def __init__(self, bert: Bert, task: Task, train: TrainConfig, steps: int, mesh: Mesh) -> None:
+    def __init__(self, bert: Bert, task: Any, train: TrainConfig, steps: int, mesh: Mesh) -> None:
         self.bert, self.task, self.train, self.mesh = bert, task, train, mesh
         self._specs = schema(bert.config, bert.heads)
         self._trainable = trainable_specs(bert.config, bert.heads, train)
@@ -176,3 +174,8 @@ def _accumulate(function: Callable[[Batch, Any], Any], batch: Batch, pieces: int
         return jax.tree.map(jnp.add, total, function(*piece)), None
 
     return jax.lax.scan(add, zeros, (split, jnp.arange(pieces)))[0]
+
+
+def weighted(losses: Array, weights: Array) -> Array:
+    """Selects as well as multiplies, so that whatever padding computed cannot reach a sum."""
+    return jnp.where(weights > 0, losses, 0) * weights

@@ -1,4 +1,3 @@
-import dataclasses
 import re
 from pathlib import Path
 
@@ -6,10 +5,9 @@ import numpy as np
 import pytest
 
 from bertjax import BertjaxError
-from bertjax.base import settings
 from bertjax.base.settings import Typed
 from bertjax.core.model_config import ModelConfig
-from bertjax.core.run_config import ArchitectureOverrides, RunConfig, read_run_config
+from bertjax.core.run_config import ArchitectureOverrides, read_run_config
 from tests.support.helpers import ROOT
 
 
@@ -93,4 +91,4 @@ def test_every_model_setting_can_be_overridden():
 
 def test_the_reference_lists_every_key_and_no_other():
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
-    assert set(documented) == set(settings.dotted(dataclasses.asdict(RunConfig())))
+    assert set(documented) == set(read_run_config().dotted())

@@ -10,11 +10,11 @@ import pytest
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
 from bertjax.core.run_config import read_run_config
-from bertjax.data.records import read_label_sets, read_matches, read_records, read_scored, records_from
+from bertjax.data.records import read_matches, read_records, read_scored, records_from
+from bertjax.tasks.multilabel_records import read_label_sets
 from tests.support.helpers import public_data
 from tests.support.reading import (
-    listed,  # noqa: F401
-    read_fixture,
+    listed,
 )
 
 CLEAN = "text,label\ncafé,a\nNA,b\n"

@@ -4,9 +4,9 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig
-from bertjax.core.run_config import CorpusConfig, PretrainConfig
 from bertjax.core.task import Grid
 from bertjax.pretraining import chance
+from bertjax.pretraining.config import CorpusConfig, PretrainConfig
 from bertjax.pretraining.corpus import Line, read_lines, token_ids, tokenize
 from bertjax.pretraining.rows import MaskedRows
 from bertjax.pretraining.vocabulary import train_wordpiece

@@ -17,7 +17,6 @@ from bertjax.core.data_config import DataConfig
 from bertjax.data.records import read_records, read_scored
 from bertjax.readers.decoding import RECORD_LIMIT
 from bertjax.tasks.span_records import read_questions
-from tests.support.reading import read_fixture  # noqa: F401
 
 TABLE = b"text,label\na,x\nb,y\n"
 EXAMPLES = [("a", "x"), ("b", "y")]

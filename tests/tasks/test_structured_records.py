@@ -5,14 +5,12 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig
-from bertjax.core.examples import Answer, Choices, Entity, Question, Words
-from bertjax.tasks.choice_records import read_choices
-from bertjax.tasks.span_records import read_questions
-from bertjax.tasks.tag_records import read_tagged
+from bertjax.tasks.choice_records import Choices, read_choices
+from bertjax.tasks.span_records import Answer, Question, read_questions
+from bertjax.tasks.tag_records import Entity, Words, read_tagged
 from tests.support.helpers import public_data
 from tests.support.reading import (
-    listed,  # noqa: F401
-    read_fixture,
+    listed,
 )
 
 SENTENCES = [

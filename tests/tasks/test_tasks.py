@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 import bertjax
+from bertjax.core import registry
 from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten
 from bertjax.core.task import Grid
 from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.run.setup import Setup
-from bertjax.tasks import registry
+from bertjax.tasks.classify import Classify
 from tests.support.examples import examples, write_examples
 from tests.support.helpers import REFERENCE, assert_trees_close, random_params, results, write_labelled
 
@@ -179,7 +180,7 @@ def test_a_task_that_is_not_whole_or_takes_a_name_is_refused():
 
 
 def test_a_task_without_targets_is_told_what_to_define(classify, monkeypatch):
-    monkeypatch.delattr(registry.Classify, "targets")
+    monkeypatch.delattr(Classify, "targets")
     with pytest.raises(bertjax.BertjaxError, match="Classify has nothing to learn from; define its targets"):
         bertjax.train(classify)
 

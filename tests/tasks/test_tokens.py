@@ -7,12 +7,12 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
-from bertjax.core.examples import Entity
 from bertjax.core.run_config import RunConfig
 from bertjax.core.task import Featurizer
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag
 from bertjax.tasks.tag_entities import entities_in
+from bertjax.tasks.tag_records import Entity
 from tests.formats.samples import roberta_tokenizer
 from tests.support.helpers import TINY, TOKENIZER, WORDS, featurizer
 

@@ -1,4 +1,4 @@
-"""The keys of the fine-tuning tasks that have any."""
+"""The keys of the fine-tuning tasks that have any. They lie apart from the tasks, so that a typo waits for no JAX."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -34,11 +34,3 @@ class EmbedConfig:
     def apply(self, pooling: Pooling) -> Pooling:
         normalize = pooling.normalize if self.normalize is None else self.normalize
         return replace(pooling, mode=self.pooling or pooling.mode, normalize=normalize)
-
-
-@dataclass(frozen=True)
-class DistillConfig:
-    teacher: str | None = None
-    temperature: Positive = 2.0
-    weight: Share = 0.9
-    copies: Natural = 0
