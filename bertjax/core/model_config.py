@@ -38,6 +38,7 @@ class ModelConfig:
     pooler: Pooler = "cls"
     cnn_filters: Count = 128
     cnn_widths: tuple[Count, ...] = (1, 2, 3)
+    position_offset: Natural = 0  # what `position_ids` call the table's first row: RoBERTa's padding id plus 1
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_heads:

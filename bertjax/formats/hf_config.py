@@ -65,8 +65,11 @@ def family_for(checkpoint: Checkpoint, heads: set[str]) -> Family:
     if not config.type_vocab_size and config.norm_epsilon == ModelConfig.norm_epsilon and has_distilled_heads:
         return DISTILBERT
     has_erf_head = "masked_lm" not in heads or (config.masked_lm_activation or config.activation) == "gelu_erf"
-    if tokenizer and config.type_vocab_size == 1 and "next_sentence" not in heads and has_erf_head:
-        return {models.BPE: ROBERTA, models.Unigram: XLM_ROBERTA}.get(type(tokenizer.backend.model), BERT)
+    if (config.position_offset or config.type_vocab_size == 1) and "next_sentence" not in heads and has_erf_head:
+        by_tokenizer: dict[Any, Family] = {models.BPE: ROBERTA, models.Unigram: XLM_ROBERTA}
+        return by_tokenizer.get(
+            tokenizer and type(tokenizer.backend.model), ROBERTA if config.position_offset else BERT
+        )
     return BERT
 
 
@@ -89,8 +92,9 @@ def read(family: Family, values: Mapping[str, Any]) -> dict[str, Any]:
             | _head(values)
         )
     stated = bert_config.read(values) | _head(values)
+    stated["position_offset"] = unused_positions(family, values)
     if type(stated.get("max_positions")) is int:
-        stated["max_positions"] -= unused_positions(family, values)
+        stated["max_positions"] -= stated["position_offset"]
     if family.scope == ROBERTA.scope and stated["activation"] != "gelu_erf":
         stated["masked_lm_activation"] = "gelu_erf"  # its head ignores hidden_act
     return stated | {"norm_position": "pre" if family == MEGATRON_BERT else "post"}
@@ -104,6 +108,8 @@ def write(family: Family, checkpoint: Checkpoint, heads: set[str]) -> dict[str, 
         **bert_config.write(config, _DISTILBERT_KEYS if family == DISTILBERT else bert_config.KEYS),
         **tokenizer_writer.padding_id(checkpoint),
     }
+    if config.position_offset and family.scope == ROBERTA.scope:
+        values["pad_token_id"] = config.position_offset - 1
     values["max_position_embeddings"] += unused_positions(family, values)
     if has_two_activations(family, config, heads):
         values[_HEAD_ACTIVATION] = config.masked_lm_activation

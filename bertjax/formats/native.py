@@ -17,7 +17,7 @@ from bertjax.core.tokenizer import SpecialTokens, Tokenizer
 from bertjax.formats.containers import safetensors
 from bertjax.formats.tokenizer_files import adjust, read_pipeline
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "bertjax.json"
 _TOKENIZER = "tokenizer.json"
 _PARTS = {"encoder": "encoder.safetensors", "heads": "heads.safetensors"}
@@ -93,7 +93,11 @@ def write_files(checkpoint: Checkpoint, folder: Path) -> None:
         checkpoint.max_length,
         _Checksums(**{part: _crc32(folder / name) for part, name in _PARTS.items()}),
     )
-    write_json(folder / MANIFEST, {"version": VERSION, "task": checkpoint.task, **dataclasses.asdict(manifest)})
+    values = dataclasses.asdict(manifest)
+    if not checkpoint.config.position_offset:
+        del values["config"]["position_offset"]
+    version = 2 if checkpoint.config.position_offset else 1
+    write_json(folder / MANIFEST, {"version": version, "task": checkpoint.task, **values})
 
 
 def _crc32(path: Path) -> int:

@@ -148,7 +148,8 @@ def test_each_family_fine_tunes_and_converts_back(tmp_path, classify, family):
     bertjax.convert(tmp_path / "run/model", tmp_path / "tuned", to="hf")
     assert json.loads((tmp_path / "tuned/config.json").read_text())["model_type"] == family
     again, texts = bertjax.load(tmp_path / "tuned"), ["where is my card", ("refund", "help")]
-    assert again.config == start.config and again.labels == ("card", "password", "refund")
+    assert again.config == dataclasses.replace(start.config, position_offset=2 if family == "roberta" else 0)
+    assert again.labels == ("card", "password", "refund")
     assert again.predict(texts) == tuned.predict(texts)
 
 

@@ -159,3 +159,16 @@ def test_an_old_sentence_transformers_folder_keeps_its_encoder_a_level_down(hf_f
     (hf_folder.parent / "modules.json").write_text('[{"type": "sentence_transformers.models.BERT", "path": "hf"}]')
     checkpoint = read_checkpoint(str(hf_folder.parent))
     assert checkpoint.max_length == 7 and checkpoint.tokenizer.encode("MY \u00c1").ids == [2, 9, 1, 3]
+
+
+@pytest.mark.parametrize("offset", [1, 2, 5])
+def test_the_number_of_the_first_position_survives(tmp_path, offset):
+    original = sample("masked_lm", position_offset=offset)
+    targets.write(original, tmp_path / "native", "native")
+    bertjax.convert(tmp_path / "native", tmp_path / "hf", to="hf")
+    values = json.loads((tmp_path / "hf/config.json").read_text())
+    assert (values["model_type"], values["pad_token_id"]) == ("roberta", offset - 1)
+    assert values["max_position_embeddings"] == 19 + offset
+    again = read_checkpoint(str(tmp_path / "hf"))
+    assert again.config == original.config
+    assert_trees_close(again.params, original.params)
