@@ -3,62 +3,52 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bertjax.base.errors import BertjaxError
-
 if TYPE_CHECKING:
-    from bertjax.core.batch import Batch, Outputs
-    from bertjax.core.model_config import ModelConfig
-    from bertjax.core.registry import register_task
-    from bertjax.core.schema import Head
-    from bertjax.faq.index import FaqIndex
-    from bertjax.faq.pipeline import FaqPipeline
-    from bertjax.faq.preprocessor import FaqPreprocessor
-    from bertjax.formats.conversion import convert, inspect
-    from bertjax.inference.model import Model, load
-    from bertjax.parallel.devices import devices
-    from bertjax.run.preview import batch_at
-    from bertjax.run.training import train
-    from bertjax.tasks.base import Task
-
-__all__ = [
-    "Batch",
-    "BertjaxError",
-    "FaqIndex",
-    "FaqPipeline",
-    "FaqPreprocessor",
-    "Head",
-    "Model",
-    "ModelConfig",
-    "Outputs",
-    "Task",
-    "batch_at",
-    "convert",
-    "devices",
-    "inspect",
-    "load",
-    "register_task",
-    "train",
-]
+    from bertjax.base.errors import BertjaxError as BertjaxError
+    from bertjax.core.batch import Batch as Batch
+    from bertjax.core.model_config import ModelConfig as ModelConfig
+    from bertjax.core.registry import register_task as register_task
+    from bertjax.core.schema import FlaxHead as FlaxHead
+    from bertjax.core.schema import Head as Head
+    from bertjax.faq.index import FaqIndex as FaqIndex
+    from bertjax.faq.pipeline import FaqPipeline as FaqPipeline
+    from bertjax.faq.preprocessor import FaqPreprocessor as FaqPreprocessor
+    from bertjax.formats.conversion import convert as convert
+    from bertjax.formats.conversion import inspect as inspect
+    from bertjax.inference.model import Model as Model
+    from bertjax.inference.model import load as load
+    from bertjax.nn.outputs import Outputs as Outputs
+    from bertjax.parallel.devices import devices as devices
+    from bertjax.run.preview import batch_at as batch_at
+    from bertjax.run.training import train as train
+    from bertjax.tasks.base import Task as Task
+    from bertjax.training.callbacks import Event as Event
+    from bertjax.training.step import make_step as make_step
 
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
     "Batch": "core.batch",
+    "BertjaxError": "base.errors",
+    "Event": "training.callbacks",
     "FaqIndex": "faq.index",
     "FaqPipeline": "faq.pipeline",
     "FaqPreprocessor": "faq.preprocessor",
+    "FlaxHead": "core.schema",
     "Head": "core.schema",
     "Model": "inference.model",
     "ModelConfig": "core.model_config",
-    "Outputs": "core.batch",
+    "Outputs": "nn.outputs",
     "Task": "tasks.base",
     "batch_at": "run.preview",
     "convert": "formats.conversion",
     "devices": "parallel.devices",
     "inspect": "formats.conversion",
     "load": "inference.model",
+    "make_step": "training.step",
     "register_task": "core.registry",
     "train": "run.training",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""What goes into the model and what comes out. Both are named tuples, and so JAX pytrees.
+"""What goes into the model: a named tuple, and so a JAX pytree.
 
 Axis names, here and in every annotation:
 
@@ -10,11 +10,19 @@ Axis names, here and in every annotation:
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Array = Any  # NumPy on the host, JAX on a device
 
 
 class Batch(NamedTuple):
-    """Rows that each hold one or more sequences, and then padding."""
+    """Rows that each hold one or more sequences, and then padding. `Model.pack` makes one.
+
+    Example:
+        >>> batch = model.pack(["my card", "a refund"])
+        >>> batch.sequence_ids[0, :9].tolist(), batch.starts[batch.occupied].tolist()
+        ([1, 1, 1, 1, 2, 2, 2, 2, 0], [0, 4])
+    """
 
     token_ids: Array
     """[rows, length]"""
@@ -33,22 +41,8 @@ class Batch(NamedTuple):
     weights: dict[str, Array] = {}  # noqa: RUF012
     """How much each target counts, by the loss's name; 0 for padding"""
 
-
-class Outputs(NamedTuple):
-    """The model's results. A field is None when the model lacks its head."""
-
-    last_hidden_state: Array
-    """[rows, length, hidden]"""
-    pooler_output: Array = None
-    """[rows, slots, hidden]"""
-    logits: Array = None
-    """From the first head that the model has: a classifier's [rows, slots, classes], a choice head's [rows, slots, 1],
-    a tagger's [rows, length, classes], or the masked-LM head's [rows, masked, vocab]"""
-    nsp_logits: Array = None
-    """[rows, slots, 2]; class 0 is a true continuation and class 1 a random one"""
-    start_logits: Array = None
-    """[rows, length]"""
-    end_logits: Array = None
-    """[rows, length]"""
-    sentence_embedding: Array = None
-    """[rows, slots, width], pooled as the checkpoint says: what `embed` gives"""
+    @property
+    def occupied(self) -> Array:
+        """[rows, slots], true where a slot holds a sequence"""
+        counts = self.sequence_ids.max(-1)
+        return counts > 0 if self.starts.ndim == counts.ndim else np.arange(self.starts.shape[-1]) < counts[..., None]

@@ -7,12 +7,10 @@ import numpy as np
 
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import InitScheme
-from bertjax.core.schema import Head, Params, Spec, flatten, schema, unflatten
+from bertjax.core.schema import Heads, Params, Spec, flatten, schema, unflatten
 
 
-def fill_missing(
-    params: Params, config: ModelConfig, heads: tuple[Head, ...], seed: int, scheme: InitScheme = "plain"
-) -> Params:
+def fill_missing(params: Params, config: ModelConfig, heads: Heads, seed: int, scheme: InitScheme = "plain") -> Params:
     """`params`, and fresh values for whatever it lacks of the encoder and `heads`."""
     flat = flatten(params)
     for name, spec in schema(config, heads).items():

@@ -28,7 +28,7 @@ class TrainConfig:
     steps: Count | None = None
     batch_size: Count = 32
     accumulation: Count = 1
-    optimizer: Literal["adamw", "lamb"] = "adamw"
+    optimizer: Literal["adamw", "lamb", "adafactor", "muon"] = "adamw"
     learning_rate: NonNegative = 5e-5
     layer_decay: Annotated[float, Limit("above 0 and at most 1", lambda value: 0 < value <= 1)] = 1.0
     warmup: Share = 0.1
@@ -178,9 +178,9 @@ def _read_toml(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _build(values: Mapping[str, Any]) -> RunConfig:
-    if isinstance(task := values.get("task"), str) and ":" in task:
-        registry.find_task(task)
-    sections = registry.sections({key.partition(".")[0] for key in values} - set(dir(RunConfig)))
+    task = str(values.get("task"))
+    wanted = {registry.find_task(task).name if ":" in task else task, *(key.partition(".")[0] for key in values)}
+    sections = registry.sections(wanted - set(dir(RunConfig)))
     return dataclasses.replace(settings.build(_with_sections(*sections.items()), values), given=frozenset(values))
 
 

@@ -5,9 +5,11 @@ The tree is `{"encoder": ..., "heads": {name: ...}}`, the same on disk, in memor
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.core import registry
 from bertjax.core.model_config import ModelConfig
 
 Params = dict[str, Any]
@@ -19,16 +21,60 @@ class Spec(NamedTuple):
 
 
 class Head(NamedTuple):
-    """A head by name. Only a head whose width the user picks has `outputs`."""
+    """One of bertjax's own heads.
+
+    Args:
+        name: pooler, classifier, tagger, choice, span, masked_lm, next_sentence or projection.
+        outputs: The width of a classifier, a tagger or a projection.
+
+    Example:
+        >>> heads = bertjax.Head("pooler"), bertjax.Head("classifier", 3)
+    """
 
     name: str
     outputs: int = 0
 
 
+@dataclass(frozen=True)
+class FlaxHead:
+    """A task's own head. Its result is `outputs.head_outputs[name]`, and its parameters `params["heads"][name]`.
+
+    Args:
+        name: An identifier that none of bertjax's own heads has.
+        module: A Flax module, called with the `Outputs` of the encoder and the other heads, and the `Batch`. It has
+            the "dropout" stream only in training, so `self.has_rng("dropout")` tells it which.
+
+    Example:
+        >>> class Score(flax.linen.Module):
+        ...     @flax.linen.compact
+        ...     def __call__(self, outputs, batch):
+        ...         return flax.linen.Dense(1)(outputs.sentence_embedding)
+        >>> heads = (bertjax.FlaxHead("score", Score()),)
+    """
+
+    name: str
+    module: Any
+
+    def __post_init__(self) -> None:
+        if self.name in BUILT_IN_HEADS or not self.name.isidentifier():
+            raise BertjaxError(f"a FlaxHead needs an identifier of its own for a name, not {self.name!r}")
+
+
+Heads = tuple[Head | FlaxHead, ...]
 POOLER, MASKED_LM, NEXT_SENTENCE = Head("pooler"), Head("masked_lm"), Head("next_sentence")
 ATTENTION_POOLING, RELATION, MGIMN = Head("attention_pooling"), Head("relation"), Head("mgimn")
 _OF_ANY_WIDTH = ("classifier", "tagger", "projection")
 _ON_THE_POOLER = ("classifier", "choice", "next_sentence")
+BUILT_IN_HEADS = {
+    *_OF_ANY_WIDTH,
+    *_ON_THE_POOLER,
+    "pooler",
+    "masked_lm",
+    "span",
+    "attention_pooling",
+    "relation",
+    "mgimn",
+}
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,9 +99,14 @@ def unflatten(flat: Mapping[str, Any]) -> Params:
     return tree
 
 
-def schema(config: ModelConfig, heads: tuple[Head, ...] = ()) -> dict[str, Spec]:
-    """Every parameter of this encoder with these heads, by name."""
-    return flatten({"encoder": _encoder(config), "heads": {head.name: _head(config, head) for head in heads}})
+def schema(config: ModelConfig, heads: Heads = ()) -> dict[str, Spec]:
+    """Every parameter of this encoder with these heads, by name. Only Flax knows those of a `FlaxHead`."""
+    specs = {head.name: _head(config, head) for head in heads if isinstance(head, Head)}
+    return flatten({"encoder": _encoder(config), "heads": specs})
+
+
+def widths(heads: Heads) -> dict[str, int]:
+    return {head.name: head.outputs for head in heads if isinstance(head, Head)}
 
 
 def heads_in(params: Params) -> tuple[Head, ...]:
@@ -66,14 +117,18 @@ def heads_in(params: Params) -> tuple[Head, ...]:
     )
 
 
-def with_heads(params: Params, heads: tuple[Head, ...]) -> Params:
+def with_heads(params: Params, heads: Heads) -> Params:
     """The encoder and those of `heads` that the tree holds."""
-    kept = {head.name: params["heads"][head.name] for head in heads_in(params) if head in heads}
+    wanted = {head if isinstance(head, Head) else Head(head.name) for head in heads}
+    kept = {head.name: params["heads"][head.name] for head in heads_in(params) if head in wanted}
     return {"encoder": params["encoder"]} | ({"heads": kept} if kept else {})
 
 
-def validate(params: Params, config: ModelConfig, source: object) -> None:
-    """Raise unless `params` is exactly an encoder of this config with whole heads."""
+def validate(params: Params, config: ModelConfig, source: object, task: Mapping[str, Any] | None = None) -> None:
+    """Raise unless `params` is exactly an encoder of this config with whole heads. A user's task may have its own."""
+    if task and task.get("name") not in registry.BUILT_IN:
+        known = {name: head for name, head in params.get("heads", {}).items() if name in BUILT_IN_HEADS}
+        params = params | {"heads": known}
     found, heads = flatten(params), heads_in(params)
     if config.num_layers > len(found):
         raise BertjaxError(f"{source} has too few tensors for {config.num_layers} layers")

@@ -60,6 +60,17 @@ def pack(lengths: np.ndarray, length: int, slots: int) -> Placement:
     return Placement(*placed.T)
 
 
+def pack_in_order(lengths: np.ndarray, length: int, slots: int) -> Placement:
+    """Next fit: looser than `pack`, but reading the slots row by row gives the sequences in their order."""
+    placed, row, slot, start = [], 0, 0, 0
+    for size in lengths.tolist():
+        if slot == slots or start + size > length:
+            row, slot, start = row + 1, 0, 0
+        placed.append((row, slot, start))
+        slot, start = slot + 1, start + size
+    return Placement(*np.array(placed).T)
+
+
 def lay_out(
     token_ids: np.ndarray,
     type_ids: np.ndarray,

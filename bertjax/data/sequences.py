@@ -15,7 +15,17 @@ from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Batch
 from bertjax.core.task import Featurizer, Grid, Record
 from bertjax.core.tokenizer import Text
-from bertjax.data.packing import Placement, Shape, bucket_for, by_slot, choose_buckets, lay_out, pack, token_scatter
+from bertjax.data.packing import (
+    Placement,
+    Shape,
+    bucket_for,
+    by_slot,
+    choose_buckets,
+    lay_out,
+    pack,
+    pack_in_order,
+    token_scatter,
+)
 from bertjax.data.ragged import digest, offsets_of, ranges, round_up
 
 _SHORTEST_ROW = 64  # anything less leaves the packer little choice
@@ -178,6 +188,16 @@ class Sequences:
             part = Placement(placement.row[indices] % rows, placement.slot[indices], placement.start[indices])
             batch, places = self._collate(indices, part, Shape(rows, length, slots), grid)
             yield batch._replace(weights={}) if self.grouped else batch, places
+
+    def as_batch(self, length: int, slots: int, rows: int | None = None) -> Batch:
+        """Everything in one batch, in order."""
+        if self.lengths.max() > length:
+            raise BertjaxError(f"a text has {self.lengths.max()} tokens and a row {length}; lower max_length")
+        placement = pack_in_order(self.lengths, length, slots)
+        if rows is not None and placement.rows > rows:
+            raise BertjaxError(f"these texts need {placement.rows} rows of {length} tokens, and rows is {rows}")
+        shape = Shape(rows or placement.rows, length, slots)
+        return self._collate(np.arange(len(self.lengths)), placement, shape, Grid())[0]
 
     def _least_row_length(self) -> int:
         return max(int(self.lengths.max()), _SHORTEST_ROW if self.packed else 0)

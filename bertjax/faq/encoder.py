@@ -12,7 +12,7 @@ from bertjax.data.sequences import Sequences
 from bertjax.faq.task import Faq
 from bertjax.inference import predictor
 from bertjax.inference.model import Model, PathName, _data_config, load
-from bertjax.inference.runner import Reader
+from bertjax.tasks.base import Task
 
 
 class FaqEncoder:
@@ -46,7 +46,7 @@ class FaqEncoder:
         """Those of every sequence, end to end."""
         return self._read(predictor.Output("last_hidden_state", ()), dataclasses.replace(sequences, reads_tokens=True))
 
-    def _read(self, reader: Reader, sequences: Sequences) -> np.ndarray:
+    def _read(self, reader: Task, sequences: Sequences) -> np.ndarray:
         (vectors,) = self._runner.sweep(self.model._placed_params, reader, sequences).readout.values()
         if not np.isfinite(vectors).all():
             raise BertjaxError("the model gives NaN or infinite vectors, so its weights are damaged")

@@ -13,7 +13,7 @@ import numpy as np
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
 from bertjax.base.settings import Natural
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import ATTENTION_POOLING, MGIMN, RELATION, Head, Params
@@ -27,6 +27,7 @@ from bertjax.faq.episodes import Episodes, EpisodeShape
 from bertjax.faq.heads import attention_pool
 from bertjax.faq.support_sets import read_questions, without_conflicts
 from bertjax.formats.modelscope import RequestConfig
+from bertjax.nn.outputs import Outputs
 from bertjax.nn.pooling import pool
 from bertjax.tasks.base import Task, made_up
 

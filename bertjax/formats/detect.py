@@ -41,7 +41,7 @@ def read_checkpoint(
         config = dataclasses.replace(config, vocab_size=checkpoint.tokenizer.vocab_size)
     config = architecture.apply(config)
     if checkpoint.params:
-        validate(checkpoint.params, config, source)
+        validate(checkpoint.params, config, source, checkpoint.task)
     if checkpoint.tokenizer and checkpoint.tokenizer.vocab_size > config.vocab_size:
         raise BertjaxError(
             f"{source}: the tokenizer has {checkpoint.tokenizer.vocab_size} tokens, "

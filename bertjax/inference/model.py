@@ -9,43 +9,73 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bertjax.base.errors import BertjaxError, about, some
+from bertjax.base.errors import BertjaxError, about
 from bertjax.base.storage import as_path
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.checkpoint import Checkpoint, length_limit
 from bertjax.core.data_config import DataConfig, Inputs, Listed
 from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig, RunConfig, read_run_config
-from bertjax.core.schema import POOLER, Params, heads_in, validate
+from bertjax.core.schema import (
+    BUILT_IN_HEADS,
+    MASKED_LM,
+    POOLER,
+    FlaxHead,
+    Heads,
+    Params,
+    heads_in,
+    validate,
+    widths,
+    with_heads,
+)
 from bertjax.core.task import Featurizer, Record
 from bertjax.core.tokenizer import Text, Tokenizer
+from bertjax.data.ragged import round_up
 from bertjax.data.records import records_from
+from bertjax.data.sequences import Sequences
 from bertjax.exports.export import export
 from bertjax.formats import native
 from bertjax.formats.detect import read_checkpoint
 from bertjax.inference import predictor
-from bertjax.inference.inputs import check_batch, padded_batch
+from bertjax.inference.forward import forward, read_batch
 from bertjax.inference.runner import Runner
-from bertjax.nn.bert import Bert
-from bertjax.nn.compute import choose_compute
-from bertjax.parallel import compilation_cache
+from bertjax.nn.bert import bert_for
+from bertjax.nn.inputs import PADDED_KEYS
+from bertjax.nn.outputs import Outputs
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import make_mesh
+from bertjax.parallel.sharding import row_axes
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.stored import choose_task, store_task
 
 PathName = str | os.PathLike[str]
-_PADDED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """An encoder, its heads and its tokenizer. It never changes: `dataclasses.replace` gives a changed copy."""
+    """An encoder, its heads and its tokenizer. It never changes: `dataclasses.replace` gives a changed copy.
+
+    Attributes:
+        config: The architecture.
+        params: `{"encoder": ..., "heads": {name: ...}}`.
+        tokenizer: None for a checkpoint that came without one.
+        task: What `predict` and `evaluate` do.
+
+    Example:
+        >>> texts = ["where is my card", ("a card", "a refund")]
+        >>> model(**model.tokenize(texts)).pooler_output.shape, model.embed(texts).shape
+        ((2, 16), (2, 16))
+        >>> batch = model.pack(texts)
+        >>> model.apply(model.params, batch).pooler_output[batch.occupied].shape
+        (2, 16)
+        >>> len(model.predict(["where is my [MASK]"])[0]["masks"])
+        1
+        >>> model.save("copy")
+    """
 
     config: ModelConfig
     params: Params = field(repr=False)
@@ -67,32 +97,94 @@ class Model:
         """The width of `embed`'s vectors."""
         return dict(heads_in(self.params)).get("projection", self.config.hidden_size)
 
-    def __call__(self, input_ids: Array, attention_mask: Array = None, token_type_ids: Array = None) -> Outputs:
-        """Every head's outputs for padded `[rows, length]` arrays.
+    def __call__(
+        self,
+        input_ids: Array = None,
+        attention_mask: Array = None,
+        token_type_ids: Array = None,
+        position_ids: Array = None,
+        *,
+        inputs_embeds: Array = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> Outputs:
+        """Run the model on padded arrays, as Transformers' models take them.
 
-        A multiple-choice model also takes `[rows, choices, length]`, and its logits are then `[rows, choices]`.
+        Args:
+            input_ids: `[rows, length]`. A multiple-choice model also takes `[rows, choices, length]`.
+            attention_mask: 1 for a token and 0 for padding. What padding computes means nothing.
+            token_type_ids: 0 for the first text of a pair and 1 for the second.
+            position_ids: Counted from `config.position_offset`, which is 0 except for RoBERTa.
+            inputs_embeds: Word vectors in place of `input_ids`, before positions and the norm.
+            output_hidden_states: Also give `hidden_states`.
+            output_attentions: Also give `attentions`.
+
+        Returns:
+            Every head's outputs. A masked-LM head's logits are computed only when they are read.
         """
-        arrays = input_ids, attention_mask, token_type_ids
-        return self.apply(self.params, dict(zip(_PADDED_KEYS, arrays, strict=True)))
+        arrays = input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+        wanted = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
+        return self.apply(self.params, dict(zip(PADDED_KEYS, arrays, strict=True)), **wanted)
 
-    def apply(self, params: Params, batch: Batch | Mapping[str, Array], *, dropout_key: Array = None) -> Outputs:
-        """The pure function, to `jit`, `grad`, `vmap` or `pmap`.
+    def apply(
+        self,
+        params: Params,
+        batch: Batch | Mapping[str, Array],
+        *,
+        dropout_key: Array = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> Outputs:
+        """The pure function behind a call, to `jit`, `grad`, `vmap` or `pmap`.
 
-        `batch` is a packed `Batch`, or a mapping with `input_ids` and, optionally, `attention_mask` and
-        `token_type_ids`. Dropout is on when there is a `dropout_key`.
+        Args:
+            params: A tree like `self.params`.
+            batch: What `pack` gives, or the arrays of a call by their names, as `tokenize` gives them.
+            dropout_key: A JAX key turns dropout on.
         """
-        if isinstance(batch, Batch):
-            check_batch(self.config, batch)
-        elif isinstance(batch, Mapping) and "input_ids" in batch:
-            has_choices = "choice" in params.get("heads", {})
-            batch = padded_batch(self.config, *(batch.get(key) for key in _PADDED_KEYS), has_choices=has_choices)
-        else:
-            raise BertjaxError(f"batch must be a bertjax.Batch or a mapping with the keys {some(_PADDED_KEYS)}")
-        # XLA cannot split a kernel over devices, and the caller's arrays may be sharded in any way.
-        attention = "xla" if self.compute.attention == "auto" else self.compute.attention
-        settings = dataclasses.replace(self.compute, attention=attention)
-        compute = choose_compute(settings, self.config, batch.token_ids.shape[-1], jax.local_devices()[0])
-        return _forward(Bert(self.config, heads_in(params), compute, self.pooling), params, batch, dropout_key)
+        batch, replacements = read_batch(self.config, batch, has_choices="choice" in params.get("heads", {}))
+        settings = self.compute
+        # XLA cannot split a kernel over devices, and outside a step the caller's arrays may be sharded in any way.
+        if settings.attention == "auto" and not row_axes.get():
+            settings = dataclasses.replace(settings, attention="xla")
+        length = batch.token_ids.shape[-1]
+        bert = bert_for(jax.local_devices()[0], length, settings, self.config, self._heads_in(params), self.pooling)
+        wanted = ("hidden_states",) * bool(output_hidden_states) + ("attentions",) * bool(output_attentions)
+        return forward(bert, params, batch, replacements, dropout_key, wanted)
+
+    def tokenize(self, texts: Iterable[Text], *, max_length: int | None = None) -> dict[str, np.ndarray]:
+        """`input_ids`, `attention_mask` and `token_type_ids` for texts or pairs, padded on the right to the longest."""
+        sequences, tokenizer = self._encode(texts, max_length), self._featurizer(DataConfig()).tokenizer
+        batch = sequences.as_batch(int(sequences.lengths.max()), slots=1)
+        pad = np.int32(tokenizer.backend.token_to_id(tokenizer.special.pad) or 0)
+        ids = np.where(batch.sequence_ids, batch.token_ids, pad)
+        return {"input_ids": ids, "attention_mask": batch.sequence_ids, "token_type_ids": batch.type_ids}
+
+    def pack(
+        self,
+        texts: Iterable[Text],
+        targets: Mapping[str, Any] | None = None,
+        *,
+        max_length: int | None = None,
+        length: int | None = None,
+        rows: int | None = None,
+    ) -> Batch:
+        """Several texts to a row, in order, so that `outputs.pooler_output[batch.occupied]` has a vector for each.
+
+        Args:
+            texts: Texts or pairs of texts.
+            targets: By a loss's name, one entry for each text. They get their slots and weights in the batch.
+            max_length: Where a text is cut.
+            length: Of a row; by default the least multiple of 128 that holds the longest text.
+            rows: By default as few as will do. Fix it and `length` to compile only once.
+        """
+        sequences = self._encode(texts, max_length)
+        arrays = {name: np.asarray(values) for name, values in (targets or {}).items()}
+        for name, values in arrays.items():
+            if values.shape[:1] != sequences.lengths.shape or values.dtype.kind not in "biuf":
+                raise BertjaxError(f"the targets {name!r} must be numbers, with an entry for each text")
+        length = length or round_up(int(sequences.lengths.max()), 128)
+        return dataclasses.replace(sequences, targets=arrays).as_batch(length, max(length // 4, 1), rows)
 
     def predict(self, texts: Iterable[Any], *, max_length: int | None = None) -> list[Mapping[str, Any]]:
         """The task's answer for each text, pair of texts, or dict with the columns that a file would have."""
@@ -100,7 +192,7 @@ class Model:
 
     def rerank(self, query: str, passages: Sequence[str], *, top_k: int | None = None) -> list[dict[str, Any]]:
         """The passages' `index`, `text` and `score`, best first, by a cross-encoder with one output or two classes."""
-        if dict(self._task_with_heads().heads).get("classifier") not in (1, 2):
+        if widths(self._task_with_heads().heads).get("classifier") not in (1, 2):
             raise BertjaxError("rerank needs a cross-encoder: a regressor, or a classifier with two classes")
         if isinstance(passages, str) or (top_k is not None and top_k < 0):
             raise BertjaxError("rerank takes a query, a list of passages, and a top_k of 0 or more")
@@ -140,9 +232,25 @@ class Model:
         heads = self._task_with_heads().heads if self.task else None
         export(self._checkpoint(), heads, as_path(folder), format, quantize, force)
 
+    def _heads_in(self, params: Params) -> Heads:
+        """Those that a call runs. A masked-LM head that was left beside a classifier is not among them."""
+        own, found = self.task.heads if self.task else (), params.get("heads", {})
+        is_left_over = MASKED_LM not in own and bool({"classifier", "choice", "tagger"} & found.keys())
+        names = BUILT_IN_HEADS - {"masked_lm"} if is_left_over else BUILT_IN_HEADS
+        flax_heads = (head for head in own if isinstance(head, FlaxHead) and head.name in found)
+        return *(head for head in heads_in(params) if head.name in names), *flax_heads
+
+    def _encode(self, texts: Iterable[Text], max_length: int | None) -> Sequences:
+        if not (records := list(records_from(texts))):
+            raise BertjaxError("there are no texts to make a batch of")
+        featurizer = self._featurizer(_data_config(max_length))
+        sequences = Sequences.encode(records, featurizer)
+        predictor.report_truncation(sequences.truncated, "texts", featurizer)
+        return sequences
+
     def _checkpoint(self) -> Checkpoint:
         params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)
-        validate(params, self.config, "the model")
+        validate(params, self.config, "the model", self._stored_task)
         return Checkpoint(self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length)
 
     def _evaluate(self, run: RunConfig) -> dict[str, float]:
@@ -165,7 +273,7 @@ class Model:
         blocks = predictor.outputs(
             self._runner, self._placed_params, predictor.Output("logits", heads), records, featurizer
         )
-        return np.concatenate([np.zeros((0, dict(heads)["classifier"]), np.float32), *blocks])
+        return np.concatenate([np.zeros((0, widths(heads)["classifier"]), np.float32), *blocks])
 
     def _embed(self, records: Iterable[Record], data: DataConfig) -> Iterator[np.ndarray]:
         return predictor.embed(self._runner, self._placed_params, records, self._featurizer(data))
@@ -194,7 +302,8 @@ class Model:
             raise BertjaxError(f"the model's task, {self.unknown_task.get('name')!r}, is not known; {remedy}")
         if self.task is None:
             raise BertjaxError("the model has no head to predict with; train it on a task first, or use embed")
-        if missing := [head.name for head in self.task.heads if head not in heads_in(self.params)]:
+        found = with_heads(self.params, self.task.heads).get("heads", {})
+        if missing := [head.name for head in self.task.heads if head.name not in found]:
             raise BertjaxError(f"the model has no {missing[-1]} head; train it with task={self.task.name} first")
         return self.task
 
@@ -202,11 +311,18 @@ class Model:
 def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
     """Open a checkpoint of any supported format; or make fresh weights from a preset (`tiny` to `large`) or a config.
 
-    `source` is a Hub name, a folder, a file or a TensorFlow prefix. `overrides` are config keys, such as
-    `{"compute.dtype": "float32"}` or `{"architecture.max_positions": 128, "architecture.pretraining_heads": False}`.
+    Args:
+        source: A Hub name, a folder, a file or a TensorFlow prefix.
+        overrides: Config keys, such as `{"compute.dtype": "float32"}` or `{"architecture.pretraining_heads": False}`.
+
+    Returns:
+        The model, with its tokenizer and task where the checkpoint has them.
+
+    Example:
+        >>> bertjax.load(folder, {"architecture.max_positions": 8}).config.max_positions
+        8
     """
     run = read_run_config(overrides)
-    compilation_cache.enable()
     devices(run.compute.device)
     checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
@@ -233,14 +349,3 @@ def _without_spare_rows(params: Params, tokens: int) -> Params:
 
 def _data_config(max_length: int | None) -> DataConfig:
     return DataConfig() if max_length is None else read_run_config({"data.max_length": max_length}).data
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _forward(bert: Bert, params: Params, batch: Batch, dropout_key: Array) -> Any:
-    seed = None if dropout_key is None else jax.random.bits(dropout_key, (), jnp.uint32)
-    if batch.token_ids.ndim == 2:
-        return bert.apply({"params": params}, batch, seed)
-    outer = batch.token_ids.shape[:-1]  # nothing under `vmap`, or rows and choices
-    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(outer) :]), batch)
-    outputs = jax.tree.map(lambda x: x.reshape((*outer, *x.shape[1:])), bert.apply({"params": params}, rows, seed))
-    return outputs._replace(logits=outputs.logits[..., 0]) if len(outer) == 2 else outputs

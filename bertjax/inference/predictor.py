@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from bertjax.base.notices import notice
-from bertjax.core.batch import Array, Batch, Outputs
-from bertjax.core.schema import Head, Params, heads_in
-from bertjax.core.task import Dataset, Featurizer, Record
+from bertjax.core.batch import Array, Batch
+from bertjax.core.schema import Heads, Params, heads_in
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.inference.runner import Runner
+from bertjax.nn.outputs import Outputs
 from bertjax.tasks.base import Task
 
 # What is packed together: enough for full rows and batches, and so little that memory does not grow with the input.
@@ -43,17 +44,20 @@ def embed(runner: Runner, params: Params, records: Iterable[Record], featurizer:
 
 
 @dataclass(frozen=True)
-class Output:
+class Output(Task):
     """Reads out one field of `Outputs` as it is."""
 
     field: str
-    heads: tuple[Head, ...]
+    heads: Heads = ()
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {}
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {self.field: getattr(outputs, self.field)}
+
+    def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
+        return ({self.field: values} for values in readout[self.field])
 
 
 def outputs(

@@ -4,38 +4,26 @@ import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from bertjax.base.errors import BertjaxError
 from bertjax.base.prefetch import prefetch
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig
-from bertjax.core.schema import Head, Params, with_heads
+from bertjax.core.schema import Params, with_heads
 from bertjax.core.task import Dataset, Readout
-from bertjax.nn.bert import Bert
-from bertjax.nn.compute import choose_compute
-from bertjax.parallel import cpu, preemption, transfer
-from bertjax.parallel.mesh import BY_ROWS, WHOLE, first_device, grid_for, host_count
-from bertjax.training.step import weighted
+from bertjax.nn.bert import Bert, bert_for
+from bertjax.parallel import cpu, preemption, sharding, transfer
+from bertjax.parallel.mesh import AXES, BY_ROWS, WHOLE, first_device, grid_for, host_count
+from bertjax.tasks.base import Task
+from bertjax.training.objective import weighted
 
 _BATCHES_IN_FLIGHT = 2
-
-
-class Reader(Protocol):
-    """The part of a task that runs on the device."""
-
-    def __hash__(self) -> int: ...
-
-    @property
-    def heads(self) -> tuple[Head, ...]: ...
-
-    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]: ...
-
-    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]: ...
 
 
 class Sweep(NamedTuple):
@@ -55,20 +43,20 @@ class Runner:
         """A whole copy on each device."""
         return transfer.replicate(params, self.mesh)
 
-    def sweep(self, params: Params, reader: Reader, dataset: Dataset) -> Sweep:
+    def sweep(self, params: Params, task: Task, dataset: Dataset) -> Sweep:
         """Each host builds its own rows, and all get the whole result."""
-        params = self.place(with_heads(params, reader.heads))
+        params = self.place(with_heads(params, task.heads))
         results: list[Any] = []
         pending: deque[Any] = deque()
         for batch, owners in prefetch(dataset.sweep(grid_for(self.mesh))):
             if preemption.is_due():
                 raise preemption.Preempted
-            compute = choose_compute(self.settings, self.config, batch.token_ids.shape[1], first_device(self.mesh))
-            bert = Bert(self.config, reader.heads, compute, self.pooling)
+            length = batch.token_ids.shape[1]
+            bert = bert_for(first_device(self.mesh), length, self.settings, self.config, task.heads, self.pooling)
             placed = transfer.place_rows(batch, self.mesh)
             if host_count(self.mesh) > 1:
                 owners = transfer.place_rows(owners, self.mesh)
-            pending.append((owners, *_compile(bert, reader, self.mesh)(params, placed)))
+            pending.append((owners, *_compile(bert, task, self.mesh)(params, placed)))
             if len(pending) > _BATCHES_IN_FLIGHT:
                 results.append(_real_part(*transfer.fetch(pending.popleft(), self.mesh)))
         results += [_real_part(*transfer.fetch(result, self.mesh)) for result in pending]
@@ -80,15 +68,16 @@ class Runner:
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(bert: Bert, reader: Reader, mesh: Mesh) -> Callable[[Params, Batch], Any]:
+def _compile(bert: Bert, task: Task, mesh: Mesh) -> Callable[[Params, Batch], Any]:
+    @sharding.per_device(AXES)
     def read_batch(params: Params, batch: Batch) -> Any:
         outputs: Any = bert.apply({"params": params}, batch)
         heads = params.get("heads", {})
         sums = {
             name: (weighted(losses, batch.weights[name]).sum()[None], batch.weights[name].sum()[None])
-            for name, losses in (reader.losses(outputs, batch, heads) if batch.weights else {}).items()
+            for name, losses in (task.losses(outputs, batch, heads) if batch.weights else {}).items()
         }
-        return reader.readout(outputs, batch, heads), sums
+        return task.readout(outputs, batch, heads), sums
 
     mapped = jax.shard_map(read_batch, mesh=mesh, in_specs=(WHOLE, BY_ROWS), out_specs=BY_ROWS, check_vma=False)
     return jax.jit(mapped, compiler_options=cpu.compiler_options(mesh))
@@ -96,5 +85,7 @@ def _compile(bert: Bert, reader: Reader, mesh: Mesh) -> Callable[[Params, Batch]
 
 def _real_part(owners: np.ndarray, readout: Any, sums: Any) -> Any:
     is_real = owners >= 0
+    if wrong := [name for name, values in readout.items() if values.shape[: owners.ndim] != owners.shape]:
+        raise BertjaxError(f"the readout {wrong[0]!r} must start with the axes {list(owners.shape)}, as its batch does")
     real = {name: values[is_real] for name, values in readout.items()}
     return owners[is_real], real, jax.tree.map(lambda part: part.astype(np.float64), sums)

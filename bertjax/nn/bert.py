@@ -1,31 +1,66 @@
 """The whole model: an encoder and any heads."""
 
-import contextlib
+import functools
+import zlib
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 
-from bertjax.core.batch import Batch, Outputs
+from bertjax.base.errors import BertjaxError, some
+from bertjax.core.batch import Array, Batch
 from bertjax.core.model_config import ModelConfig, Pooling
-from bertjax.core.schema import Head
-from bertjax.nn.compute import Compute
+from bertjax.core.run_config import ComputeConfig
+from bertjax.core.schema import FlaxHead, Heads, Params
+from bertjax.nn.compute import Compute, choose_compute
 from bertjax.nn.dropout import Seed, derive
 from bertjax.nn.encoder import Encoder
-from bertjax.nn.heads import Heads
+from bertjax.nn.heads import AllHeads
+from bertjax.nn.inputs import as_batch
+from bertjax.nn.outputs import Outputs
 
 
 class Bert(nn.Module):
     config: ModelConfig
-    heads: tuple[Head, ...] = ()
+    heads: Heads = ()
     compute: Compute = Compute()
     pooling: Pooling = Pooling()
+    trace_once: bool = False
 
     @nn.compact
-    def __call__(self, batch: Batch, seed: Seed | None = None) -> Outputs:
+    def __call__(self, batch: Batch, seed: Seed | None = None, **replacements: Array) -> Outputs:
         """Dropout is on when there is a seed."""
-        # By default a TPU or GPU rounds float32 matmul inputs to fewer bits.
-        is_exact = self.compute.dtype == "float32"
-        with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
-            hidden, words = Encoder(self.config, self.compute, name="encoder")(batch, derive(seed, 0))
-            heads = Heads(self.config, self.heads, self.compute, self.pooling, name="heads")
-            return heads(hidden, words, batch, derive(seed, 1))
+        encoder = Encoder(self.config, self.compute, self.trace_once, name="encoder")
+        heads = AllHeads(self.config, self.heads, self.compute, self.pooling, name="heads")
+        with self.compute.precision():
+            hidden = encoder(batch, seed=derive(seed, 0), **replacements)
+            return heads(hidden, encoder.variables["params"]["embeddings"]["words"], batch, derive(seed, 1))
+
+
+def bert_for(
+    device: Any, length: int, settings: ComputeConfig, config: ModelConfig, heads: Heads, pooling: Pooling
+) -> Bert:
+    """The model as bertjax itself runs it, for rows of this length on this kind of device."""
+    return Bert(config, heads, choose_compute(settings, config, length, device), pooling, trace_once=True)
+
+
+def init_flax_heads(config: ModelConfig, heads: Heads, seed: int) -> Params:
+    """Fresh parameters for each `FlaxHead`. They depend only on the seed and the head's name."""
+    own = [head for head in heads if isinstance(head, FlaxHead)]
+    if not own:
+        return {}
+    batch, _ = as_batch(config, jnp.zeros((1, min(config.max_positions, 8)), jnp.int32))
+    batch = batch._replace(starts=batch.starts[:, None])
+    others = Bert(config, tuple(head for head in heads if head not in own))
+    shapes, _ = jax.eval_shape(functools.partial(others.init_with_output, jax.random.key(0)), batch)
+    outputs = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    params = {}
+    for head in own:
+        key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(head.name.encode()))
+        variables = nn.unbox(head.module.init(key, outputs, batch))
+        if variables.keys() != {"params"}:
+            has = some(variables) or "none"
+            raise BertjaxError(f"a FlaxHead must have params and no other collection; {head.name!r} has {has}")
+        params[head.name] = jax.tree.map(lambda x: x.astype(jnp.float32), variables["params"])
+    return params

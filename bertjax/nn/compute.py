@@ -1,7 +1,9 @@
 """How the model is computed on given hardware. None of it changes what is computed, beyond rounding."""
 
+import contextlib
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,17 +16,38 @@ from bertjax.core.run_config import ComputeConfig
 from bertjax.nn.dropout import MaskRule, keeps, mask_rule_for
 from bertjax.nn.kernels import attention_gpu, attention_reference
 
-Attention = Literal["xla", "pallas", "interpret", "cudnn"]
+Kernel = Literal["xla", "pallas", "interpret", "cudnn"]
 
 
 @dataclass(frozen=True)
 class Compute:
+    """How a module computes.
+
+    Args:
+        dtype: Of activations and matmul inputs. Parameters, norms, softmax and losses are always float32.
+        attention: The kernel. XLA cannot split "pallas", the TPU's, over devices, so use that within `make_step`.
+        remat: Compute each layer again in the backward pass, in place of storing its activations.
+        scan: Run the layers as one loop, with remat.
+
+    Example:
+        >>> bertjax.nn.Encoder(model.config, bertjax.nn.Compute.auto(model.config, length=128)).compute.attention
+        'xla'
+    """
+
     dtype: str = "float32"
-    """Of activations and matmul inputs. Parameters, norms, softmax and losses are always float32."""
-    attention: Attention = "xla"
+    attention: Kernel = "xla"
     remat: bool = False
     scan: bool = False
     mask_rule: MaskRule = keeps
+
+    @staticmethod
+    def auto(config: ModelConfig, length: int) -> "Compute":
+        """What bertjax would train with on the attached devices, for rows of this length."""
+        return choose_compute(ComputeConfig(), config, length, jax.local_devices()[0])
+
+    def precision(self) -> contextlib.AbstractContextManager[None]:
+        """By default a TPU or GPU rounds float32 matmul inputs to fewer bits."""
+        return jax.default_matmul_precision("highest") if self.dtype == "float32" else contextlib.nullcontext()
 
     @property
     def attend(self) -> Callable[..., jax.Array]:
@@ -43,13 +66,15 @@ class Compute:
 def choose_compute(settings: ComputeConfig, config: ModelConfig, length: int, device: jax.Device) -> Compute:
     """Settle the "auto" settings for rows of this length on this kind of device."""
     dtype = _native_dtype(device) if settings.dtype == "auto" else settings.dtype
-    attention = _choose_attention(settings, config, length, dtype, device)
+    # A kernel is tried before it is chosen. The caller may be in the midst of a trace, which another thread is not.
+    with ThreadPoolExecutor(1) as worker:
+        attention = worker.submit(_choose_attention, settings, config, length, dtype, device).result()
     return Compute(dtype, attention, settings.remat, settings.scan, mask_rule_for(device))
 
 
 def _choose_attention(
     settings: ComputeConfig, config: ModelConfig, length: int, dtype: str, device: jax.Device
-) -> Attention:
+) -> Kernel:
     on_tpu = device.platform == "tpu"
     if settings.attention == "auto" and device.platform == "gpu" and dtype == "bfloat16":
         if not (obstacle := _cudnn_obstacle(config, length, dtype, device)):

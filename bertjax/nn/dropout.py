@@ -1,6 +1,6 @@
 """Dropout from a counter hash.
 
-An element's fate is the product of two hashed words, one for its row and one for its column (multiply-shift
+Whether an element is kept follows from the product of two hashed words, its row's and its column's (multiply-shift
 hashing). That is one multiplication an element, so the backward pass makes the mask again instead of storing it,
 and it is plain integer arithmetic, so a CPU, a TPU kernel and the kernel's interpreter all draw the same mask.
 """
@@ -11,15 +11,21 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32, UInt32
 
-Seed = UInt32[Array, ""]
+Seed = UInt32[ArrayLike, ""]
 MaskRule = Callable[[Array, Array, float], Array]
 
 
 def derive(seed: Seed | None, counter: ArrayLike) -> Seed | None:
     """An unrelated seed for each counter. No seed, which turns dropout off, derives no seed."""
     return None if seed is None else _hash(seed, counter)
+
+
+def seed_for(module: nn.Module, deterministic: bool, seed: Seed | None) -> Seed | None:
+    """`seed`, or in training one from Flax's "dropout" stream."""
+    return seed if deterministic or seed is not None else jax.random.bits(module.make_rng("dropout"), (), jnp.uint32)
 
 
 def mask_words(

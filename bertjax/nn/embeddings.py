@@ -3,33 +3,39 @@
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike
 
 from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig
 from bertjax.nn.compute import Compute
+from bertjax.nn.kernels.attention_reference import Tokens
 
 
 class Embeddings(nn.Module):
     config: ModelConfig
-    compute: Compute
+    compute: Compute = Compute()
 
     @nn.compact
-    def __call__(self, batch: Batch) -> tuple[Float[Array, "rows length hidden"], Float[Array, "vocab hidden"]]:
-        """The summed embeddings, and the word table, which is also the masked-LM decoder."""
+    def __call__(
+        self, batch: Batch, position_ids: ArrayLike | None = None, inputs_embeds: ArrayLike | None = None
+    ) -> Tokens:
+        """The sum of each token's word, position and type vectors."""
         config, dtype = self.config, self.compute.dtype
 
         def table(name: str, size: int) -> Array:
             return jnp.asarray(self.param(name, nn.initializers.normal(config.init_std), (size, config.hidden_size)))
 
         words = table("words", config.vocab_size)
-        # No position in a row can reach its length.
-        small = [(table("positions", config.max_positions)[: batch.positions.shape[1]], batch.positions)]
+        positions = table("positions", config.max_positions)
+        if position_ids is None:  # then no position in a row reaches its length
+            small = [(positions[: batch.positions.shape[1]], batch.positions)]
+        else:
+            small = [(positions, position_ids - config.position_offset)]
         if config.type_vocab_size:
             small.append((table("types", config.type_vocab_size), batch.type_ids))
 
         look_up = _look_up if words.dtype == jnp.float32 else _look_up_rounded
-        summed = look_up(words, batch.token_ids).astype(jnp.float32)
+        summed = jnp.asarray(look_up(words, batch.token_ids) if inputs_embeds is None else inputs_embeds, jnp.float32)
         # The small tables are read by one matmul, whose gradient is another, where a gather's is a slow scatter.
         picks = jnp.concatenate([jax.nn.one_hot(ids, rows.shape[0], dtype=dtype) for rows, ids in small], axis=-1)
         summed += jnp.dot(
@@ -40,7 +46,7 @@ class Embeddings(nn.Module):
         is_valid = jnp.stack(
             [(ids >= 0) & (ids < rows.shape[0]) for rows, ids in [(words, batch.token_ids), *small]]
         ).all(0)
-        return (summed + jnp.where(is_valid, 0, jnp.nan)[..., None]).astype(dtype), words
+        return (summed + jnp.where(is_valid, 0, jnp.nan)[..., None]).astype(dtype)
 
 
 def _look_up(table: Array, ids: Array) -> Array:
@@ -50,9 +56,8 @@ def _look_up(table: Array, ids: Array) -> Array:
 def _add_up_in_float32(saved: tuple[Array, Array], grad: Array) -> tuple[Array, None]:
     """In bfloat16, a frequent word's gradient would stop growing after a few hundred of its tokens."""
     table, ids = saved
-    return jnp.zeros(table.shape, jnp.float32).at[ids].add(grad.astype(jnp.float32), mode="clip").astype(
-        table.dtype
-    ), None
+    total = jnp.zeros(table.shape, jnp.float32).at[ids].add(grad.astype(jnp.float32), mode="clip")
+    return total.astype(table.dtype), None
 
 
 _look_up_rounded = jax.custom_vjp(_look_up)

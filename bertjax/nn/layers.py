@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from bertjax.core.model_config import Activation, ModelConfig
 from bertjax.nn.compute import Compute
@@ -19,7 +19,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def dense(features: int, config: ModelConfig, dtype: str, name: str) -> nn.Dense:
+def dense(features: int, config: ModelConfig, dtype: str, name: str | None = None) -> nn.Dense:
     return nn.Dense(features, dtype=dtype, kernel_init=nn.initializers.normal(config.init_std), name=name)
 
 
@@ -50,14 +50,14 @@ _activate_rounded.defvjp(lambda x, activation: (_in_float32(x, activation), x), 
 
 
 def gather(
-    tokens: Float[Array, "rows length hidden"], at: Int[Array, "rows *picks"]
+    tokens: Float[Array, "rows length hidden"], at: Int[ArrayLike, "rows *picks"]
 ) -> Float[Array, "rows *picks hidden"]:
     """Tokens from within each row. As a matmul it is fast on a TPU in both passes, and needs no collective."""
     picks = jax.nn.one_hot(at, tokens.shape[1], dtype=tokens.dtype)
     return jnp.einsum("r...l,rlh->r...h", picks, tokens)
 
 
-def add_bias(x: Float[Array, "... features"], bias: Float[Array, "features"]) -> Float[Array, "... features"]:
+def add_bias(x: Float[Array, "... features"], bias: Float[ArrayLike, "features"]) -> Float[Array, "... features"]:
     """`x + bias`, for where XLA has nothing to fuse the bias's gradient into.
 
     That gradient sums over all tokens. Alone, a TPU's vector unit takes longer over it than the layer's matmul takes,

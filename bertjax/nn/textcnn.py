@@ -2,14 +2,15 @@
 
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig
 from bertjax.nn.compute import Compute
 from bertjax.nn.conv import FC, Conv2D
 from bertjax.nn.dropout import Seed, dropout
-from bertjax.nn.pooling import pool
+from bertjax.nn.kernels.attention_reference import SequenceIds
+from bertjax.nn.pooling import activate_pooled, pool
 
 
 class TextCnn(nn.Module):
@@ -28,11 +29,12 @@ class TextCnn(nn.Module):
             )
             responses.append(conv(_neighbourhoods(tokens, batch.sequence_ids, width))[:, :, 0])
         peaks = dropout(pool(jnp.concatenate(responses, -1), batch, "max"), config.classifier_dropout, seed)
-        return FC(config.hidden_size, num_flatten_dims=-1, dtype=dtype, name="output")(peaks)
+        pooled = FC(config.hidden_size, num_flatten_dims=-1, dtype=dtype, name="output")(peaks)
+        return activate_pooled(pooled.astype(jnp.float32), config.pooler_activation)
 
 
 def _neighbourhoods(
-    tokens: Float[Array, "rows length hidden"], sequence_ids: Int[Array, "rows length"], width: int
+    tokens: Float[Array, "rows length hidden"], sequence_ids: SequenceIds, width: int
 ) -> Float[Array, "rows length width hidden"]:
     """Each token and those after it, with zeros from where its sequence ends: a filter never sees the next one."""
     length = tokens.shape[1]

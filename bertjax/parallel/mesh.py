@@ -20,7 +20,12 @@ _MOST_SHARDS = 8
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None, shards: int | None = None) -> Mesh:
-    return Mesh(arrange(devices or jax.devices(), shards), AXES, axis_types=(AxisType.Auto, AxisType.Auto))
+    return mesh_of(arrange(devices or jax.devices(), shards))
+
+
+def mesh_of(devices: np.ndarray) -> Mesh:
+    """The last axis holds the shards, and all others the replicas."""
+    return Mesh(devices.reshape(-1, devices.shape[-1]), AXES, axis_types=(AxisType.Auto, AxisType.Auto))
 
 
 def arrange(devices: Sequence[jax.Device], shards: int | None) -> np.ndarray:

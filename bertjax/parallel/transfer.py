@@ -12,6 +12,8 @@ from bertjax.parallel.mesh import BY_ROWS, WHOLE, host_count, on
 
 def place_rows(own: Any, mesh: Mesh) -> Any:
     """Each host's rows go to its own devices."""
+    if _is_placed(own, on(mesh, BY_ROWS)):
+        return own
     if host_count(mesh) == 1:
         return jax.device_put(own, on(mesh, BY_ROWS))
     return jax.tree.map(functools.partial(jax.make_array_from_process_local_data, on(mesh, BY_ROWS)), own)
@@ -26,8 +28,8 @@ def place_copy(array: Any, sharding: NamedSharding) -> jax.Array:
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """A whole copy on each device."""
     whole = on(mesh, WHOLE)
-    if all(getattr(leaf, "sharding", None) == whole for leaf in jax.tree.leaves(tree)):
-        return tree  # `device_put` takes milliseconds to find that out, which a single short text would feel
+    if _is_placed(tree, whole):
+        return tree
     if host_count(mesh) == 1:
         return jax.device_put(tree, whole)
 
@@ -41,6 +43,11 @@ def replicate(tree: Any, mesh: Mesh) -> Any:
 def fetch(tree: Any, mesh: Mesh) -> Any:
     """Whole NumPy arrays, on every host."""
     return jax.device_get(tree if host_count(mesh) == 1 else replicate(tree, mesh))
+
+
+def _is_placed(tree: Any, sharding: NamedSharding) -> bool:
+    """`device_put` takes milliseconds to find that out, which a single short text would feel."""
+    return all(getattr(leaf, "sharding", None) == sharding for leaf in jax.tree.leaves(tree))
 
 
 @functools.cache

@@ -14,13 +14,13 @@ from bertjax.pretraining.prepare import with_corpus_vocabulary
 from bertjax.pretraining.preparing import list_files
 from bertjax.pretraining.shards import find_prepared
 from bertjax.run.setup import Setup
-from bertjax.training.step import Trainer
+from bertjax.training.trainer import Trainer
 
 # Tokenizing more would take longer than the answer is worth.
 _MOST_DATA_BYTES = 2**27
 
 
-class Rehearsal(NamedTuple):
+class DryRun(NamedTuple):
     setup: Setup
     trainer: Trainer
     batch_at: Callable[[int], Batch]
@@ -28,7 +28,7 @@ class Rehearsal(NamedTuple):
     """Of the whole run; None when that depends on data that was not read"""
 
 
-def rehearse(run: RunConfig, mesh: Mesh) -> Rehearsal:
+def dry_run(run: RunConfig, mesh: Mesh) -> DryRun:
     steps: int | None
     if (obstacle := _why_not_own_data(run)) is None:
         setup = Setup.read(with_corpus_vocabulary(run))
@@ -41,7 +41,7 @@ def rehearse(run: RunConfig, mesh: Mesh) -> Rehearsal:
     length_of_run = steps or 1000
     batch_at = data.stream(run.train.seed, run.train.batch_size, length_of_run, grid_for(mesh, run.train.accumulation))
     length = batch_at(0).token_ids.shape[1]
-    return Rehearsal(setup, setup.trainer(length, length_of_run, mesh), batch_at, steps)
+    return DryRun(setup, setup.trainer(length, length_of_run, mesh), batch_at, steps)
 
 
 def _why_not_own_data(run: RunConfig) -> str | None:

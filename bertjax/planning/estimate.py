@@ -15,7 +15,7 @@ from bertjax.parallel.mesh import BY_ROWS, on
 from bertjax.planning import cost, hlo, workload
 from bertjax.planning.chips import Slice
 from bertjax.planning.kernel_schedule import AttentionShape, attention_cycles
-from bertjax.training.step import Trainer
+from bertjax.training.trainer import Trainer
 
 # By the module path that JAX records for each operation; the first match wins. XLA names a fusion after its main
 # operation, so a matmul's share includes the activations, dropout and norm statistics fused into it.
@@ -38,8 +38,9 @@ def estimate(trainer: Trainer, batch: Batch, tpu: Slice, hlo_file: Path | None =
     figures: dict[str, Any] = {"tpu": tpu.name, "chips": tpu.chips, "estimate": True}
     figures |= {"workload": workload.describe(trainer, batch), "hbm_capacity_bytes": tpu.chip.hbm_bytes}
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on(trainer.mesh, BY_ROWS)), batch)
+    state = trainer.abstract_state()
     try:
-        compiled = trainer.step.lower(trainer.abstract_state(), rows).compile()
+        compiled = trainer.step.compiled_for(state).lower(state, rows).compile()
     except jax.errors.JaxRuntimeError as error:
         unknown = dict.fromkeys(("cycles", "step_ms", "mfu", "collective_ms"))
         return figures | unknown | {"fits": False, "hbm_bytes": _refused_bytes(error)}

@@ -11,7 +11,7 @@ from bertjax.core.run_config import RunConfig
 from bertjax.parallel.mesh import make_mesh
 from bertjax.planning import offline
 from bertjax.planning.chips import parse_slice
-from bertjax.planning.dry_run import rehearse
+from bertjax.planning.dry_run import dry_run
 from bertjax.planning.estimate import estimate
 
 _STEPS_SAMPLED = 200
@@ -22,7 +22,7 @@ def plan_run(run: RunConfig, slice_name: str, hlo_file: str | None = None) -> di
     tpu = parse_slice(slice_name)
     if run.train.parallel == "pmap":
         raise BertjaxError("pmap compiles only for attached devices; plan with train.parallel=shard_map")
-    _, trainer, batch_at, steps = rehearse(run, make_mesh(offline.devices_of(tpu), run.train.shards))
+    _, trainer, batch_at, steps = dry_run(run, make_mesh(offline.devices_of(tpu), run.train.shards))
     # Where batches come in several sizes, the largest decides whether the run fits, and bounds its time.
     sample = [batch_at(step) for step in range(max(min(_STEPS_SAMPLED, 2**22 // batch_at(0).token_ids.size), 1))]
     batch = max(sample, key=lambda one: one.token_ids.size)

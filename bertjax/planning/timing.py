@@ -14,18 +14,19 @@ from bertjax.parallel.mesh import describe, first_device, host_count
 from bertjax.planning import workload
 from bertjax.planning.chips import peak_flops
 from bertjax.training.loop import feed
-from bertjax.training.step import State, Trainer
+from bertjax.training.step import TrainState
+from bertjax.training.trainer import Trainer
 
 
 def time_steps(
-    trainer: Trainer, state: State, batch_at: Callable[[int], Batch], steps: int, trace: Path | None
+    trainer: Trainer, state: TrainState, batch_at: Callable[[int], Batch], steps: int, trace: Path | None
 ) -> dict[str, Any]:
     batches = [batch_at(step) for step in range(steps)]
     for batch in [*{batch.token_ids.shape: batch for batch in batches}.values()] * 2:  # compile and warm every shape
-        state, _ = jax.block_until_ready(trainer.step(state, trainer.place(batch)))
+        state, _ = jax.block_until_ready(trainer.step(state, batch))
 
     metrics: Any = None
-    waited, counts, all_tokens = 0.0, [], 0
+    waited, counts = 0.0, []
     with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
         began = asked = time.perf_counter()
         for batch in feed(trainer, batch_at, range(steps)):
@@ -34,13 +35,13 @@ def time_steps(
             # One step in flight keeps the device busy. With more, the host would run ahead of it and wait for
             # batches that the device is in no hurry for.
             jax.block_until_ready(earlier)
-            counts.append(metrics["tokens"])
-            all_tokens += batch.sequence_ids.size
+            counts.append((metrics["tokens"], metrics["capacity"]))
             asked = time.perf_counter()
         jax.block_until_ready(state)
         seconds = time.perf_counter() - began
 
-    device, real_tokens = first_device(trainer.mesh), sum(map(int, counts))
+    device = first_device(trainer.mesh)
+    real_tokens, all_tokens = (sum(map(int, column)) for column in zip(*counts, strict=True))
     batches = [whole_shapes(batch, trainer) for batch in batches]
     flops = sum(workload.useful_flops(trainer, batch) for batch in batches) / seconds / trainer.mesh.size
     peak = peak_flops(device.device_kind)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bertjax.core.batch import Batch
-from bertjax.training.step import Trainer
+from bertjax.training.trainer import Trainer
 
 
 def describe(trainer: Trainer, batch: Batch) -> dict[str, Any]:

@@ -10,13 +10,14 @@ import jax
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
 from bertjax.pretraining.config import CorpusConfig, PretrainConfig
 from bertjax.pretraining.corpus import in_chunks, read_lines, to_cells, tokenize
 from bertjax.pretraining.ring import InMemory, Ring, Shard

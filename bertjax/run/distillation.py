@@ -1,19 +1,35 @@
 """What a teacher gives its student: a task, a tokenizer, word vectors and logits."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
+import optax
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import status
+from bertjax.core.batch import Array, Batch
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.run_config import RunConfig
+from bertjax.core.run_config import DistillConfig, RunConfig
 from bertjax.core.schema import Params
-from bertjax.core.task import Featurizer
+from bertjax.core.task import Featurizer, Record
+from bertjax.core.tokenizer import Text
 from bertjax.data.sequences import Sequences
 from bertjax.inference.model import Model, load
-from bertjax.tasks.distill import DISTANCES, Lessons, perturbed
+from bertjax.nn.outputs import Outputs
+from bertjax.tasks.base import Task
+
+_DROPPED = _REPLACED = 0.12
+
+# By task: how far the student's logits are from the teacher's.
+DISTANCES: dict[str, Callable[[Array, Array], Array]] = {
+    "classify": lambda own, teacher: optax.kl_divergence(jax.nn.log_softmax(own), jax.nn.softmax(teacher)),
+    "multilabel": lambda own, teacher: optax.sigmoid_binary_cross_entropy(own, jax.nn.sigmoid(teacher)).mean(-1),
+    "regress": lambda own, teacher: ((own - teacher) ** 2).mean(-1),
+}
 
 
 def load_teacher(run: RunConfig) -> Model | None:
@@ -46,13 +62,56 @@ def inherited_words(start: Checkpoint, teacher: Model) -> Params:
     return {"encoder": {"embeddings": {"words": table.astype(np.float32)}}}
 
 
-def lessons(task: Any, teacher: Model, run: RunConfig, featurizer: Featurizer) -> Lessons:
+def losses(task: Task, settings: DistillConfig, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+    """The task's own loss, and the distance from the teacher. Evaluation and the saved model know only the first."""
+    temperature, share = settings.temperature, settings.weight
+    distance = DISTANCES[task.name](outputs.logits / temperature, batch.targets["teacher"] / temperature)
+    # The square keeps the gradient's size the same at any temperature (Hinton et al. 2015).
+    teacher_loss = distance * temperature**2
+    return {"label": (1 - share) * task.losses(outputs, batch, heads)["label"], "teacher": share * teacher_loss}
+
+
+def dataset(task: Task, teacher: Model, run: RunConfig, featurizer: Featurizer) -> Sequences:
     """The examples and their perturbed copies, with the teacher's logits. A copy's own label has no weight."""
     originals = task.examples(run.data.train, run.data)
     records = originals + perturbed(originals, run.distill.copies, run.train.seed)
-    dataset: Sequences = task.with_targets(task.featurize(records, featurizer))
+    examples = task.with_targets(task.featurize(records, featurizer))
     status(f"the teacher is labelling {len(records):,} examples")
-    targets = {**dataset.targets, "teacher": teacher._logits(records)}
-    fields: dict[str, Any] = {field.name: getattr(dataset, field.name) for field in dataclasses.fields(dataset)}
+    targets = {**examples.targets, "teacher": teacher._logits(records)}
+    fields: dict[str, Any] = {field.name: getattr(examples, field.name) for field in dataclasses.fields(examples)}
     fields |= {"targets": targets, "weights": {"label": np.arange(len(records)) < len(originals)}}
-    return Lessons(**fields)
+    return _WithTeacherLogits(**fields)
+
+
+@dataclass(frozen=True, eq=False)
+class _WithTeacherLogits(Sequences):
+    def fingerprint(self) -> str:
+        """Without the teacher's logits, whose last digits depend on the devices."""
+        return Sequences.fingerprint(dataclasses.replace(self, targets={"label": self.targets["label"]}))
+
+
+def perturbed(records: Sequence[Record], copies: int, seed: int) -> list[Record]:
+    """Copies with some words dropped, and some replaced by others from the data."""
+    rng = np.random.default_rng([seed, copies])
+    pool = [word for record in records for side in _sides(record.text) for word in _words(side)]
+
+    def change(text: str) -> str:
+        words = _words(text)
+        draws, picks = rng.random(len(words)), rng.integers(max(len(pool), 1), size=len(words))
+        chances = zip(words, draws.tolist(), picks.tolist(), strict=True)
+        kept = [pool[pick] if draw < _REPLACED else word for word, draw, pick in chances if draw < 1 - _DROPPED]
+        return (" " if " " in text else "").join(kept)
+
+    def copy(text: Text) -> Text:
+        return change(text) if isinstance(text, str) else (change(text[0]), change(text[1]))
+
+    return [record._replace(text=copy(record.text)) for _ in range(copies) for record in records]
+
+
+def _sides(text: Text) -> Sequence[str]:
+    return [text] if isinstance(text, str) else text
+
+
+def _words(text: str) -> list[str]:
+    """Characters stand in for words in scripts without spaces."""
+    return text.split() if " " in text or text.isascii() else list(text)

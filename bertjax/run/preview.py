@@ -11,7 +11,21 @@ from bertjax.run.setup import Setup
 
 
 def batch_at(config: ConfigSource = None, overrides: Mapping[str, Any] | None = None, *, step: int = 0) -> Batch:
-    """The packed batch, as NumPy arrays, that this run would train on after `step` updates."""
+    """The packed batch, as NumPy arrays, that this run would train on after `step` updates.
+
+    Args:
+        config: A TOML file or a mapping, as `train` takes it.
+        overrides: Dotted keys on top of it.
+        step: From 0.
+
+    Returns:
+        This host's rows, with their targets and weights.
+
+    Example:
+        >>> examples = [("my card", "card"), ("a refund", "refund")]
+        >>> int(bertjax.batch_at({"task": "classify", "model": folder, "data.train": examples}).weights["label"].sum())
+        2
+    """
     if step < 0:
         raise BertjaxError(f"step must be at least 0, not {step}")
     setup = Setup.read(read_run_config(config, overrides))

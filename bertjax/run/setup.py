@@ -1,37 +1,37 @@
 """From a run's config to the model, task and data that it trains."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
+import numpy as np
+import optax
 from jax.sharding import Mesh
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice, status
 from bertjax.core.checkpoint import Checkpoint, length_limit
 from bertjax.core.initialize import fill_missing
-from bertjax.core.model_config import ModelConfig, Pooling
-from bertjax.core.registry import TASKS, find_task
+from bertjax.core.registry import BUILT_IN, TASKS, find_task
 from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import Params, heads_in, with_heads
+from bertjax.core.schema import FlaxHead, Head, Params, with_heads
 from bertjax.core.task import Dataset, Featurizer
 from bertjax.core.tokenizer import SpecialTokens, wordpiece
 from bertjax.formats.detect import read_checkpoint
 from bertjax.inference.model import Model
 from bertjax.inference.predictor import evaluate, report_truncation
 from bertjax.inference.runner import Runner
-from bertjax.nn.bert import Bert
-from bertjax.nn.compute import choose_compute
+from bertjax.nn.bert import bert_for, init_flax_heads
 from bertjax.parallel.mesh import first_device
 from bertjax.pretraining.vocabulary import train_wordpiece
 from bertjax.run import distillation
 from bertjax.tasks.base import Task
-from bertjax.tasks.distill import Distilled
 from bertjax.tasks.stored import restore_task
 from bertjax.training.reporting import summarize
-from bertjax.training.step import Trainer
+from bertjax.training.trainer import Trainer
 
 _DEFAULT_EPOCHS = 3
 _CARRIED = ("pooler", "projection")
@@ -55,6 +55,8 @@ class Setup:
             raise BertjaxError("data.train cannot be a pipe: training reads it more than once")
         start, teacher = _read_start(model, run), distillation.load_teacher(run)
         task = kind.for_run(run, teacher.task if teacher else restore_task(start, kind))
+        if isinstance(getattr(run, kind.name, None), kind):  # a user's task, whose fields are its keys
+            task = dataclasses.replace(task, **run.given_in(kind.name))
         if teacher and _labels(task) != teacher.labels:
             raise BertjaxError(f"the data has labels that the teacher lacks; it knows {some(teacher.labels)}")
         if run.train.keep_start and not start.params:
@@ -80,16 +82,20 @@ class Setup:
 
     def training_data(self) -> Dataset:
         if self.teacher:
-            return self._reported(distillation.lessons(self.task, self.teacher, self.run, self.featurizer), "training")
+            return self._reported(distillation.dataset(self.task, self.teacher, self.run, self.featurizer), "training")
         return self._reported(self.task.dataset(self.run.data.train, self.run, self.featurizer), "training")
 
     def evaluation_data(self) -> Dataset | None:
         files = self.run.data.eval
         return self._reported(self.task.dataset(files, self.run, self.featurizer), "evaluation") if files else None
 
-    def trainer(self, length: int, steps: int, mesh: Mesh) -> Trainer:
-        task: Any = Distilled(self.task, self.run.distill) if self.teacher else self.task
-        return make_trainer(self.run, self.featurizer.config, task, length, steps, mesh, self.start.pooling)
+    def trainer(
+        self, length: int, steps: int, mesh: Mesh, optimizer: optax.GradientTransformation | None = None
+    ) -> Trainer:
+        run, task = self.run, self.task
+        bert = bert_for(first_device(mesh), length, run.compute, self.featurizer.config, task.heads, self.start.pooling)
+        losses = functools.partial(distillation.losses, task, run.distill) if self.teacher else task.losses
+        return Trainer(bert, losses, run.train, steps, mesh, optimizer)
 
     def evaluate(self, params: Params, dataset: Dataset, mesh: Mesh) -> dict[str, float]:
         runner = Runner(self.featurizer.config, self.run.compute, mesh, self.start.pooling)
@@ -106,15 +112,24 @@ class Setup:
 
     def initial_params(self) -> Params:
         """The checkpoint's encoder under the task's heads. A head that it lacks, or has for other labels, is fresh."""
-        start, train = self.start, self.run.train
-        means_the_same = _labels(restore_task(start, type(self.task))) == _labels(self.task)
-        reusable = tuple(head for head in self.task.heads if means_the_same or not head.outputs)
-        kept = with_heads(start.params, reusable) if start.params else {}
-        if kept and (fresh := [head.name for head in self.task.heads if head not in heads_in(kept)]):
+        start, train, task = self.start, self.run.train, self.task
+        saved, own = start.params.get("heads", {}), init_flax_heads(start.config, task.heads, train.seed)
+        is_related = task.name in BUILT_IN or task.name == (start.task or {}).get("name")
+        means_the_same = is_related and _labels(restore_task(start, type(task))) == _labels(task)
+
+        def fits(head: Head | FlaxHead) -> bool:
+            if isinstance(head, Head):
+                return means_the_same or not head.outputs or head.name == "projection"
+            shapes = [jax.tree.map(np.shape, heads.get(head.name)) for heads in (saved, own)]
+            return means_the_same and shapes[0] == shapes[1]
+
+        kept = with_heads(start.params, tuple(filter(fits, task.heads))) if start.params else {}
+        if kept and (fresh := [head.name for head in task.heads if head.name not in kept.get("heads", {})]):
             notice(f"these heads start with fresh weights, as {self.run.model} has none that fit: {some(fresh)}")
         if self.teacher and not kept:
             kept = distillation.inherited_words(start, self.teacher)
-        return fill_missing(kept, start.config, self.task.heads, train.seed, train.init)
+        kept = kept | {"heads": own | kept.get("heads", {})}
+        return fill_missing(kept, start.config, task.heads, train.seed, train.init)
 
     def model(self, trained: Params) -> Model:
         """The pooler and an embedder's projection are carried through, so that later tasks still find them."""
@@ -130,13 +145,6 @@ class Setup:
             return trained
         ends = self.start.params["encoder"], trained["encoder"]
         return trained | {"encoder": jax.tree.map(lambda old, new: new + share * (old - new), *ends)}
-
-
-def make_trainer(
-    run: RunConfig, config: ModelConfig, task: Task, length: int, steps: int, mesh: Mesh, pooling: Pooling = Pooling()
-) -> Trainer:
-    compute = choose_compute(run.compute, config, length, first_device(mesh))
-    return Trainer(Bert(config, task.heads, compute, pooling), task, run.train, steps, mesh)
 
 
 def _task_and_model(run: RunConfig) -> tuple[type[Task], str]:

@@ -1,38 +1,47 @@
 """`bertjax.train`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import json
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import optax
 
-from bertjax.base import storage
+from bertjax.base import settings, storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import write_json
 from bertjax.base.notices import notice, status
+from bertjax.core import registry
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import ConfigSource, RunConfig, read_run_config
-from bertjax.core.schema import Params
+from bertjax.core.schema import Params, flatten
 from bertjax.core.task import Dataset
 from bertjax.data.ragged import digest
 from bertjax.formats import native
 from bertjax.inference.model import Model
-from bertjax.parallel import cluster, compilation_cache, cpu, hosts, preemption, transfer
+from bertjax.parallel import cluster, cpu, hosts, preemption, transfer
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
 from bertjax.pretraining import vocabulary
 from bertjax.pretraining.prepare import with_corpus_vocabulary, with_saved_vocabulary
 from bertjax.run.setup import Setup
+from bertjax.tasks.stored import store_task
 from bertjax.training.best import Best
+from bertjax.training.callbacks import Callback, Callbacks
 from bertjax.training.checkpoint_folder import complete_steps
 from bertjax.training.checkpoints import Checkpoints, Progress
 from bertjax.training.loop import Loop
+from bertjax.training.optimizer import report_unused_keys
 from bertjax.training.output import holding
 from bertjax.training.reporting import FileReporter, Reporter
 from bertjax.training.run_record import describe_run
-from bertjax.training.step import Trainer
+from bertjax.training.step import TrainState
+from bertjax.training.stored_state import to_arrays
+from bertjax.training.trainer import Trainer
 
 # Hosts may reach the same files by different paths, so their content is compared instead.
 _OWN_TO_A_HOST = ("cluster.", "output", "data.train", "data.eval")
@@ -44,22 +53,50 @@ class Trained(NamedTuple):
     results: dict[str, Any]
 
 
-def train(config: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> Model:
-    """Train as a TOML file or a mapping says, with dotted `overrides` on top. Run again, it resumes."""
-    return run_training(read_run_config(config, overrides)).model
+def train(
+    config: ConfigSource = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Model:
+    """Pretrain or fine-tune. Run again with the same `output`, it resumes.
+
+    Args:
+        config: A TOML file or a mapping.
+        overrides: Dotted keys on top of it.
+        optimizer: Any Optax transformation. It replaces the config's, with its schedule, decay and clipping.
+        callbacks: Each is called with every `Event`, on every host. One that returns True ends the run at that step.
+
+    Returns:
+        The trained model, which is also saved in `OUTPUT/model`.
+
+    Example:
+        >>> run = {"task": "classify", "model": folder, "output": "run", "train.steps": 9, "train.log_every": 1}
+        >>> data = {"data.train": [("my card", "card"), ("a refund", "refund")]}
+        >>> bertjax.train(run, data, optimizer=optax.lion(1e-4), callbacks=[lambda event: event.step == 2]).labels
+        ('card', 'refund')
+    """
+    if not (optimizer is None or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
+        raise BertjaxError(f"optimizer must be an Optax transformation, as optax.lion(1e-5) is, not {optimizer!r:.60}")
+    if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
+        raise BertjaxError("callbacks must be a list of functions that take one event")
+    return run_training(read_run_config(config, overrides), optimizer, callbacks).model
 
 
-def run_training(run: RunConfig) -> Trained:
+def run_training(
+    run: RunConfig, optimizer: optax.GradientTransformation | None = None, callbacks: Sequence[Callback] = ()
+) -> Trained:
     if not run.output:
         raise BertjaxError("output is not set; give a folder for the model, checkpoints and metrics")
     if run.train.best_metric and not run.data.eval:
         raise BertjaxError("train.best_by and train.patience compare evaluations; set data.eval")
     output = storage.as_path(run.output)
-    compilation_cache.enable()
     with cluster.joined(run.cluster):
-        job = _Job.read(run, output)
+        report_unused_keys(run, is_given=optimizer is not None)
+        job = _Job.read(run, output, optimizer)
         with holding(output) as check_lock:
-            params, results = job.train(check_lock)
+            params, results = job.train(check_lock, Callbacks(callbacks))
             model = job.setup.model(params)
 
             def write() -> dict[str, Any]:
@@ -81,7 +118,7 @@ class _Job:
     batch_at: Callable[[int], Batch]
 
     @classmethod
-    def read(cls, run: RunConfig, output: Path) -> "_Job":
+    def read(cls, run: RunConfig, output: Path, optimizer: optax.GradientTransformation | None) -> "_Job":
         mesh, train = make_mesh(devices(run.compute.device), run.train.shards), run.train
         if jax.process_count() > 1:
             values = run.dotted()
@@ -94,7 +131,7 @@ class _Job:
             data, held_out = setup.training_data(), setup.evaluation_data()
             steps = setup.steps(data)
             batch_at = data.stream(train.seed, train.batch_size, steps, grid_for(mesh, train.accumulation))
-            trainer = setup.trainer(batch_at(0).token_ids.shape[1], steps, mesh)
+            trainer = setup.trainer(batch_at(0).token_ids.shape[1], steps, mesh, optimizer)
         if jax.process_count() > 1:
             contents = {"data.train": data.fingerprint(), "data.eval": held_out and held_out.fingerprint()}
             hosts.check_same(contents | {"model": digest(*jax.tree.leaves(setup.start.params))})
@@ -102,16 +139,13 @@ class _Job:
         status(f"devices: {describe(mesh)}; {compute.dtype}, {compute.attention} attention, {train.parallel}")
         return cls(run, output, setup, data, held_out, trainer, batch_at)
 
-    def train(self, check_lock: Callable[[], None]) -> tuple[Params, dict[str, Any]]:
+    def train(self, check_lock: Callable[[], None], callbacks: Callbacks) -> tuple[Params, dict[str, Any]]:
         """The parameters to keep, on this host, and the results."""
         train, trainer, steps = self.run.train, self.trainer, self.setup.steps(self.data)
         eval_every = train.eval_every or (self.data.steps_in(1, train.batch_size) if train.best_metric else 0)
         evaluate, like = self._evaluate if self.held_out else None, trainer.abstract_state()
-        with closing(self._open_checkpoints(steps)) as checkpoints:
-            state, progress = checkpoints.resume(like) or (
-                trainer.initial_state(self.setup.initial_params()),
-                Progress(),
-            )
+        with closing(self._open_checkpoints(steps, like)) as checkpoints:
+            state, progress = checkpoints.resume(like) or (trainer.step.init(self.setup.initial_params()), Progress())
             start = checkpoints.latest
             steps = start if progress.best.has_outlasted(train.patience) else steps
             if start >= steps and not progress.unlogged:
@@ -121,7 +155,7 @@ class _Job:
             logged = start - bool(progress.unlogged)
             reporter = FileReporter(self.output, logged, steps) if hosts.is_leader() else Reporter()
             with closing(reporter), cpu.reusing_memory(trainer.mesh), preemption.watching():
-                loop = Loop(trainer, checkpoints, reporter, evaluate, eval_every, check_lock)
+                loop = Loop(trainer, checkpoints, reporter, evaluate, eval_every, check_lock, callbacks)
                 state, figures = loop.run(state, progress, self.batch_at, steps)
                 checkpoints.wait()
             reached, best = int(state.step), loop.best
@@ -141,10 +175,15 @@ class _Job:
         assert self.held_out is not None
         return self.setup.evaluate(params, self.held_out, self.trainer.mesh)
 
-    def _open_checkpoints(self, steps: int) -> Checkpoints:
+    def _open_checkpoints(self, steps: int, like: TrainState) -> Checkpoints:
         folder, featurizer = self.output / "checkpoints", self.setup.featurizer
         fingerprints = self.data.fingerprint(), self.held_out.fingerprint() if self.held_out else None
         description = describe_run(self.run, featurizer.config, steps, *fingerprints)
+        if self.setup.task.name not in registry.BUILT_IN:
+            description |= settings.dotted({"task": json.loads(json.dumps(store_task(self.setup.task)))})
+        if self.trainer.step.schedule is None:  # an optimizer that was passed in is known only by its state
+            shapes = {name: x.shape for name, x in flatten(to_arrays(like._replace(params={}))).items()}
+            description |= {"train.optimizer": "passed in", "train.optimizer_state": zlib.crc32(str(shapes).encode())}
         checkpoints = Checkpoints(folder, self.run.train.keep_checkpoints, description)
         if hosts.is_leader() and not checkpoints.latest:
             is_fresh = not (self.setup.start.params or self.setup.teacher or self.run.tokenizer.source)

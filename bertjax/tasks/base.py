@@ -9,35 +9,52 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import Head, Params
+from bertjax.core.schema import FlaxHead, Heads, Params
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
 
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """A frozen dataclass whose fields are saved with the model. `core.task.Task` says what each method is for.
+    """What a model learns, and how it answers: a frozen dataclass, whose fields are saved with the model.
 
-    By default it reads a text or a pair, and a label as a string, and makes one sequence of each record.
+    A subclass needs a `name`, `heads`, `targets`, `losses` and `decode`. By default it reads a text or a pair, and a
+    label as a string, and makes one sequence of each record. Its fields are also the config keys of `[name]`.
+
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class CountWords(bertjax.Task):
+        ...     name = "count_words"
+        ...     heads = (bertjax.Head("pooler"), bertjax.Head("classifier", 1))
+        ...     def targets(self, records):
+        ...         return {"count": np.float32([len(record.text.split()) for record in records])}
+        ...     def losses(self, outputs, batch, heads):
+        ...         return {"count": (outputs.logits[..., 0] - batch.targets["count"]) ** 2}
+        ...     def decode(self, readout, dataset, featurizer):
+        ...         return [{"words": count} for count in readout["logits"][:, 0].tolist()]
     """
 
     name: ClassVar[str]
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Any) -> Self:
+        """The task that `run` trains. `previous` is the checkpoint that it starts from, read as such a task."""
         return cls()
 
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Dataset]:
+        """A task and made-up examples with the largest shapes that `run` allows, to plan or time it without data."""
         raise BertjaxError(f"the shapes of a {cls.name} run depend on its data; set data.train to a sample of it")
 
     @property
     @abstractmethod
-    def heads(self) -> tuple[Head, ...]: ...
+    def heads(self) -> Heads:
+        """Each a `Head` or a `FlaxHead`."""
 
     def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
         return read_records(files, data, labelled=labelled)
@@ -48,12 +65,14 @@ class Task(ABC):
         raise BertjaxError(f"there are no examples in {', '.join(map(str, files))}")
 
     def texts(self, files: Inputs, run: RunConfig) -> Iterator[str]:
+        """The raw text, to train a vocabulary on."""
         return (text for record in self.read(files, run.data, labelled=False) for text in _strings(record.text))
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         return Sequences.encode(records, featurizer)
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Dataset:
+        """Examples with targets, to train or evaluate on."""
         return self.with_targets(self.featurize(self.examples(files, run.data), featurizer))
 
     def with_targets(self, dataset: Any) -> Sequences:
@@ -64,16 +83,23 @@ class Task(ABC):
         raise BertjaxError(f"{type(self).__name__} has nothing to learn from; define its targets(records) method")
 
     @abstractmethod
-    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]: ...
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        """On the device: unreduced losses, each shaped like the batch's weights of the same name.
+
+        `heads` has the heads' parameters, for those that compare sequences and so are the task's to apply.
+        """
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
-        return {"logits": outputs.logits}
+        """On the device: what `metrics` or `decode` needs of each example."""
+        own = {head.name: (outputs.head_outputs or {})[head.name] for head in self.heads if isinstance(head, FlaxHead)}
+        return own if outputs.logits is None else own | {"logits": outputs.logits}
 
     def metrics(self, readout: Readout, dataset: Any) -> dict[str, float]:
         return {}
 
     @abstractmethod
-    def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> Iterable[Mapping[str, Any]]: ...
+    def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> Iterable[Mapping[str, Any]]:
+        """The answer for each record that `featurize` made `dataset` from."""
 
 
 def made_up(count: int, featurizer: Featurizer, group: int = 1, **fields: Any) -> Sequences:

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
 from bertjax.parallel.sharding import all_rows
 from bertjax.tasks.base import Task, made_up
 from bertjax.tasks.choice_records import read_choices

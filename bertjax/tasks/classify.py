@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
 from bertjax.tasks.labels import choose_labels, given_labels, match_labels, with_names

@@ -16,13 +16,14 @@ import numpy as np
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.base.settings import Natural, Positive
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.records import read_matches
 from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
 from bertjax.nn.pooling import normalize
 from bertjax.parallel.sharding import all_rows
 from bertjax.tasks import metrics

@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.records import read_scored
 from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
 

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bertjax.base.notices import notice
-from bertjax.core.batch import Array, Batch, Outputs
+from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows, tokenize, trimmed
+from bertjax.nn.outputs import Outputs
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
 from bertjax.tasks.config import SpanConfig

@@ -1,4 +1,4 @@
-"""Which checkpoints a folder has, and which may be deleted. Only the leader keeps these books.
+"""Which checkpoints a folder has, and which may be deleted. Only the leader keeps track.
 
 One rule holds on a disk and in a bucket: a checkpoint counts once its marker is there, which is written last and
 deleted first.
@@ -12,7 +12,7 @@ from typing import Any
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import check_version, file_errors, read_json, write_json
+from bertjax.base.files import check_version, file_errors, read_json, read_optional_json, write_json
 from bertjax.base.notices import notice
 from bertjax.training.run_record import VERSION, RunRecord
 
@@ -61,8 +61,9 @@ class CheckpointFolder:
         self._record.set_written(self._record.written | {step})
 
     def commit(self, step: int, marker: Mapping[str, Any]) -> None:
+        """What a marker says of its arrays stays, as they may be of an earlier version."""
         place = self.path / str(step)
-        write_json(place / MARKER, {"version": VERSION, **marker, "sizes": _sizes(place)})
+        write_json(place / MARKER, {**read_optional_json(place / MARKER), **marker, "sizes": _sizes(place)})
 
     def keep_only(self, steps: Collection[int]) -> None:
         """Delete the others that this run wrote, finished or not."""

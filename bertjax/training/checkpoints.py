@@ -9,18 +9,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
+from bertjax.core.schema import Params
 from bertjax.parallel import hosts
+from bertjax.training import stored_state
 from bertjax.training.best import Best
 from bertjax.training.checkpoint_folder import ARRAYS, CheckpointFolder, read_marker
-from bertjax.training.step import State
+from bertjax.training.run_record import VERSION
+from bertjax.training.step import TrainState
 
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 
@@ -33,32 +34,15 @@ class Progress(NamedTuple):
     """The step's scalars, if the run was stopped before it had evaluated and logged that step"""
 
 
-class Inspection(NamedTuple):
-    is_finite: jax.Array
-    checksum: jax.Array
-
-
-@jax.jit
-def inspect(state: State) -> Inspection:
-    """The checksum is a sum that wraps around, so it is the same however the state is sharded."""
-    leaves, checksum = jax.tree.leaves(state), jnp.uint32(0)
-    for leaf in leaves:
-        place = jnp.uint32(0)
-        for axis, size in enumerate(leaf.shape):
-            place = place * size + jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
-        checksum = 31 * checksum + (jax.lax.bitcast_convert_type(leaf, jnp.uint32) * (2 * place + 1)).sum()
-    return Inspection(jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all(), checksum)
-
-
 class Checkpoints:
     """Every host makes the same calls."""
 
     def __init__(self, folder: Path, keep: int, description: Mapping[str, Any]) -> None:
         """Open `folder` for the run of this description. Another run's checkpoints are refused."""
-        self.folder, self._keep = folder, keep
+        self.path, self._keep = folder, keep
         with hosts.together("opening the checkpoints"):
-            self._books = CheckpointFolder(folder, description) if hosts.is_leader() else None
-        self._steps: list[int] = hosts.exchange("listing the checkpoints", self._books and self._books.complete)[0]
+            self._folder = CheckpointFolder(folder, description) if hosts.is_leader() else None
+        self._steps: list[int] = hosts.exchange("listing the checkpoints", self._folder and self._folder.complete)[0]
         self._handler = ocp.StandardCheckpointHandler()
         self._checkpointer = ocp.AsyncCheckpointer(self._handler)
         self._committer = ThreadPoolExecutor(1, "bertjax-commit")
@@ -70,7 +54,7 @@ class Checkpoints:
         """The newest checkpoint's step, or 0."""
         return self._steps[-1] if self._steps else 0
 
-    def resume(self, like: State) -> tuple[State, Progress] | None:
+    def resume(self, like: TrainState) -> tuple[TrainState, Progress] | None:
         """The newest checkpoint that is sound, if there are any."""
         while self._steps:
             try:
@@ -78,36 +62,41 @@ class Checkpoints:
             except BertjaxError as error:
                 self._steps.pop()
                 if not self._steps:
-                    remedy = f"there is no earlier one, so delete {self.folder} to start again"
+                    remedy = f"there is no earlier one, so delete {self.path} to start again"
                     raise BertjaxError(f"{error}; {remedy}") from None
                 notice(f"{error}; going back to step {self.latest}")
         return None
 
-    def restore(self, step: int, like: State) -> tuple[State, Progress]:
+    def restore(self, step: int, like: TrainState) -> tuple[TrainState, Progress]:
         """That step's state, sharded as `like` whatever devices saved it."""
-        place = self.folder / str(step)
+        place = self.path / str(step)
         self.wait()
+
+        def read(shapes: Params) -> Params:
+            return self._handler.restore(_for_orbax(place), args=ocp.args.StandardRestore(shapes))
+
         # The handler waits for no other host, so one that meets a damaged file leaves none of them hanging.
         with hosts.together("reading a checkpoint"), _errors(f"the checkpoint {place} is damaged or unreadable"):
             marker = read_marker(place)
             progress = Progress(Best(**marker.get("best", {})), marker.get("unlogged"))
-            state = State(**self._handler.restore(_for_orbax(place), args=ocp.args.StandardRestore(like._asdict())))
-        if marker and (marker.get("checksum") != int(inspect(state).checksum) or int(state.step) != step):
+            state, (_, checksum) = stored_state.restore(read, like, marker.get("version", 1))
+        if marker and (marker.get("checksum") != int(checksum) or int(state.step) != step):
             raise BertjaxError(f"the checkpoint {place} is damaged: its arrays are not those saved at that step")
         return state, progress
 
-    def save(self, step: int, state: State, checksum: int, progress: Progress) -> None:
+    def save(self, step: int, state: TrainState, checksum: int, progress: Progress) -> None:
         """Returns once the state is on the host. Saving the newest step again only records its `progress`."""
         earlier, is_new = self._steps, step != self.latest
         with hosts.together("saving a checkpoint"):
             self.wait()
-            if self._books and is_new:
-                self._books.begin(step)
+            if self._folder and is_new:
+                self._folder.begin(step)
         if is_new:
             with self._writing(step, earlier):
-                place = _for_orbax(self.folder / str(step))
-                self._checkpointer.save(place, args=ocp.args.StandardSave(state._asdict()))
-        marker = {"checksum": checksum, "best": progress.best._asdict(), "unlogged": progress.unlogged}
+                place = _for_orbax(self.path / str(step))
+                self._checkpointer.save(place, args=ocp.args.StandardSave(stored_state.to_arrays(state)))
+        marker: dict[str, Any] = {"best": progress.best._asdict(), "unlogged": progress.unlogged}
+        marker |= {"version": VERSION, "checksum": checksum} if is_new else {}
         self._steps = sorted({*earlier, step})
         self._saving = self._committer.submit(self._commit, step, marker, earlier, progress.best.step)
 
@@ -132,20 +121,20 @@ class Checkpoints:
     def _commit(self, step: int, marker: Mapping[str, Any], earlier: list[int], best: int) -> None:
         with self._writing(step, earlier):
             self._checkpointer.wait_until_finished()
-            if self._books:
-                self._books.commit(step, marker)
-        if self._books:
-            self._books.keep_only({*self._steps[-self._keep :], best})
+            if self._folder:
+                self._folder.commit(step, marker)
+        if self._folder:
+            self._folder.keep_only({*self._steps[-self._keep :], best})
 
     @contextlib.contextmanager
     def _writing(self, step: int, earlier: list[int]) -> Iterator[None]:
         try:
-            with _errors(f"cannot write a checkpoint to {self.folder}"):
+            with _errors(f"cannot write a checkpoint to {self.path}"):
                 yield
         except BertjaxError as error:
-            if self._books and step not in earlier:
+            if self._folder and step not in earlier:
                 with contextlib.suppress(BertjaxError):
-                    self._books.delete(step)
+                    self._folder.delete(step)
             kept = f"that of step {earlier[-1]} is kept, and the same command resumes from it" if earlier else None
             raise BertjaxError(f"{error}; {kept or 'none had been saved'}") from error
 

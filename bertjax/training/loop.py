@@ -15,14 +15,18 @@ from bertjax.core.batch import Batch
 from bertjax.core.schema import Params
 from bertjax.parallel import hosts, preemption
 from bertjax.training.best import Best
-from bertjax.training.checkpoints import Checkpoints, Progress, inspect
+from bertjax.training.callbacks import Callbacks
+from bertjax.training.checkpoints import Checkpoints, Progress
+from bertjax.training.objective import Metrics
 from bertjax.training.reporting import Reporter
-from bertjax.training.step import Metrics, State, Trainer
+from bertjax.training.step import TrainState
+from bertjax.training.stored_state import inspect
+from bertjax.training.trainer import Trainer
 
 
 def feed(trainer: Trainer, batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
     """These steps' batches, built and sent to the devices ahead of their turn."""
-    return prefetch(trainer.place(batch_at(step)) for step in steps)
+    return prefetch(trainer.step.place(batch_at(step)) for step in steps)
 
 
 class _Taken(NamedTuple):
@@ -38,71 +42,80 @@ class Loop:
     evaluate: Callable[[Params], dict[str, float]] | None
     eval_every: int
     check_lock: Callable[[], None]
+    callbacks: Callbacks
     best: Best = Best()
     evaluation: dict[str, float] | None = None
-    """The newest evaluation"""
+    """Of the step that was last paused at, if it had one"""
     _unread: list[_Taken] = field(default_factory=list)
     _read_at: float = 0.0
     _empty_batches: int = 0
     _real_tokens: int = 0
+    _all_tokens: int = 0
 
     def run(
-        self, state: State, progress: Progress, batch_at: Callable[[int], Batch], steps: int
-    ) -> tuple[State, dict[str, Any]]:
-        """Train up to `steps`, or until patience runs out. Gives the last state, and figures about the steps taken."""
+        self, state: TrainState, progress: Progress, batch_at: Callable[[int], Batch], steps: int
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Train up to `steps`, unless patience or a callback ends it. Gives the last state, and some figures."""
         train, start, self.best = self.trainer.train, int(state.step), progress.best
         began = self._read_at = time.perf_counter()
-        all_tokens = 0
         if progress.unlogged:
             self._pause(start, state, progress.unlogged, evaluates=True, saves=True, is_last=start >= steps)
         for step, batch in enumerate(feed(self.trainer, batch_at, range(start, steps)), start + 1):
-            if self.best.has_outlasted(train.patience):
+            if self._is_over:
                 break
             state, metrics = self.trainer.step(state, batch)
             # Metrics are read a step late, so the device has this step to get on with meanwhile.
             if self._unread and (step - 1) % train.log_every == 0:
                 self.reporter.log(step - 1, self._read())
             self._unread.append(_Taken(step, metrics))
-            all_tokens += batch.sequence_ids.size
             self.reporter.advance()
             self.checkpoints.check()
 
             is_last = step == steps
             evaluates = is_last or bool(self.eval_every and self.evaluate and step % self.eval_every == 0)
             saves = is_last or step % train.checkpoint_every == 0
-            if preemption.is_due() or evaluates or saves:
+            calls_back = self.callbacks.exist and step % train.log_every == 0
+            if preemption.is_due() or evaluates or saves or calls_back:
                 self._pause(step, state, self._read(), evaluates, saves, is_last)
         seconds = time.perf_counter() - began
         return state, {
             "seconds": seconds,
             "tokens_per_second": self._real_tokens / seconds,
-            "real_token_share": self._real_tokens / all_tokens if all_tokens else None,
+            "real_token_share": self._real_tokens / self._all_tokens if self._all_tokens else None,
             "batches_without_targets": self._empty_batches,
         }
 
+    @property
+    def _is_over(self) -> bool:
+        return self.callbacks.ask_to_stop or self.best.has_outlasted(self.trainer.train.patience)
+
     def _pause(
-        self, step: int, state: State, scalars: dict[str, float], evaluates: bool, saves: bool, is_last: bool
+        self, step: int, state: TrainState, scalars: dict[str, float], evaluates: bool, saves: bool, is_last: bool
     ) -> None:
         train, (is_finite, checksum) = self.trainer.train, inspect(state)
         if not is_finite:
             raise self._diverged("a weight", step)
-        unlogged = None
+        unlogged = self.evaluation = None
         try:
             if evaluates:
                 self._evaluate(step, state.params)
             if evaluates or step % train.log_every == 0:
-                self.reporter.log(step, scalars, self.evaluation if evaluates else None)
+                self.reporter.log(step, scalars, self.evaluation)
+                self.callbacks.send("log", step, scalars)
+            if self.evaluation:
+                self.callbacks.send("eval", step, self.evaluation)
         except preemption.Preempted:
             unlogged = scalars
-        is_over = self.best.has_outlasted(train.patience)
-        stops = bool(unlogged) or (preemption.is_due() and not (is_last or is_over))
-        if saves or stops or is_over or self.best.step == step:
+        stops = bool(unlogged) or (preemption.is_due() and not (is_last or self._is_over))
+        if saves or stops or self._is_over or self.best.step == step:
             self.check_lock()
             self.reporter.flush()
             self.checkpoints.save(step, state, int(checksum), Progress(self.best, unlogged))
+            if stops or self.callbacks.exist:
+                with hosts.together("finishing a checkpoint"):
+                    self.checkpoints.wait()
+                self.callbacks.send("checkpoint", step, scalars)
         if stops:
-            with hosts.together("saving the last checkpoint"):
-                self.checkpoints.wait()
             status(f"stopped by SIGTERM, with step {step} saved; run the same command again to resume")
             raise preemption.Preempted
         self._read_at = time.perf_counter()
@@ -122,6 +135,7 @@ class Loop:
         taken, self._unread, tokens = self._unread, [], 0
         for one, metrics in zip(taken, jax.device_get([one.metrics for one in taken]), strict=True):
             tokens += int(metrics.pop("tokens"))
+            self._all_tokens += int(metrics.pop("capacity"))
             scalars = {name: float(value) for name, value in metrics.items()}
             self._empty_batches += scalars.pop("targets") == 0
             for name, what in ("loss", "the loss"), ("grad_norm", "the gradient"):

@@ -1,28 +1,33 @@
-"""AdamW or LAMB, with warm-up, decay and clipping, and which parameters they move."""
+"""The optimizers that a config can name, with warm-up, decay and clipping, and which parameters they move."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
 
-from bertjax.base.errors import BertjaxError
-from bertjax.core.model_config import ModelConfig
-from bertjax.core.run_config import TrainConfig
-from bertjax.core.schema import Head, Spec, schema, unflatten
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
+from bertjax.core.batch import Array
+from bertjax.core.run_config import RunConfig, TrainConfig
+from bertjax.core.schema import Params
+
+_ADAM_KEYS = {"beta1", "beta2", "epsilon"}
+_KEYS = _ADAM_KEYS | {"optimizer", "learning_rate", "layer_decay", "warmup", "decay", "weight_decay", "clip_norm"}
+_RMS_OF_ADAM = 0.2
 
 
-def trainable_specs(config: ModelConfig, heads: tuple[Head, ...], train: TrainConfig) -> dict[str, Spec]:
-    """The parameters that training moves. The others get no gradient, moments or decay."""
-    if train.freeze_layers > config.num_layers:
-        raise BertjaxError(f"train.freeze_layers is {train.freeze_layers}, but there are {config.num_layers} layers")
+def trainable_mask(train: TrainConfig, layers: int) -> Callable[[Params], Params]:
+    """Which parameters training moves. The others get no gradient, optimizer state or decay."""
+    if train.freeze_layers > layers:
+        raise BertjaxError(f"train.freeze_layers is {train.freeze_layers}, but there are {layers} layers")
     frozen = [f"encoder/layer_{index}/" for index in range(train.freeze_layers)]
     if frozen:
         frozen += ["encoder/embeddings/", "encoder/embedding_norm/"]
     if train.freeze_encoder:
         frozen = ["encoder/"]
-    return {name: spec for name, spec in schema(config, heads).items() if not name.startswith(tuple(frozen))}
+    return _by_name(lambda name, _: not name.startswith(tuple(frozen)))
 
 
 def make_schedule(train: TrainConfig, steps: int) -> optax.Schedule:
@@ -34,28 +39,57 @@ def make_schedule(train: TrainConfig, steps: int) -> optax.Schedule:
         decayed = {"linear": left, "cosine": jnp.sin(left * jnp.pi / 2) ** 2, "constant": jnp.ones(())}[train.decay]
         return train.learning_rate * jnp.where(done < warmup, (done + 1) / max(warmup, 1), decayed)
 
-    return schedule  # type: ignore[return-value]
+    return schedule
 
 
-def make_optimizer(
-    train: TrainConfig, steps: int, specs: Mapping[str, Spec], layers: int
-) -> optax.GradientTransformation:
-    is_matrix = unflatten({name: spec.role in ("kernel", "embedding") for name, spec in specs.items()})
-    shares = unflatten({name: train.layer_decay ** _layers_above(name, layers) for name in specs})
-    return optax.chain(
-        optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
-        optax.scale_by_adam(train.beta1, train.beta2, train.epsilon),
-        optax.add_decayed_weights(train.weight_decay, is_matrix),
-        # As in Google's LAMB, norms and biases skip the trust ratio as well as the decay.
-        optax.masked(optax.scale_by_trust_ratio(), is_matrix) if train.optimizer == "lamb" else optax.identity(),
-        optax.stateless(lambda updates, _: jax.tree.map(lambda update, share: update * share, updates, shares)),
-        optax.scale_by_learning_rate(make_schedule(train, steps)),
+def make_optimizer(train: TrainConfig, steps: int, layers: int) -> optax.GradientTransformation:
+    """The stages' names are those of the state in a checkpoint, so they must stay."""
+    is_matrix = _by_name(lambda _, x: x.ndim > 1)
+    by_layer = _by_name(lambda name, update: update * train.layer_decay ** _layers_above(name, layers))
+    # As in Google's LAMB, norms and biases skip the trust ratio as well as the decay.
+    trust_ratio = optax.masked(optax.scale_by_trust_ratio(), is_matrix)
+    return optax.named_chain(
+        ("clip", optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()),
+        ("direction", _direction(train)),
+        ("weight_decay", optax.add_decayed_weights(train.weight_decay, is_matrix)),
+        ("trust_ratio", trust_ratio if train.optimizer == "lamb" else optax.identity()),
+        ("layer_decay", optax.stateless(lambda updates, _: by_layer(updates))),
+        ("schedule", optax.scale_by_learning_rate(make_schedule(train, steps))),
     )
+
+
+def report_unused_keys(run: RunConfig, is_given: bool) -> None:
+    keys = _KEYS if is_given else _ADAM_KEYS if run.train.optimizer == "adafactor" else set()
+    if unused := sorted(f"train.{key}" for key in keys & run.given_in("train").keys()):
+        optimizer = "the optimizer that was passed in" if is_given else run.train.optimizer
+        notice(f"{optimizer} does not use {some(unused, len(unused))}")
+
+
+def name_of(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _direction(train: TrainConfig) -> optax.GradientTransformation:
+    if train.optimizer == "adafactor":
+        return optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))
+    adam = optax.scale_by_adam(train.beta1, train.beta2, train.epsilon)
+    if train.optimizer != "muon":
+        return adam
+    # Scaled to the size of Adam's updates, so that one learning rate and decay serve both (Liu et al. 2025).
+    rescale = _by_name(lambda _, x: x * _RMS_OF_ADAM * jax.lax.rsqrt(jnp.square(x).mean() + 1e-30))
+    muon = optax.chain(optax.contrib.scale_by_muon(), optax.stateless(lambda updates, _: rescale(updates)))
+    kinds = _by_name(lambda name, x: "muon" if name.startswith("encoder/layer_") and x.ndim == 2 else "adam")
+    return optax.partition({"muon": muon, "adam": adam}, kinds)
+
+
+def _by_name(function: Callable[[str, Any], Any]) -> Callable[[Any], Any]:
+    """Maps a tree by each leaf's name and value."""
+    return lambda tree: jax.tree.map_with_path(lambda path, leaf: function(name_of(path), leaf), tree)
 
 
 def _layers_above(name: str, layers: int) -> int:
     """0 for the heads, 1 for the top layer, and so on down to the embeddings."""
-    part = name.split("/")[1]
+    part = name.removeprefix("encoder/").partition("/")[0]
     if part.startswith("layer_"):
         return layers - int(part.removeprefix("layer_"))
     return layers + 1 if part.startswith("embedding") else 0

@@ -13,7 +13,7 @@ from bertjax.base.notices import notice
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import RunConfig
 
-VERSION = 2
+VERSION = 3
 NAME = "run.json"
 
 # With any of these changed, a checkpoint would go on as some other run.
@@ -28,6 +28,7 @@ _RECIPE = (
     *("train.weight_decay", "train.beta", "train.epsilon", "train.clip_norm", "train.patience"),
 )
 _IN_WORDS = {
+    "train.optimizer_state": "the optimizer that was passed in",
     "data.fingerprint": "the training data, or how it is tokenized",
     "data.fingerprint_of_eval": "the evaluation data that the best model is chosen by",
 }

@@ -2,180 +2,225 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from jaxtyping import Array
 
+from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
-from bertjax.core.batch import Batch
+from bertjax.core.batch import Array, Batch
 from bertjax.core.run_config import TrainConfig
-from bertjax.core.schema import Params, flatten, schema, unflatten
-from bertjax.nn.bert import Bert
 from bertjax.nn.dropout import derive
 from bertjax.parallel import cpu, sharding, transfer
-from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, host_count, on
-from bertjax.training.optimizer import make_optimizer, make_schedule, trainable_specs
+from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, host_count, make_mesh, mesh_of, on
+from bertjax.training.objective import LossFn, Metrics, accumulate, shares_of, total_weights
 
-Metrics = dict[str, Array]
+Tree = Any
 
 
-class State(NamedTuple):
-    """All that a run needs to go on, and all that a checkpoint stores. The moments cover the trainable parameters."""
+class TrainState(NamedTuple):
+    """All that a run needs to go on, and all that a checkpoint stores."""
 
     step: Array
-    params: Params
-    mu: Params
-    nu: Params
+    params: Tree
+    opt_state: optax.OptState
 
 
-class Trainer:
-    """The compiled step of one model, task and mesh: `state, metrics = trainer.step(state, trainer.place(batch))`."""
+def make_step(
+    loss_fn: LossFn,
+    optimizer: optax.GradientTransformation,
+    trainable: Tree | Callable[[Tree], Tree] = True,
+    mesh: Mesh | None = None,
+    *,
+    accumulation: int = 1,
+    sharding: str = "auto",
+    parallel: str = "shard_map",
+    seed: int = 0,
+    cast: Callable[[Tree], Tree] | None = None,
+) -> "Step":
+    """The step that `bertjax.train` takes, for a loop of your own.
 
-    def __init__(self, bert: Bert, task: Any, train: TrainConfig, steps: int, mesh: Mesh) -> None:
-        self.bert, self.task, self.train, self.mesh = bert, task, train, mesh
-        self._specs = schema(bert.config, bert.heads)
-        self._trainable = trainable_specs(bert.config, bert.heads, train)
-        self._optimizer = make_optimizer(train, steps, self._trainable, bert.config.num_layers)
-        self._schedule = make_schedule(train, steps)
+    Args:
+        loss_fn: `loss_fn(params, batch, key)` runs on each device, with whole parameters, that device's rows, and a
+            dropout key of its own. It gives a loss, reduced or not, or a dict of them by name; or that and a dict of
+            other metrics. Each loss is averaged over all devices, by the weights of its name if the batch is a `Batch`.
+        optimizer: Any Optax transformation. It sees None in place of each frozen parameter.
+        trainable: Booleans, as a prefix of the parameters' tree, or a function that gives them.
+        mesh: All devices by default. Rows are split over all its axes, and the state over the last.
+        accumulation: How many microbatches each device splits its rows into.
+        sharding: As `train.sharding`: auto, replicated, optimizer or fsdp.
+        parallel: As `train.parallel`: shard_map or pmap.
+        seed: Of the dropout keys.
+        cast: Rounds parameters before they are gathered for `loss_fn`. Their gradients travel in the same dtypes.
 
-        mode = train.sharding if train.sharding != "auto" else "replicated" if train.parallel == "pmap" else "fsdp"
-        parts = {name: sharding.split(spec, mesh.shape[SHARD]) for name, spec in self._specs.items()}
-        self._param_parts = {name: parts[name] if mode == "fsdp" else WHOLE for name in self._specs}
-        self._moment_parts = {name: WHOLE if mode == "replicated" else parts[name] for name in self._trainable}
-        moments = unflatten(self._moment_parts)
-        parts_of_state = State(WHOLE, unflatten(self._param_parts), moments, moments)  # type: ignore[arg-type]
-        self.shardings = jax.tree.map(functools.partial(on, mesh), parts_of_state)
+    Returns:
+        A step: `state = step.init(params)`, and then `state, metrics = step(state, batch)`, which uses up the old
+        state. A batch is any tree of arrays with this host's rows. The metrics include `loss` and `grad_norm`.
 
-        self.step: Any = self._pmap_step() if train.parallel == "pmap" else self._shard_map_step()
+    Example:
+        >>> def loss_fn(params, batch, key):
+        ...     guesses = model.apply(params, batch, dropout_key=key).pooler_output[..., 0]
+        ...     return (guesses - batch.targets["score"]) ** 2
+        >>> step = bertjax.make_step(loss_fn, optax.lion(1e-4))
+        >>> state, metrics = step(step.init(model.params), model.pack(["my card", "a refund"], {"score": [0.0, 1.0]}))
+        >>> int(state.step), int(metrics["targets"])
+        (1, 2)
+    """
+    keys = {"accumulation": accumulation, "sharding": sharding, "parallel": parallel, "seed": seed}
+    return Step(loss_fn, optimizer, trainable, mesh or make_mesh(), settings.build(TrainConfig, keys), cast)
 
-    def abstract_state(self) -> State:
+
+@dataclass(eq=False)
+class Step:
+    loss_fn: LossFn
+    optimizer: optax.GradientTransformation
+    trainable: Tree
+    mesh: Mesh
+    config: TrainConfig
+    cast: Callable[[Tree], Tree] | None = None
+    schedule: optax.Schedule | None = None
+    """Only reported, as `learning_rate`"""
+    _compiled: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        devices = self.mesh.devices
+        if self.config.parallel == "pmap":  # which wants each host's devices together
+            devices = np.array(sorted(devices.flat, key=lambda device: device.process_index))[:, None]
+        self.mesh = mesh_of(devices)
+
+    def init(self, params: Tree) -> TrainState:
+        """The state at step 0, sharded. `params` are copied, and must be the same on every host."""
+        shardings = self._shardings(jax.eval_shape(self._fresh_state, params))
+        placed = jax.tree.map(transfer.place_copy, params, shardings.params)
+        return jax.jit(self._fresh_state, donate_argnums=0, out_shardings=shardings)(placed)
+
+    def abstract_state(self, params: Tree) -> TrainState:
         """The state's shapes and shardings, to restore into or compile for."""
-        params, moments = (
-            unflatten({name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in specs.items()})
-            for specs in (self._specs, self._trainable)
-        )
-        shapes: Any = State(jax.ShapeDtypeStruct((), jnp.int32), params, moments, moments)  # type: ignore[arg-type]
-        return jax.tree.map(lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), shapes, self.shardings)
+        shapes = jax.eval_shape(self._fresh_state, params)
+        return jax.tree.map(lambda x, at: x.update(sharding=at), shapes, self._shardings(shapes))
 
-    def initial_state(self, params: Params) -> State:
-        def zeros() -> Params:
-            return unflatten({name: np.zeros(spec.shape, np.float32) for name, spec in self._trainable.items()})
+    def place(self, batch: Tree) -> Tree:
+        """Send this host's rows to its devices. Calling the step does that too; this lets it happen ahead of time."""
+        multiple = self.mesh.size // host_count(self.mesh) * self.config.accumulation
+        counts = {np.shape(leaf)[0] if np.ndim(leaf) else 0 for leaf in jax.tree.leaves(batch)}
+        if len(counts) != 1 or 0 in counts:
+            raise BertjaxError("every array of a batch must have the same number of rows, as its first axis")
+        if spare := -(rows := counts.pop()) % multiple:
+            if not (isinstance(batch, Batch) and batch.weights):  # or else rows of no weight fill it up
+                raise BertjaxError(f"the batch has {rows} rows, and devices times accumulation is {multiple}")
+            batch = jax.tree.map(lambda x: np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1)), batch)
+        return batch if self.config.parallel == "pmap" else transfer.place_rows(batch, self.mesh)
 
-        state = State(np.int32(0), params, zeros(), zeros())  # type: ignore[arg-type]
-        return jax.tree.map(transfer.place_copy, state, self.shardings)
+    def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
+        return self.compiled_for(state)(state, self.place(batch))
 
-    def place(self, batch: Batch) -> Batch:
-        if self.train.parallel == "pmap":  # pmap does its own placing
-            return jax.tree.map(lambda x: x.reshape(self.mesh.size, -1, *x.shape[1:]), batch)
-        return transfer.place_rows(batch, self.mesh)
+    def compiled_for(self, state: TrainState) -> Any:
+        """The function of a state like this one and a placed batch. Under `shard_map` it can be traced and lowered."""
+        leaves, structure = jax.tree.flatten(state.params)
+        if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._compiled:
+            shardings = self._shardings(state), on(self.mesh, WHOLE)
+            options = cpu.compiler_options(self.mesh)
+            jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
+            parts = self._parts(state.params, "fsdp"), self._parts(self._trainable(state.params), "fsdp", "optimizer")
+            self._compiled[key] = (self._pmapped if self.config.parallel == "pmap" else self._shard_mapped)(jit, *parts)
+        return self._compiled[key]
 
-    def device_gradients(
-        self, params: Params, batch: Batch, step: Array, axes: tuple[str, ...]
-    ) -> tuple[Params, Metrics]:
-        """On each device, from its rows: its part of the whole batch's gradient, and the whole batch's losses."""
-        # Weights do not depend on the model, so each loss is divided once, by its total over all devices and
-        # microbatches. Averaging means instead would favour the pieces with few targets.
-        totals = jax.lax.psum({name: weights.sum() for name, weights in batch.weights.items()}, axes)
-        whole = {
-            name: sharding.gather(part.astype(self._travel_dtype(name)), self._param_parts[name])
-            for name, part in flatten(params).items()
-        }
-        trainable = {name: whole[name] for name in self._trainable}
-        seed = derive(derive(derive(jnp.uint32(0), np.uint32(self.train.seed)), step), jax.lax.axis_index(axes))
+    def _fresh_state(self, params: Tree) -> TrainState:
+        if not jax.tree.leaves(trainable := self._trainable(params)):
+            raise BertjaxError("every parameter is frozen, so there is nothing to train")
+        # A state that starts as the parameters themselves needs its own memory, since both are donated.
+        return TrainState(jnp.int32(0), params, self.optimizer.init(jax.tree.map(jnp.copy, trainable)))
 
-        def objective(trainable: Params, rows: Batch, index: Array | int) -> tuple[Any, Metrics]:
-            tree = unflatten(whole | trainable)
-            outputs: Any = self.bert.apply({"params": tree}, rows, derive(seed, index))
-            losses = {
-                name: weighted(values, rows.weights[name]).sum() / jnp.where(totals[name] > 0, totals[name], 1)
-                for name, values in self.task.losses(outputs, rows, tree.get("heads", {})).items()
-            }
-            return optax.tree.sum(losses), losses
+    def _trainable(self, params: Tree) -> Tree:
+        mask = self.trainable(params) if callable(self.trainable) else self.trainable
+        return jax.tree.map(lambda keep, part: jax.tree.map(lambda x: x if keep else None, part), mask, params)
 
-        gradients = functools.partial(jax.grad(objective, has_aux=True), trainable)
-        grads, losses = _accumulate(gradients, batch, self.train.accumulation)
-        grads = {
-            name: sharding.reduce(grad.astype(self._travel_dtype(name)), self._moment_parts[name], axes)
-            for name, grad in grads.items()
-        }
-        losses, tokens = jax.lax.psum((losses, jnp.count_nonzero(batch.sequence_ids)), axes)
-        parts = {f"{name}_loss": loss for name, loss in losses.items()} if len(losses) > 1 else {}
-        counts = {"targets": sum(totals.values()), "tokens": tokens}
-        return unflatten(grads), {"loss": sum(losses.values()), **parts, **counts}
+    def _parts(self, tree: Tree, *modes: str) -> Tree:
+        """Each array's partition, for a tree that these modes of sharding split."""
+        shards = self.mesh.shape[SHARD] if self.config.sharding in ("auto", *modes) else 1
+        return jax.tree.map(lambda leaf: sharding.split(leaf.shape, shards), tree)
 
-    def _travel_dtype(self, name: str) -> str:
-        """The encoder rounds its matrices to the compute dtype anyway, so they and their gradients travel in it."""
-        is_rounded = name.startswith("encoder/") and self._specs[name].role in ("kernel", "embedding")
-        return self.bert.compute.dtype if is_rounded else "float32"
+    def _shardings(self, state: TrainState) -> TrainState:
+        parts = TrainState(WHOLE, self._parts(state.params, "fsdp"), self._parts(state.opt_state, "fsdp", "optimizer"))
+        return jax.tree.map(functools.partial(on, self.mesh), parts)
+
+    def _gradients(
+        self, params: Tree, batch: Tree, step: Array, *, axes: tuple[str, ...], param_parts: Tree, grad_parts: Tree
+    ) -> tuple[Tree, Metrics]:
+        """On each device, from its rows: its part of the whole batch's gradient, and the whole batch's metrics."""
+        totals, pieces = total_weights(batch, axes), self.config.accumulation
+        whole = jax.tree.map(sharding.gather, self.cast(params) if self.cast else params, param_parts)
+        trainable = self._trainable(whole)
+        seed = derive(derive(derive(jnp.uint32(0), np.uint32(self.config.seed)), step), jax.lax.axis_index(axes))
+
+        def objective(trainable: Tree, rows: Tree, index: Array) -> tuple[Array, Any]:
+            words = jnp.array([step, derive(seed, index)], jnp.uint32)
+            result = self.loss_fn(_merged(whole, trainable), rows, jax.random.wrap_key_data(words, impl="threefry2x32"))
+            losses, others = shares_of(result, rows, totals, pieces * jax.lax.axis_size(axes))
+            return optax.tree.sum(losses), (losses, others)
+
+        with sharding.per_device(axes):
+            grads, shares = accumulate(functools.partial(jax.grad(objective, has_aux=True), trainable), batch, pieces)
+            grads = jax.tree.map(sharding.reduce, optax.tree.cast_like(grads, trainable), grad_parts)
+        losses, metrics = jax.lax.psum(shares, axes)
+        if len(losses) > 1:
+            metrics |= {f"{name}_loss": loss for name, loss in losses.items()}
+        if isinstance(batch, Batch):
+            tokens, capacity = jax.lax.psum((jnp.count_nonzero(batch.sequence_ids), batch.sequence_ids.size), axes)
+            metrics |= {"targets": sum(totals.values()), "tokens": tokens, "capacity": capacity}
+        return grads, metrics | {"loss": sum(losses.values())}
 
     @jax.named_scope("optimizer")
-    def _update(self, state: State, grads: Params, metrics: Metrics) -> tuple[State, Metrics]:
-        grads = jax.tree.map(lambda grad: grad.astype(jnp.float32), grads)
-        params = flatten(state.params)
-        trainable = unflatten({name: params[name] for name in self._trainable})
-        # Optax's own state is rebuilt around ours, so that checkpoints do not depend on how the chain is put together.
-        moments = optax.tree.set(self._optimizer.init(trainable), count=state.step, mu=state.mu, nu=state.nu)
-        updates, moments = self._optimizer.update(grads, moments, trainable)
-        params |= flatten(optax.apply_updates(trainable, updates))  # type: ignore[arg-type]
-        metrics = metrics | {"grad_norm": optax.tree.norm(grads), "learning_rate": self._schedule(state.step)}
-        mu, nu = optax.tree.get(moments, "mu"), optax.tree.get(moments, "nu")
-        return State(state.step + 1, unflatten(params), mu, nu), metrics
+    def _update(self, state: TrainState, grads: Tree, metrics: Metrics) -> tuple[TrainState, Metrics]:
+        trainable = self._trainable(state.params)
+        grads = optax.tree.cast_like(grads, trainable)
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        updates, opt_state = optimizer.update(grads, state.opt_state, trainable, value=metrics["loss"])
+        params = _merged(state.params, optax.apply_updates(trainable, updates))
+        metrics = metrics | {"grad_norm": optax.tree.norm(grads)}
+        if self.schedule:
+            metrics["learning_rate"] = self.schedule(state.step)
+        return TrainState(state.step + 1, params, opt_state), metrics
 
-    def _jit(self, function: Callable[..., tuple[State, Metrics]]) -> Callable[..., tuple[State, Metrics]]:
-        shardings, options = (self.shardings, on(self.mesh, WHOLE)), cpu.compiler_options(self.mesh)
-        return jax.jit(function, donate_argnums=0, out_shardings=shardings, compiler_options=options)
-
-    def _shard_map_step(self) -> Callable[[State, Batch], tuple[State, Metrics]]:
+    def _shard_mapped(self, jit: Any, param_parts: Tree, grad_parts: Tree) -> Any:
         gradients = jax.shard_map(
-            functools.partial(self.device_gradients, axes=AXES),
+            functools.partial(self._gradients, axes=AXES, param_parts=param_parts, grad_parts=grad_parts),
             mesh=self.mesh,
-            in_specs=(unflatten(self._param_parts), BY_ROWS, WHOLE),
-            out_specs=(unflatten(self._moment_parts), WHOLE),
+            in_specs=(param_parts, BY_ROWS, WHOLE),
+            out_specs=(grad_parts, WHOLE),
             check_vma=False,  # gradients stay local until `sharding.reduce`
         )
 
-        def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
+        def train_step(state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
             return self._update(state, *gradients(state.params, batch, state.step))
 
-        return self._jit(train_step)
+        return jit(train_step)
 
-    def _pmap_step(self) -> Callable[[State, Batch], tuple[State, Metrics]]:
-        if host_count(self.mesh) > 1:
-            raise BertjaxError("train.parallel=pmap runs on one host; on several, use shard_map")
+    def _pmapped(self, jit: Any, param_parts: Tree, grad_parts: Tree) -> Any:
+        mesh, update = self.mesh, jit(self._update)
         gradients = jax.pmap(
-            functools.partial(self.device_gradients, axes=(REPLICA,)),
+            functools.partial(self._gradients, axes=(REPLICA,), param_parts=param_parts, grad_parts=grad_parts),
             REPLICA,
             in_axes=(None, 0, None),
             out_axes=None,
-            devices=list(self.mesh.devices.flat),
+            devices=list(mesh.devices.flat),
         )
-        update = self._jit(self._update)
 
-        def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
-            return update(state, *jax.device_put(gradients(state.params, batch, state.step), on(self.mesh, WHOLE)))
+        def train_step(state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
+            # pmap takes and gives each host's own arrays, where the state spans all hosts.
+            params, step = multihost_utils.global_array_to_host_local_array((state.params, state.step), mesh, WHOLE)
+            rows = jax.tree.map(lambda x: x.reshape(len(mesh.local_devices), -1, *x.shape[1:]), batch)
+            own = jax.device_put(gradients(params, rows, step), on(mesh.local_mesh, WHOLE))
+            return update(state, *multihost_utils.host_local_array_to_global_array(own, mesh, WHOLE))
 
         return train_step
 
 
-def _accumulate(function: Callable[[Batch, Any], Any], batch: Batch, pieces: int) -> Any:
-    """The float32 sum of `function(rows, index)` over equal pieces of the batch."""
-    if pieces == 1:
-        return function(batch, 0)
-    split = jax.tree.map(lambda x: x.reshape(pieces, -1, *x.shape[1:]), batch)
-    shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], split), 0)
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), shapes)
-
-    def add(total: Any, piece: tuple[Batch, Array]) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, function(*piece)), None
-
-    return jax.lax.scan(add, zeros, (split, jnp.arange(pieces)))[0]
-
-
-def weighted(losses: Array, weights: Array) -> Array:
-    """Selects as well as multiplies, so that whatever padding computed cannot reach a sum."""
-    return jnp.where(weights > 0, losses, 0) * weights
+def _merged(params: Tree, trainable: Tree) -> Tree:
+    return jax.tree.map(lambda frozen, new: frozen if new is None else new, params, trainable)

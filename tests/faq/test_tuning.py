@@ -31,7 +31,7 @@ def first_step(config, devices):
     data, mesh = setup.training_data(), make_mesh(jax.devices()[:devices])
     batch = data.stream(0, 32, 1, grid_for(mesh))(0)
     trainer = setup.trainer(batch.token_ids.shape[1], 1, mesh)
-    state, metrics = trainer.step(trainer.initial_state(setup.initial_params()), trainer.place(batch))
+    state, metrics = trainer.step(trainer.step.init(setup.initial_params()), trainer.step.place(batch))
     episode = [[TEXTS[index] if index >= 0 else None for index in row] for row in data.draw(0, 0)]
     return episode, float(metrics["loss"]), flatten(jax.device_get(state.mu))
 

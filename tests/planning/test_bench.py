@@ -3,13 +3,13 @@ import pytest
 from bertjax.core.run_config import read_run_config
 from bertjax.parallel.mesh import make_mesh
 from bertjax.planning import workload
-from bertjax.planning.dry_run import rehearse
+from bertjax.planning.dry_run import dry_run
 from tests.support.helpers import ROOT
 
 
 @pytest.mark.parametrize(("length", "peak_cycles"), [(128, 34.1e6), (512, 36.8e6)])
 def test_the_reference_configs_are_the_reference_workload(length, peak_cycles):
-    _, trainer, batch_at, _ = rehearse(read_run_config(ROOT / f"configs/reference_{length}.toml"), make_mesh())
+    _, trainer, batch_at, _ = dry_run(read_run_config(ROOT / f"configs/reference_{length}.toml"), make_mesh())
     batch, described = batch_at(0), workload.describe(trainer, batch_at(0))
     expected = {"layers": 12, "hidden": 768, "length": length, "tokens_per_chip": 8192, "activation": "gelu_erf"}
     assert (expected | {"dropout": 0.1, "attention_dropout": 0.1}).items() <= described.items()

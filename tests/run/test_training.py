@@ -9,7 +9,7 @@ import bertjax
 from bertjax import BertjaxError
 from bertjax.core.schema import heads_in
 from bertjax.training.reporting import FileReporter
-from bertjax.training.step import Trainer
+from bertjax.training.step import Step
 from tests.support.helpers import REFERENCE, ROOT, TOPICS, assert_trees_close, logged, results, write_labelled
 
 SMALL = {
@@ -120,16 +120,16 @@ def test_a_finished_run_is_left_as_it_is_and_a_changed_one_refused(classify, tmp
 
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(classify, monkeypatch):
     config = classify | {"train.checkpoint_every": 2, "train.log_every": 100}
-    place, batches = Trainer.place, iter(range(1, 100))
+    call, batches = Step.__call__, iter(range(1, 100))
 
-    def poison_the_third(self, batch):
-        return place(self, batch._replace(token_ids=batch.token_ids + 1000 * (next(batches) == 3)))
+    def poison_the_third(self, state, batch):
+        return call(self, state, batch._replace(token_ids=batch.token_ids + 1000 * (next(batches) == 3)))
 
     with (
         monkeypatch.context() as patch,
         pytest.raises(BertjaxError, match=r"NaN.* at step 3, and the checkpoint of step 2"),
     ):
-        patch.setattr(Trainer, "place", poison_the_third)
+        patch.setattr(Step, "__call__", poison_the_third)
         bertjax.train(config)
     assert not Path(config["output"], "model").exists()
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(bertjax.train(config).params))

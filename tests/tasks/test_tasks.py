@@ -44,7 +44,7 @@ def step_and_scores(kind, devices, keys):
     batch = data.stream(0, 13, 1, grid_for(mesh, setup.run.train.accumulation))(0)
     assert (batch.sequence_ids.max() > 1) == setup.run.data.pack
     trainer = setup.trainer(batch.token_ids.shape[1], 1, mesh)
-    state, metrics = trainer.step(trainer.initial_state(params), trainer.place(batch))
+    state, metrics = trainer.step(trainer.step.init(params), trainer.step.place(batch))
     assert metrics["grad_norm"] > 0.01
     return jax.device_get({"params": state.params, "step": metrics, "eval": setup.evaluate(params, data, mesh)})
 
@@ -107,7 +107,10 @@ def test_made_up_data_has_what_the_loss_needs(kind):
     setup, data = Setup.stand_in(read_run_config(SMALL | {"task": kind, "train.batch_size": 4}))
     batch = data.stream(0, 4, 1, Grid())(0)
     trainer = setup.trainer(batch.token_ids.shape[1], 1, make_mesh(jax.devices()[:1]))
-    assert jax.eval_shape(trainer.step, trainer.abstract_state(), batch)[1]["loss"].shape == ()
+    assert (
+        jax.eval_shape(trainer.step.compiled_for(state := trainer.abstract_state()), state, batch)[1]["loss"].shape
+        == ()
+    )
 
 
 def test_layer_decay_scales_each_layers_step():

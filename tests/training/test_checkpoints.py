@@ -17,9 +17,10 @@ from bertjax.parallel.mesh import make_mesh
 from bertjax.run import setup
 from bertjax.training import lock
 from bertjax.training.checkpoint_folder import CheckpointFolder, complete_steps
-from bertjax.training.checkpoints import Checkpoints, Progress, inspect
+from bertjax.training.checkpoints import Checkpoints, Progress
 from bertjax.training.reporting import FileReporter
-from bertjax.training.step import State
+from bertjax.training.step import TrainState
+from bertjax.training.stored_state import inspect
 from tests.support.corpora import NO_LAYERS
 from tests.support.helpers import ROOT, assert_trees_close, edit_json, logged, results
 
@@ -27,7 +28,7 @@ from tests.support.helpers import ROOT, assert_trees_close, edit_json, logged, r
 def state_at(step, devices=4):
     rows = jax.NamedSharding(make_mesh(jax.devices()[:devices]), jax.P("shard"))
     weights = {"w": jax.device_put(np.random.default_rng(step).random((64, 64), np.float32), rows)}
-    return State(jax.device_put(np.int32(step), rows.update(spec=jax.P())), weights, weights, weights)
+    return TrainState(jax.device_put(np.int32(step), rows.update(spec=jax.P())), weights, (weights, weights))
 
 
 def save(folder, *steps, keep=2):
@@ -172,6 +173,6 @@ def test_a_version_2_run_resumes_with_its_own_vocabulary(tmp_path, monkeypatch):
     model = bertjax.train("run.toml")
     assert results("run")["train"]["resumed_from"] == 2
     assert flatten(model.params)["encoder/embeddings/words"].sum() == pytest.approx(3.028276, abs=1e-5)
-    edit_json(tmp_path / "v2/run/checkpoints/run.json", version=3)
+    edit_json(tmp_path / "v2/run/checkpoints/run.json", version=4)
     with pytest.raises(BertjaxError, match="upgrade bertjax"):
         bertjax.train("run.toml")

@@ -3,17 +3,20 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
+from bertjax.core.model_config import Pooling
 from bertjax.core.run_config import TrainConfig, read_run_config
 from bertjax.core.schema import flatten, schema
 from bertjax.core.task import Grid
+from bertjax.nn.bert import bert_for
 from bertjax.parallel.mesh import make_mesh
 from bertjax.pretraining.corpus import Line
 from bertjax.pretraining.rows import MaskedRows
 from bertjax.pretraining.task import Pretrain
-from bertjax.run.setup import make_trainer
 from bertjax.training.optimizer import make_schedule
+from bertjax.training.trainer import Trainer
 from tests.support.corpora import tokenized
 from tests.support.helpers import TINY, WORDS, assert_trees_close, featurizer, random_params
 
@@ -38,13 +41,14 @@ def trainer_for(devices=1, config=CONFIG, length=32, **keys):
     # Adam's usual epsilon would hide the gradient's scale and blow up its rounding noise.
     defaults = {"train.learning_rate": 0.1, "train.epsilon": 1.0, "train.warmup": 0, "train.clip_norm": 0}
     run = read_run_config(defaults, {key.replace("__", "."): value for key, value in keys.items()})
-    return make_trainer(run, config, TASK, length, 10, make_mesh(jax.devices()[:devices], run.train.shards))
+    bert = bert_for(jax.devices()[0], length, run.compute, config, TASK.heads, Pooling())
+    return Trainer(bert, TASK.losses, run.train, 10, make_mesh(jax.devices()[:devices], run.train.shards))
 
 
 def take_steps(trainer, batch=None, count=2, params=START):
-    state = trainer.initial_state(params)
+    state = trainer.step.init(params)
     for _ in range(count):
-        state, metrics = trainer.step(state, trainer.place(batch or batch_of()))
+        state, metrics = trainer.step(state, trainer.step.place(batch or batch_of()))
     return jax.device_get({"params": state.params, "metrics": metrics})
 
 
@@ -100,9 +104,9 @@ def test_the_kernel_trains_as_plain_attention_does():
 
 def test_state_is_sharded_and_donated():
     trainer = trainer_for(4)
-    before = trainer.initial_state(START)
-    after, _ = trainer.step(before, trainer.place(batch_of()))
-    for tree in after.params, after.mu:
+    before = trainer.step.init(START)
+    after, _ = trainer.step(before, trainer.step.place(batch_of()))
+    for tree in after.params, optax.tree.get(after.opt_state, "mu"):
         assert tree["encoder"]["layer_0"]["mlp"]["input"]["kernel"].addressable_shards[0].data.shape == (16, 128)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before))
 
@@ -132,9 +136,11 @@ def test_no_targets_give_zero_loss_and_only_matrices_decay(optimizer):
 
 def test_first_update_is_clipped_and_bias_corrected():
     trainer = trainer_for(train__clip_norm=0.01, train__epsilon=1e-12)
-    state, metrics = trainer.step(trainer.initial_state(START), trainer.place(batch_of()))
+    state, metrics = trainer.step(trainer.step.init(START), trainer.step.place(batch_of()))
     assert metrics["grad_norm"] > 0.01
-    assert np.sqrt(sum((mu**2).sum() for mu in jax.tree.leaves(state.mu))) == pytest.approx(0.1 * 0.01, rel=1e-3)
+    assert np.sqrt(
+        sum((mu**2).sum() for mu in jax.tree.leaves(optax.tree.get(state.opt_state, "mu")))
+    ) == pytest.approx(0.1 * 0.01, rel=1e-3)
     # Without the correction, as in Google's optimizer, this step would be 3.16 times the learning rate.
     moved = state.params["heads"]["masked_lm"]["bias"] - START["heads"]["masked_lm"]["bias"]
     np.testing.assert_allclose(np.abs(moved), 0.1, rtol=1e-3)
@@ -142,9 +148,11 @@ def test_first_update_is_clipped_and_bias_corrected():
 
 def test_bfloat16_keeps_float32_state_so_small_updates_land():
     trainer = trainer_for(4, compute__dtype="bfloat16", train__learning_rate=1e-5, train__epsilon=1e-12)
-    state, metrics = trainer.step(trainer.initial_state(START), trainer.place(batch_of()))
+    state, metrics = trainer.step(trainer.step.init(START), trainer.step.place(batch_of()))
     assert metrics.pop("tokens") == np.count_nonzero(batch_of().sequence_ids)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves((state[1:], metrics))} == {"float32"}
+    assert metrics.pop("capacity") == batch_of().sequence_ids.size
+    moments = state.opt_state["direction"][1:]
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((state.params, moments, metrics))} == {"float32"}
     moved = state.params["encoder"]["embedding_norm"]["scale"] - START["encoder"]["embedding_norm"]["scale"]
     np.testing.assert_allclose(np.abs(moved), 1e-5, rtol=0.02)
     exact = take_steps(trainer_for(), count=1)["metrics"]

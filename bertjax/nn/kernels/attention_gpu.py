@@ -10,11 +10,11 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from bertjax.nn.dropout import Seed
 from bertjax.nn.kernels import attention_reference
-from bertjax.nn.kernels.attention_reference import Tokens
+from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
 
 IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"
 
@@ -23,7 +23,7 @@ def attend(
     query: Tokens,
     key: Tokens,
     value: Tokens,
-    sequence_ids: Int[Array, "rows length"],
+    sequence_ids: SequenceIds,
     *,
     heads: int,
     rate: float = 0.0,

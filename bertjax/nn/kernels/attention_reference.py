@@ -1,12 +1,16 @@
 """Attention within packed rows, in plain JAX. It runs anywhere and defines what the kernel must compute."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, Int32
 
 from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_words
 
 Tokens = Float[Array, "rows length hidden"]
+SequenceIds = Int[Array | np.ndarray, "rows length"]
 
 # Selected, never added: a bias this size can overflow.
 HIDDEN_SCORE = -1e30
@@ -19,24 +23,30 @@ def dropout_words(
     return mask_words(seed, (rows, heads, length), (rows, 1, length))
 
 
-def attend(
+def attend(query: Tokens, key: Tokens, value: Tokens, sequence_ids: SequenceIds, **options: Any) -> Tokens:
+    """The options are those of `attention_weights`."""
+    weights = attention_weights(query, key, sequence_ids, **options)
+    v = value.reshape(*value.shape[:2], weights.shape[1], -1)
+    return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(v.dtype), v).reshape(query.shape)
+
+
+def attention_weights(
     query: Tokens,
     key: Tokens,
-    value: Tokens,
-    sequence_ids: Int[Array, "rows length"],
+    sequence_ids: SequenceIds,
     *,
     heads: int,
     rate: float = 0.0,
     seed: Seed | None = None,
     mask_rule: MaskRule = keeps,
-) -> Tokens:
+) -> Float[Array, "rows heads length length"]:
     """Each token attends to those with its sequence id. Padding attends to padding, so no softmax is empty."""
     rows, length, hidden = query.shape
-    q, k, v = (x.reshape(rows, length, heads, -1) for x in (query, key, value))
+    q, k = (x.reshape(rows, length, heads, -1) for x in (query, key))
     scores = jnp.einsum("rqhd,rkhd->rhqk", q, k, preferred_element_type=jnp.float32) * (hidden // heads) ** -0.5
     visible = sequence_ids[:, None, :, None] == sequence_ids[:, None, None, :]
     weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN_SCORE))
-    if seed is not None and rate:
-        queries, keys = dropout_words(seed, rows, heads, length)
-        weights = jnp.where(mask_rule(queries[..., :, None], keys[..., None, :], rate), weights * (1 / (1 - rate)), 0)
-    return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(v.dtype), v).reshape(query.shape)
+    if seed is None or not rate:
+        return weights
+    queries, keys = dropout_words(seed, rows, heads, length)
+    return jnp.where(mask_rule(queries[..., :, None], keys[..., None, :], rate), weights * (1 / (1 - rate)), 0)

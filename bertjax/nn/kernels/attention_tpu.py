@@ -18,10 +18,10 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_rule_for
-from bertjax.nn.kernels.attention_reference import HIDDEN_SCORE, Tokens, dropout_words
+from bertjax.nn.kernels.attention_reference import HIDDEN_SCORE, SequenceIds, Tokens, dropout_words
 
 LANES = 128
 MAX_LENGTH = 512
@@ -64,7 +64,7 @@ def attend(
     query: Tokens,
     key: Tokens,
     value: Tokens,
-    sequence_ids: Int[Array, "rows length"],
+    sequence_ids: SequenceIds,
     *,
     heads: int,
     rate: float = 0.0,

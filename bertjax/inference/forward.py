@@ -1,0 +1,79 @@
+"""`Model.apply`: the model as one compiled function of its parameters and a batch."""
+
+import difflib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
+from bertjax.core.batch import Array, Batch
+from bertjax.core.model_config import ModelConfig
+from bertjax.core.schema import MASKED_LM, Params
+from bertjax.nn.bert import Bert
+from bertjax.nn.heads import MaskedLm
+from bertjax.nn.inputs import PADDED_KEYS, as_batch
+from bertjax.nn.outputs import Deferred, Outputs
+
+
+def read_batch(config: ModelConfig, batch: Any, has_choices: bool) -> tuple[Batch, dict[str, Array]]:
+    if isinstance(batch, Batch):
+        return as_batch(config, batch)
+    if not (isinstance(batch, Mapping) and {"input_ids", "inputs_embeds"} & batch.keys()):
+        raise BertjaxError(f"batch must be a bertjax.Batch or a mapping with the keys {some(PADDED_KEYS, 5)}")
+    _check_keys(*map(str, batch))
+    return as_batch(config, *map(batch.get, PADDED_KEYS), ranks=(1, 2, 3) if has_choices else (1, 2))
+
+
+@functools.cache
+def _check_keys(*keys: str) -> None:
+    absent = [key for key in PADDED_KEYS if key not in keys]
+    unused = [key for key in keys if key not in (*PADDED_KEYS, "label", "labels")]
+    for key in unused:
+        if meant := difflib.get_close_matches(key, absent, 1, cutoff=0.85):
+            raise BertjaxError(f"the model does not read the batch's {key!r}; did you mean {meant[0]!r}?")
+    if unused:
+        notice(f"the model does not read the batch's {some(unused)}; it takes {some(PADDED_KEYS, 5)}")
+
+
+def forward(
+    bert: Bert, params: Params, batch: Batch, replacements: dict[str, Array], key: Array, wanted: tuple[str, ...]
+) -> Outputs:
+    """Logits at every position can take gigabytes, so a masked-LM head runs only when its logits are read."""
+    others = tuple(head for head in bert.heads if head != MASKED_LM)
+    is_alone = all(head.name in ("pooler", "next_sentence", "span", "projection") for head in others)
+    if others == bert.heads or not is_alone or batch.masked_positions is not None:
+        return _forward(bert, params, batch, replacements, key, wanted)
+    outputs = _forward(bert.clone(heads=others), params, batch, replacements, key, wanted)
+    own = jax.tree.map(jnp.asarray, (params["heads"]["masked_lm"], params["encoder"]["embeddings"]["words"]))
+    head = MaskedLm(bert.config, bert.compute, parent=None)
+    return outputs._replace(logits=Deferred(functools.partial(_fill_masks, head, *own, outputs.last_hidden_state)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fill_masks(head: MaskedLm, params: Params, words: Array, hidden: Array) -> Any:
+    return head.apply({"params": params}, hidden, words)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def _forward(
+    bert: Bert, params: Params, batch: Batch, replacements: dict[str, Array], key: Array, wanted: tuple[str, ...]
+) -> Outputs:
+    outer = batch.token_ids.shape[:-1]  # the rows; or nothing, under `vmap`; or rows and choices
+    if len(outer) != 1:
+        batch, replacements = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(outer) :]), (batch, replacements))
+    seed, rngs = (None, {}) if key is None else (jax.random.bits(key, (), jnp.uint32), {"dropout": key})
+    sown = ["intermediates"] if wanted else []
+    outputs, state = bert.apply({"params": params}, batch, seed, **replacements, rngs=rngs, mutable=sown)
+    encoder = state.get("intermediates", {}).get("encoder")
+    if "hidden_states" in wanted:
+        outputs = outputs._replace(hidden_states=tuple(x.astype(jnp.float32) for x in encoder["hidden_states"]))
+    if "attentions" in wanted:
+        layers = (encoder[f"layer_{index}"] for index in range(bert.config.num_layers))
+        outputs = outputs._replace(attentions=tuple(layer["attention"]["weights"][0] for layer in layers))
+    if len(outer) != 1:
+        outputs = jax.tree.map(lambda x: x.reshape((*outer, *x.shape[1:])), outputs)
+    return outputs._replace(logits=outputs.logits[..., 0]) if len(outer) == 2 else outputs

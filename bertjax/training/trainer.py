@@ -1,0 +1,50 @@
+"""A run's config as a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh
+
+from bertjax.core.batch import Array, Batch
+from bertjax.core.run_config import TrainConfig
+from bertjax.core.schema import Params, schema, unflatten
+from bertjax.nn.bert import Bert, init_flax_heads
+from bertjax.nn.outputs import Outputs
+from bertjax.training.optimizer import make_optimizer, make_schedule, trainable_mask
+from bertjax.training.step import Step, TrainState
+
+
+class Trainer:
+    def __init__(
+        self,
+        bert: Bert,
+        losses: Callable[[Outputs, Batch, Params], dict[str, Array]],
+        train: TrainConfig,
+        steps: int,
+        mesh: Mesh,
+        optimizer: optax.GradientTransformation | None = None,
+    ) -> None:
+        self.bert, self.losses, self.train = bert, losses, train
+        layers = bert.config.num_layers
+        schedule = None if optimizer else make_schedule(train, steps)
+        optimizer = optimizer or make_optimizer(train, steps, layers)
+        self.step = Step(self._loss, optimizer, trainable_mask(train, layers), mesh, train, self._rounded, schedule)
+        self.mesh = self.step.mesh
+
+    def abstract_state(self) -> TrainState:
+        config, heads = self.bert.config, self.bert.heads
+        shapes = {name: jax.ShapeDtypeStruct(spec.shape, "float32") for name, spec in schema(config, heads).items()}
+        own = jax.eval_shape(lambda: init_flax_heads(config, heads, 0))
+        return self.step.abstract_state(unflatten(shapes | {f"heads/{name}": head for name, head in own.items()}))
+
+    def _loss(self, params: Params, batch: Batch, key: Array) -> dict[str, Array]:
+        seed = jax.random.key_data(key)[-1]  # which the step has already hashed
+        outputs: Any = self.bert.apply({"params": params}, batch, seed, rngs={"dropout": key})
+        return self.losses(outputs, batch, params.get("heads", {}))
+
+    def _rounded(self, params: Params) -> Params:
+        """The encoder rounds its matrices to the compute dtype anyway, so they and their gradients travel in it."""
+        dtype = self.bert.compute.dtype
+        return params | {"encoder": jax.tree.map(lambda x: x.astype(dtype) if x.ndim > 1 else x, params["encoder"])}
