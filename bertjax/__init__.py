@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from bertjax.base.errors import BertjaxError
 
 if TYPE_CHECKING:
+    from bertjax.architectures.base import Architecture
+    from bertjax.architectures.registry import register_architecture
     from bertjax.core.batch import Batch, Outputs
     from bertjax.core.model_config import ModelConfig
     from bertjax.core.registry import register_task
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from bertjax.tasks.base import Task
 
 __all__ = [
+    "Architecture",
     "Batch",
     "BertjaxError",
     "FaqIndex",
@@ -36,12 +39,14 @@ __all__ = [
     "devices",
     "inspect",
     "load",
+    "register_architecture",
     "register_task",
     "train",
 ]
 
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
+    "Architecture": "architectures.base",
     "Batch": "core.batch",
     "FaqIndex": "faq.index",
     "FaqPipeline": "faq.pipeline",
@@ -56,6 +61,7 @@ _HOMES = {
     "devices": "parallel.devices",
     "inspect": "formats.conversion",
     "load": "inference.model",
+    "register_architecture": "architectures.registry",
     "register_task": "core.registry",
     "train": "run.training",
 }

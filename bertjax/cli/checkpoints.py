@@ -28,8 +28,8 @@ def inspect(options: Namespace) -> None:
     width = max((len(tensor["name"]) for tensor in tensors), default=0)
     for tensor in tensors:
         used_as, note = ", ".join(tensor["used_as"]), tensor["note"]
-        fate = f"-> {used_as}" + (f" ({note})" if note else "") if used_as else f"ignored: {note}"
-        print(f"{tensor['name']:{width}}  {tensor['shape']!s:14}  {fate}")
+        outcome = f"-> {used_as}" + (f" ({note})" if note else "") if used_as else f"ignored: {note}"
+        print(f"{tensor['name']:{width}}  {tensor['shape']!s:14}  {outcome}")
     used = sum(bool(tensor["used_as"]) for tensor in tensors)
     print()  # the summary comes last, where it stays on the screen
     for key, value in (report | {"tensors": f"{used} used, {len(tensors) - used} ignored"}).items():

@@ -1,16 +1,17 @@
 """A model as plain data, whatever format it came from."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig, Pooling
-from bertjax.core.schema import Params
+from bertjax.core.schema import Params, flatten, heads_in, unflatten
 from bertjax.core.tokenizer import Tokenizer
 
 
-class Fate(NamedTuple):
+class TensorStatus(NamedTuple):
     """What became of one tensor in the source's files."""
 
     shape: tuple[int, ...]
@@ -31,8 +32,25 @@ class Checkpoint:
     max_length: int | None = None
     """Where texts are cut by default, if sooner than the position table ends"""
     format: str = "config"
-    fates: Mapping[str, Fate] = field(default_factory=dict)
+    statuses: Mapping[str, TensorStatus] = field(default_factory=dict)
     """By the source's own tensor names"""
+
+    @property
+    def heads(self) -> set[str]:
+        return {head.name for head in heads_in(self.params)}
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        """The parameters by their slash-joined names, in a new dict."""
+        return flatten(self.params)
+
+    @property
+    def limit(self) -> int:
+        """Where texts are cut by default."""
+        return length_limit(self.config, self.max_length, None)
+
+    def with_tensors(self, tensors: Mapping[str, Any], **changes: Any) -> Self:
+        return dataclasses.replace(self, params=unflatten(tensors), **changes)
 
 
 def length_limit(config: ModelConfig, saved: int | None, asked: int | None) -> int:

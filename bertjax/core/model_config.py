@@ -16,7 +16,17 @@ Pooler = Literal["cls", "textcnn"]
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The architecture of a BERT encoder. The defaults are BERT-base."""
+    """The architecture of a BERT encoder. The defaults are BERT-base.
+
+    Args:
+        vocab_size: Rows of the word table. It and every other field mean what the `architecture` key of the same
+            name does in docs/config.md.
+
+    Example:
+        >>> config = bertjax.ModelConfig(hidden_size=128, num_layers=2, num_heads=2, intermediate_size=512)
+        >>> config.head_size, dataclasses.replace(config, num_heads=4).head_size
+        (64, 32)
+    """
 
     vocab_size: Count = 30522
     hidden_size: Count = 768
@@ -39,6 +49,7 @@ class ModelConfig:
     cnn_filters: Count = 128
     cnn_widths: tuple[Count, ...] = (1, 2, 3)
     position_offset: Natural = 0  # what `position_ids` call the table's first row: RoBERTa's padding id plus 1
+    family: str | None = None  # the `model_type` that it is written as. None: the built-in one that fits.
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_heads:

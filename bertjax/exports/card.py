@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bertjax.base.files import write_json
-from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.exports import signature
 from bertjax.exports.writers import ONNX, STABLEHLO, WEIGHTS, is_embedder
 from bertjax.formats import labels
-from bertjax.formats.exporting import head_names
 
 CARD, SETTINGS, VERSION = "README.md", "serving.json", 1
 
@@ -57,7 +56,7 @@ def snippets(checkpoint: Checkpoint, format: str) -> dict[str, str]:
     usage = f"""
 
 tokenizer = Tokenizer.from_file("tokenizer.json")
-tokenizer.enable_truncation({_limit(checkpoint)})
+tokenizer.enable_truncation({checkpoint.limit})
 tokenizer.enable_padding(pad_id={pad})
 encodings = tokenizer.encode_batch({_texts(checkpoint)})
 fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
@@ -76,7 +75,7 @@ print([labels[index] for index in outputs["logits"].argmax(-1)])
 
 def write_settings(checkpoint: Checkpoint, folder: Path, format: str) -> None:
     task = {"task": checkpoint.task, "pooling": dataclasses.asdict(checkpoint.pooling)}
-    write_json(folder / SETTINGS, {"version": VERSION, "format": format, **task, "max_length": _limit(checkpoint)})
+    write_json(folder / SETTINGS, {"version": VERSION, "format": format, **task, "max_length": checkpoint.limit})
 
 
 def write(checkpoint: Checkpoint, folder: Path, format: str, checks: Mapping[str, str]) -> None:
@@ -85,7 +84,7 @@ def write(checkpoint: Checkpoint, folder: Path, format: str, checks: Mapping[str
     kind = "TextCNN" if not config.num_layers else f"BERT of {config.num_layers} layers"
     lines = [
         f"# A {kind}, {config.hidden_size} wide, for {task.get('name', 'embed')}\n",
-        f"Exported by bertjax as {format}. It takes up to {_limit(checkpoint)} tokens, padded on the right. "
+        f"Exported by bertjax as {format}. It takes up to {checkpoint.limit} tokens, padded on the right. "
         f"`{SETTINGS}` has the task, its labels in the order of the logits, and the pooling.\n",
     ]
     if format != "hf":
@@ -102,7 +101,7 @@ def write(checkpoint: Checkpoint, folder: Path, format: str, checks: Mapping[str
 
 
 def _transformers_snippets(checkpoint: Checkpoint) -> dict[str, str]:
-    kind = "AutoModel" + labels.class_suffix(head_names(checkpoint), "ForPreTraining").removeprefix("Model")
+    kind = "AutoModel" + labels.class_suffix(checkpoint.heads, "ForPreTraining").removeprefix("Model")
     code = f'import torch\nfrom transformers import AutoTokenizer, {kind}\n\nmodel = {kind}.from_pretrained(".")\n'
     if checkpoint.tokenizer is None:
         return {"transformers": code}
@@ -121,13 +120,9 @@ print(model.encode({_texts(checkpoint)}))
 
 
 def _texts(checkpoint: Checkpoint) -> str:
-    texts = next((texts for head, texts in _TEXTS.items() if head in head_names(checkpoint)), None)
+    texts = next((texts for head, texts in _TEXTS.items() if head in checkpoint.heads), None)
     return repr(texts or ["Where is my parcel?", "Thank you!"]).replace("'", '"')
 
 
 def _outer(checkpoint: Checkpoint) -> str:
-    return "[None]" if "choice" in head_names(checkpoint) else ""
-
-
-def _limit(checkpoint: Checkpoint) -> int:
-    return length_limit(checkpoint.config, checkpoint.max_length, None)
+    return "[None]" if "choice" in checkpoint.heads else ""

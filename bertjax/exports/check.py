@@ -10,7 +10,6 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.schema import flatten
 from bertjax.exports import probe, signature
 
 PYTHON = sys.executable
@@ -41,7 +40,7 @@ def check(checkpoint: Checkpoint, folder: Path, runtime: str, snippet: str, dtyp
 
     serve, worst = signature.function(checkpoint), 0.0
     for inputs, theirs in zip(samples, results, strict=True):
-        ours = serve(flatten(checkpoint.params), inputs)
+        ours = serve(checkpoint.tensors, inputs)
         for name in ours.keys() & theirs.keys():
             # What a padding token computes differs between frameworks, and means nothing.
             real = inputs["attention_mask"] == 1 if "length" in signature.output_axes(checkpoint)[name] else ...

@@ -1,18 +1,17 @@
 """Write a model for another runtime, check it there, and only then let it appear."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from bertjax.base.errors import BertjaxError, suggest
+from bertjax.base.errors import BertjaxError, some, suggest
 from bertjax.base.files import staged_folder
 from bertjax.base.notices import notice, status
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.schema import Head
 from bertjax.exports import card, signature, writers
 from bertjax.exports.check import check
-from bertjax.formats import targets, tokenizer_writer
-from bertjax.formats.exporting import head_names
+from bertjax.formats import targets, tokenizer_files
 
 _WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "hf": writers.write_hf,
@@ -39,17 +38,22 @@ def check_request(folder: Path, format: str, quantize: str | None, force: bool) 
 
 
 def export(
-    model: Checkpoint, task_heads: tuple[Head, ...] | None, folder: Path, format: str, quantize: str | None, force: bool
+    model: Checkpoint, task_heads: Sequence[Any] | None, folder: Path, format: str, quantize: str | None, force: bool
 ) -> None:
+    """`task_heads` are those that the model's task names, built in or its own; None if it has no task."""
     check_request(folder, format, quantize, force)
-    served = signature.serving(model, task_heads)
-    if left_out := {head.name for head in task_heads or ()} - head_names(served):
-        notice(f"the export leaves out the heads that compare texts: {', '.join(sorted(left_out))}")
+    wanted = sorted(model.heads) if task_heads is None else [head.name for head in task_heads]
+    served = signature.serving(model, wanted)
+    if left_out := [name for name in wanted if name not in served.heads]:
+        notice(
+            f"the export leaves out the heads {some(left_out, len(left_out))}: it gives one head's logits, "
+            "and cannot run FAQ heads or a task's own"
+        )
     with staged_folder(folder, (*_FILES, *targets.MODEL_FILES)) as draft:
         if format == "hf":
             served = writers.for_transformers(served)
         else:
-            tokenizer_writer.write(served, draft)
+            tokenizer_files.write_tokenizer(served, draft)
         (writers.write_onnx_int8 if quantize else _WRITERS[format])(served, draft)
         card.write_settings(served, draft, format)
         checks = {

@@ -19,7 +19,7 @@ def call(runtime: str, snippet: dict[str, Any], inputs: dict[str, np.ndarray]) -
         return snippet["run"](inputs)
     torch, model = snippet["torch"], snippet["model"].eval()
     tensors = {name: torch.tensor(values) for name, values in inputs.items()}
-    if (model[0].auto_model if runtime == "sentence_transformers" else model).config.model_type == "distilbert":
+    if not hasattr((model[0].auto_model if runtime == "sentence_transformers" else model).config, "type_vocab_size"):
         del tensors["token_type_ids"]
     with torch.no_grad():
         if runtime == "sentence_transformers":

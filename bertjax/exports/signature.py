@@ -1,7 +1,7 @@
 """What an exported model takes and gives, under Transformers' names, and the JAX function that computes it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,28 +10,32 @@ from jaxtyping import Array
 
 from bertjax.core.batch import Batch
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.schema import Head, heads_in, unflatten, with_heads
-from bertjax.formats.exporting import head_names
+from bertjax.core.schema import heads_in, unflatten, with_heads
 from bertjax.nn.bert import Bert
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 PLATFORMS = ("cpu", "cuda", "tpu")
 _ANSWERING = {"classifier", "choice", "tagger", "span"}
+_GENERAL, _PRETRAINING = {"pooler", "projection"}, {"masked_lm", "next_sentence"}
 
 Axes = tuple[str | int, ...]
 
 
-def serving(checkpoint: Checkpoint, task_heads: tuple[Head, ...] | None) -> Checkpoint:
-    """With the heads that its task answers by. An encoder for general use also keeps what pools its tokens."""
-    names = head_names(checkpoint) if task_heads is None else {head.name for head in task_heads}
+def serving(checkpoint: Checkpoint, wanted: Sequence[str]) -> Checkpoint:
+    """With those of the `wanted` heads that an export can run. An encoder for general use keeps what pools it."""
+    names = set(wanted) & {*_ANSWERING, *_GENERAL, *_PRETRAINING}
     if not names & _ANSWERING:
-        names = {"pooler", "projection"} | ({"masked_lm", "next_sentence"} if "masked_lm" in names else set())
+        names = _GENERAL | (_PRETRAINING if "masked_lm" in names else set())
+    # There is one output called `logits`. The first answering head gets it, and multiple choice has no other outputs.
+    if first := next((name for name in wanted if name in _ANSWERING - {"span"}), None):
+        others = _ANSWERING | _PRETRAINING if first == "choice" else {"classifier", "choice", "tagger", "masked_lm"}
+        names -= others - {first}
     heads = tuple(head for head in heads_in(checkpoint.params) if head.name in names)
     return dataclasses.replace(checkpoint, params=with_heads(checkpoint.params, heads))
 
 
 def input_axes(checkpoint: Checkpoint) -> tuple[str, ...]:
-    return ("batch", "choices", "length") if "choice" in head_names(checkpoint) else ("batch", "length")
+    return ("batch", "choices", "length") if "choice" in checkpoint.heads else ("batch", "length")
 
 
 def output_axes(checkpoint: Checkpoint) -> dict[str, Axes]:
@@ -58,10 +62,8 @@ def length_constraint(checkpoint: Checkpoint) -> str:
 
 def function(checkpoint: Checkpoint) -> jax.stages.Wrapped:
     """From the weights by name and the inputs by name, to the outputs. It is float32 on every device."""
-    bert, names = (
-        Bert(checkpoint.config, heads_in(checkpoint.params), pooling=checkpoint.pooling),
-        output_axes(checkpoint),
-    )
+    bert = Bert(checkpoint.config, heads_in(checkpoint.params), pooling=checkpoint.pooling)
+    names = output_axes(checkpoint)
 
     @jax.jit
     def serve(weights: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:

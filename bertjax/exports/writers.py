@@ -1,6 +1,5 @@
 """One function a format. Each writes the model's own files, and imports its framework only when called."""
 
-import dataclasses
 import logging
 import tempfile
 from pathlib import Path
@@ -9,14 +8,14 @@ import jax
 import jax.export
 import numpy as np
 
+from bertjax.architectures.registry import family_for
 from bertjax.base.errors import BertjaxError, about
 from bertjax.base.notices import notice
-from bertjax.core.checkpoint import Checkpoint, length_limit
-from bertjax.core.schema import POOLER, flatten, schema, unflatten
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.schema import POOLER, schema
 from bertjax.exports import signature
-from bertjax.formats import hf, hf_config, sentence_transformers
+from bertjax.formats import hf, sentence_transformers
 from bertjax.formats.containers import safetensors
-from bertjax.formats.exporting import head_names
 
 ONNX, STABLEHLO, WEIGHTS = "model.onnx", "model.stablehlo", "weights.safetensors"
 _LARGEST_PROTOBUF = 2**31 - 2**24
@@ -24,15 +23,15 @@ _LARGEST_PROTOBUF = 2**31 - 2**24
 
 def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
     """With exactly the tensors of one of its classes: `BertModel` always has a pooler, and `BertForMaskedLM` never."""
-    heads, tensors = head_names(checkpoint), flatten(checkpoint.params)
+    heads, tensors = checkpoint.heads, checkpoint.tensors
     if "masked_lm" in heads:
         unwanted = ("heads/projection/", *([] if "next_sentence" in heads else ["heads/pooler/"]))
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
-    elif heads <= {"projection"} and hf_config.family_for(checkpoint, heads) != hf_config.DISTILBERT:
+    elif heads <= {"projection"} and "heads/pooler" in family_for(checkpoint).encoder_names:
         notice("the model has no pooler, and Transformers needs one; its pooler_output will be zeros")
         shapes = {name: spec.shape for name, spec in schema(checkpoint.config, (POOLER,)).items()}
         tensors |= {name: np.zeros(shapes[name], np.float32) for name in shapes.keys() - tensors.keys()}
-    return dataclasses.replace(checkpoint, params=unflatten(tensors))
+    return checkpoint.with_tensors(tensors)
 
 
 def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
@@ -41,12 +40,11 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
             raise BertjaxError("Transformers has no TextCNN; export it as onnx")
         hf.write(checkpoint, folder)
     if is_embedder(checkpoint) and not (folder / sentence_transformers.MODULES).exists():
-        limit = length_limit(checkpoint.config, checkpoint.max_length, None)
-        sentence_transformers.write(folder, checkpoint.pooling, checkpoint.config.hidden_size, limit, None)
+        sentence_transformers.write(checkpoint, folder)
 
 
 def is_embedder(checkpoint: Checkpoint) -> bool:
-    return head_names(checkpoint) <= {"pooler", "projection"}
+    return checkpoint.heads <= {"pooler", "projection"}
 
 
 def write_onnx(checkpoint: Checkpoint, folder: Path) -> None:
@@ -55,7 +53,8 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> None:
     from bertjax.exports.onnx_bert import OnnxBert
 
     model = OnnxBert(checkpoint, tie_decoder=True).build()
-    onnx.save(model, folder / ONNX, save_as_external_data=_is_large(checkpoint), location=f"{ONNX}.data")
+    is_large = sum(tensor.nbytes for tensor in checkpoint.tensors.values()) > _LARGEST_PROTOBUF
+    onnx.save(model, folder / ONNX, save_as_external_data=is_large, location=f"{ONNX}.data")
 
 
 def write_onnx_int8(checkpoint: Checkpoint, folder: Path) -> None:
@@ -79,7 +78,7 @@ def write_onnx_int8(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_stablehlo(checkpoint: Checkpoint, folder: Path) -> None:
-    weights = flatten(checkpoint.params)
+    weights = checkpoint.tensors
     axes = ", ".join(signature.input_axes(checkpoint))
     shape = jax.export.symbolic_shape(axes, constraints=[signature.length_constraint(checkpoint)])
     inputs = dict.fromkeys(signature.INPUTS, jax.ShapeDtypeStruct(shape, np.int32))
@@ -102,12 +101,8 @@ def write_savedmodel(checkpoint: Checkpoint, folder: Path) -> None:
     )
     module = tf.Module()
     with tf.device("CPU"):  # JAX holds the accelerator
-        weights = {name: tf.Variable(x, trainable=False, name=name) for name, x in flatten(checkpoint.params).items()}
+        weights = {name: tf.Variable(x, trainable=False, name=name) for name, x in checkpoint.tensors.items()}
     module.weights = list(weights.values())
     serve = tf.function(lambda **inputs: converted(weights, inputs), autograph=False)
     specs = {name: tf.TensorSpec([None] * len(axes), tf.int32, name) for name in signature.INPUTS}
     tf.saved_model.save(module, str(folder), {"serving_default": serve.get_concrete_function(**specs)})
-
-
-def _is_large(checkpoint: Checkpoint) -> bool:
-    return sum(tensor.nbytes for tensor in flatten(checkpoint.params).values()) > _LARGEST_PROTOBUF

@@ -10,8 +10,7 @@ from bertjax.base.errors import BertjaxError, some
 from bertjax.base.settings import dotted
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.run_config import read_run_config
-from bertjax.core.schema import flatten, heads_in
-from bertjax.formats import targets, tokenizer_writer
+from bertjax.formats import targets, tokenizer_files
 from bertjax.formats.detect import read_checkpoint
 
 PathName = str | os.PathLike[str]
@@ -25,10 +24,19 @@ def convert(
     force: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a checkpoint of any supported format as native, hf, torch, tf1, paddle or megatron.
+    """Write a checkpoint in another format. The folder appears whole or not at all.
 
-    The folder appears whole or not at all. `force` replaces the model in a folder that is not empty, and keeps its
-    other files. `overrides` are `architecture.*` and `tokenizer.*` config keys.
+    Args:
+        source: A Hub name, a folder, a file or a TensorFlow prefix, in any supported format.
+        destination: The folder to write.
+        to: `native`, `hf`, `torch`, `tf1`, `paddle` or `megatron`.
+        force: Replace the model in a folder that is not empty, and keep its other files.
+        overrides: `architecture.*` and `tokenizer.*` config keys.
+
+    Example:
+        >>> bertjax.convert(folder, "short", to="torch", overrides={"architecture.max_positions": 8})
+        >>> bertjax.load("short").config.max_positions
+        8
     """
     folder = Path(destination).expanduser()
     targets.check(folder, to, force)
@@ -41,26 +49,40 @@ def convert(
 
 
 def inspect(source: PathName, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A checkpoint's format, architecture, heads and tokenizer, and what becomes of each of its tensors."""
+    """Describe a checkpoint, and what becomes of each of its tensors.
+
+    Args:
+        source: A Hub name, a folder, a file or a TensorFlow prefix, in any supported format.
+        overrides: `architecture.*` and `tokenizer.*` config keys.
+
+    Returns:
+        Its `format`, `architecture`, number of `parameters`, `heads`, `task`, `tokenizer`, `pooling` and `max_length`;
+        and `tensors`, each with its `name`, its `shape`, the parameters that it is `used_as`, and a `note`.
+
+    Example:
+        >>> report = bertjax.inspect(folder)
+        >>> report["format"], report["heads"]
+        ('hf', ['masked_lm', 'next_sentence', 'pooler'])
+    """
     checkpoint = _read(source, overrides)
     tokenizer = checkpoint.tokenizer
     return {
         "format": checkpoint.format,
         "architecture": dataclasses.asdict(checkpoint.config),
-        "parameters": sum(tensor.size for tensor in flatten(checkpoint.params).values()),
-        "heads": [head.name for head in heads_in(checkpoint.params)],
+        "parameters": sum(tensor.size for tensor in checkpoint.tensors.values()),
+        "heads": sorted(checkpoint.heads),
         "task": checkpoint.task,
         "tokenizer": tokenizer
         and {
             "kind": type(tokenizer.backend.model).__name__,
             "tokens": tokenizer.vocab_size,
-            "lowercase": tokenizer_writer.lowercases(tokenizer),
+            "lowercase": tokenizer_files.lowercases(tokenizer),
         },
         "pooling": dataclasses.asdict(checkpoint.pooling),
         "max_length": checkpoint.max_length,
         "tensors": [
-            {"name": name, "shape": list(fate.shape), "used_as": list(fate.used_as), "note": fate.note}
-            for name, fate in sorted(checkpoint.fates.items())
+            {"name": name, "shape": list(status.shape), "used_as": list(status.used_as), "note": status.note}
+            for name, status in sorted(checkpoint.statuses.items())
         ],
     }
 

@@ -3,30 +3,21 @@
 import dataclasses
 from pathlib import Path
 
-from bertjax.base import settings
+import numpy as np
+
+from bertjax.architectures.registry import find_family
+from bertjax.architectures.remap import POSITIONS
 from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import file_errors, read_json
-from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.model_config import PRESETS, ModelConfig
+from bertjax.core.checkpoint import Checkpoint, TensorStatus
+from bertjax.core.model_config import PRESETS
 from bertjax.core.run_config import ArchitectureOverrides, TokenizerConfig
 from bertjax.core.schema import validate
-from bertjax.formats import (
-    google,
-    hf,
-    hf_config,
-    hub,
-    keras_bert,
-    megatron,
-    native,
-    paddle,
-    shards,
-    tokenizer_files,
-    trimming,
-)
-from bertjax.formats.importing import Request
+from bertjax.formats import google, hf, hub, native, shards, tokenizer_files
+from bertjax.formats.importing import Overrides
+from bertjax.formats.registry import FORMATS
 
-_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_SUFFIXES = (".safetensors", *_TORCH_SUFFIXES, ".msgpack", *keras_bert.SUFFIXES, ".pdparams")
+_SUFFIXES = list(dict.fromkeys(suffix for format in FORMATS for suffix in format.suffixes))
 
 
 def read_checkpoint(
@@ -35,7 +26,7 @@ def read_checkpoint(
     tokenizer: TokenizerConfig = TokenizerConfig(),
 ) -> Checkpoint:
     """The validated model. A preset or a bare config file has no parameters yet."""
-    checkpoint = trimming.trim(_read(source, Request(architecture, tokenizer)), architecture)
+    checkpoint = _trim(_read(source, Overrides(architecture, tokenizer)), architecture)
     config = checkpoint.config
     if checkpoint.tokenizer and tokenizer.source is not None and not checkpoint.params:
         config = dataclasses.replace(config, vocab_size=checkpoint.tokenizer.vocab_size)
@@ -50,74 +41,76 @@ def read_checkpoint(
     return dataclasses.replace(checkpoint, config=config)
 
 
-def _read(source: str, request: Request) -> Checkpoint:
+def _read(source: str, overrides: Overrides) -> Checkpoint:
     if source in PRESETS:
         if any(Path(source, name).exists() for name in (native.MANIFEST, "config.json", google.CONFIG)):
             raise BertjaxError(f"{source!r} is both a preset and a model folder; write ./{source} for the folder")
-        return Checkpoint(PRESETS[source], {}, request.find_tokenizer(None))
+        return Checkpoint(PRESETS[source], {}, overrides.find_tokenizer(None))
     path = hub.locate(source)
     folder = path if path.is_dir() else path.parent
     with about(folder), file_errors("read", path):
         if (folder / native.MANIFEST).exists() and (path.is_dir() or path.name in native.FILES):
-            checkpoint = native.read(folder, request.tokenizer)
-            if request.tokenizer.source is None:
+            checkpoint = native.read(folder, overrides.tokenizer)
+            if overrides.tokenizer.source is None:
                 return checkpoint
-            return dataclasses.replace(checkpoint, tokenizer=request.find_tokenizer(None))
-        checkpoint = _read_folder(path, request) if path.is_dir() else _read_file(path, request)
+            return dataclasses.replace(checkpoint, tokenizer=overrides.find_tokenizer(None))
+        checkpoint = _read_folder(path, overrides) if path.is_dir() else _read_file(path, overrides)
         limit = checkpoint.max_length or tokenizer_files.read_max_length(folder)
         return dataclasses.replace(
             checkpoint, max_length=limit if limit and limit < checkpoint.config.max_positions else None
         )
 
 
-def _read_folder(folder: Path, request: Request) -> Checkpoint:
-    if path := hf.find(folder):
-        return hf.read(path, request, folder)
-    for layout in paddle, megatron, google:
-        if path := layout.find(folder):
-            return layout.read(path, request)
+def _read_folder(folder: Path, overrides: Overrides) -> Checkpoint:
+    for format in FORMATS:
+        if checkpoint := format.read(folder, overrides):
+            return checkpoint
     weights = sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES and path.name != "training_args.bin")
     if any("-of-0" in path.name for path in weights):
         raise BertjaxError(f"{folder} has shards, but not the *{shards.INDEX} that lists them; download it too")
     if len(weights) == 1:
-        return _read_file(weights[0], request)
+        return _read_file(weights[0], overrides)
     if weights:
         raise BertjaxError(f"{folder} has several files of weights, {some(path.name for path in weights)}; name one")
     if (folder / "model" / native.MANIFEST).exists():
         raise BertjaxError(f"{folder} is not a model; did you mean {folder / 'model'}?")
     if (folder / "config.json").exists():
-        hf_config.find_family(read_json(folder / "config.json"))
+        find_family(read_json(folder / "config.json"))
         raise BertjaxError(f"{folder} has no {hf.SAFETENSORS} or other weights; for fresh ones, name its config.json")
     raise BertjaxError(f"{folder} is not a model: it has no {native.MANIFEST}, and no weights that bertjax knows")
 
 
-def _read_file(path: Path, request: Request) -> Checkpoint:
-    suffix = Path(path.name.removesuffix(shards.INDEX)).suffix
-    is_whole = not path.name.endswith(shards.INDEX)
-    if path.name in (megatron.TRACKER, google.STATE):
-        return _read_folder(path.parent, request)
-    if google.is_part(path):
-        return google.read(path, request)
-    if suffix == ".json":
-        return _read_bare_config(path, request)
-    if suffix == ".pdparams":
-        return paddle.read(path, request)
-    if suffix == ".zip":
-        return megatron.read_zip(path, request)
-    if is_whole and suffix in keras_bert.SUFFIXES and keras_bert.is_keras_bert(path):
-        return keras_bert.read(path, request)
-    if is_whole and suffix in _TORCH_SUFFIXES and megatron.is_megatron(path):
-        return megatron.read(path, request)
-    if suffix in _SUFFIXES:
-        return hf.read(path, request)
+def _read_file(path: Path, overrides: Overrides) -> Checkpoint:
+    if any(path.name == format.pointer for format in FORMATS):
+        return _read_folder(path.parent, overrides)
+    for format in reversed(FORMATS):
+        if checkpoint := format.read(path, overrides):
+            return checkpoint
     endings = some((*_SUFFIXES, ".index", ".zip"), limit=12)
     raise BertjaxError(f"{path} is not a model that bertjax reads; give a folder, or a file that ends in {endings}")
 
 
-def _read_bare_config(path: Path, request: Request) -> Checkpoint:
-    values = read_json(path)
-    with about(path):
-        stated = hf_config.read(hf_config.find_family(values), values)
-        if "num_heads" not in stated:
-            raise BertjaxError("num_attention_heads is missing, so this is not a BERT config")
-        return Checkpoint(settings.build(ModelConfig, stated), {}, request.find_tokenizer(path.parent))
+def _trim(checkpoint: Checkpoint, wanted: ArchitectureOverrides) -> Checkpoint:
+    """Without the parts that the user does not want."""
+    tensors, statuses, task = checkpoint.tensors, dict(checkpoint.statuses), checkpoint.task
+    if wanted.max_positions and np.shape(tensors.get(POSITIONS, ()))[:1] > (wanted.max_positions,):
+        tensors[POSITIONS] = tensors[POSITIONS][: wanted.max_positions]
+        for name, status in statuses.items():
+            if POSITIONS in status.used_as:
+                notes = filter(None, (status.note, f"cut to {wanted.max_positions} positions"))
+                statuses[name] = status._replace(note="; ".join(notes))
+
+    def drop(heads: tuple[str, ...], reason: str) -> None:
+        prefixes = tuple(f"heads/{head}/" for head in heads)
+        for name in [name for name in tensors if name.startswith(prefixes)]:
+            del tensors[name]
+        for name, status in statuses.items():
+            if any(ours.startswith(prefixes) for ours in status.used_as):
+                statuses[name] = TensorStatus(status.shape, note=reason)
+
+    if not wanted.pretraining_heads:
+        drop(("masked_lm", "next_sentence"), "architecture.pretraining_heads is false")
+        task = None if task and task.get("name") == "pretrain" else task
+    if wanted.pooler not in (None, checkpoint.config.pooler):
+        drop(("pooler", "classifier", "choice", "next_sentence"), f"architecture.pooler is {wanted.pooler}")
+    return checkpoint.with_tensors(tensors, statuses=statuses, task=task)

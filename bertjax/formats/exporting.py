@@ -8,11 +8,6 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import Pooling
-from bertjax.core.schema import flatten, heads_in, unflatten
-
-
-def head_names(checkpoint: Checkpoint) -> set[str]:
-    return {head.name for head in heads_in(checkpoint.params)}
 
 
 def with_token_types(checkpoint: Checkpoint) -> Checkpoint:
@@ -21,18 +16,18 @@ def with_token_types(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     zeros = {"encoder/embeddings/types": np.zeros((2, checkpoint.config.hidden_size), np.float32)}
     config = dataclasses.replace(checkpoint.config, type_vocab_size=2)
-    return dataclasses.replace(checkpoint, config=config, params=unflatten(flatten(checkpoint.params) | zeros))
+    return checkpoint.with_tensors(checkpoint.tensors | zeros, config=config)
 
 
 def require(checkpoint: Checkpoint, **allowed: tuple[object, ...]) -> None:
     """Refuse a model with another value for one of these config fields. A head's field counts only with its head."""
-    config, heads = checkpoint.config, head_names(checkpoint)
+    config, heads = checkpoint.config, checkpoint.heads
     for key, values in allowed.items():
         head = key.removesuffix("_activation")
-        value = getattr(config, key) or config.activation
+        value = config.activation if getattr(config, key) is None else getattr(config, key)
         if (head == key or head in heads) and value not in values:
             changes = f"; architecture.{key}={values[0]} converts it, with changed outputs"
-            remedy = "" if key == "norm_position" else changes
+            remedy = "" if key in ("norm_position", "type_vocab_size") else changes
             choices = " or ".join(map(str, dict.fromkeys(values)))
             raise BertjaxError(f"its {key} is always {choices}, and the model's is {value}{remedy}")
 

@@ -1,122 +1,168 @@
-"""A folder as Transformers, sentence-transformers or ModelScope saves it."""
+"""A folder as Transformers, sentence-transformers or ModelScope saves it, of any registered family."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.base.errors import BertjaxError, some
-from bertjax.base.files import read_optional_json, write_json
+from bertjax.architectures import Architecture, remap
+from bertjax.architectures.base import HEAD_ACTIVATION
+from bertjax.architectures.registry import family_for, find_family, stated_config
+from bertjax.architectures.remap import DECODER, SAME, Ignore, Rule, StoredTensors, Style, Table, Weights
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError, about, some
+from bertjax.base.files import read_json, read_optional_json, write_json
 from bertjax.base.notices import notice
-from bertjax.core.checkpoint import Checkpoint, length_limit
-from bertjax.core.model_config import Pooling
-from bertjax.core.schema import flatten
-from bertjax.formats import (
-    exporting,
-    hf_config,
-    labels,
-    modelscope,
-    remap,
-    sentence_transformers,
-    shards,
-    tokenizer_files,
-    tokenizer_writer,
-)
-from bertjax.formats import hf_names as hf
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.formats import exporting, labels, modelscope, sentence_transformers, shards, tokenizer_files
 from bertjax.formats.containers import hdf5, msgpack, safetensors, torch
-from bertjax.formats.containers.stored import Source
-from bertjax.formats.importing import Request, Weights
+from bertjax.formats.importing import Format, Overrides, assemble, find_prefix, read_weights
 
 
 class Backend(NamedTuple):
+    """Transformers' PyTorch, Flax or TensorFlow classes, and the container that they are saved in."""
+
     format: str
-    read: Callable[[Path], Source]
-    style: hf.Style
+    read: Callable[[Path], StoredTensors]
+    style: Style = Style()
+    spellings: Mapping[str, str] = {}
+    """Parts of a table's names that it spells otherwise than PyTorch"""
+
+    def table(self, family: Architecture, values: Mapping[str, Any], head: str | None, prefix: str) -> Table:
+        copies = Ignore("*/embeddings/*", "Keras' second copy of the embeddings, which the masked-LM head refers to")
+        entries = [*family.table(values, head, prefix, self.style), copies]
+        return [
+            dataclasses.replace(one, theirs=tuple(map(self.spell, one.theirs))) if isinstance(one, Rule) else one
+            for one in entries
+        ]
+
+    def spell(self, name: str) -> str:
+        for part, spelling in self.spellings.items():
+            name = name.replace(part, spelling)
+        return name
 
 
-def _read_keras(path: Path) -> Source:
-    return {hf.keras_name(name): tensor for name, tensor in hdf5.open_file(path).tensors.items()}
+def keras_name(path: str) -> str:
+    """Keras files a weight under its top layer, then the model's scope, and then that layer again. Shards do not."""
+    layer, *scopes = path.split("/")
+    if layer in scopes:
+        return ".".join(scopes[scopes.index(layer) :])
+    return path if "embeddings" in scopes[1:-1] else path.replace("/", ".")  # a head's copy keeps its path
+
+
+def _read_keras(path: Path) -> StoredTensors:
+    return {keras_name(name): tensor for name, tensor in hdf5.open_file(path).tensors.items()}
 
 
 SAFETENSORS, TORCH = "model.safetensors", "pytorch_model.bin"
+_FLAX = Style(".kernel", SAME, norm_scales=(".scale",), tables=(".embedding",))
+_KERAS = Style(".kernel", SAME, norm_scales=(".gamma",), tables=(".embeddings", ".weight"))
+_KERAS_SPELLINGS = {
+    ".{layer}": "_._{layer}",
+    "cls.predictions": "mlm___cls.predictions",
+    "cls.seq_relationship": "nsp___cls.seq_relationship",
+}
 # In the order that Transformers prefers them.
 BACKENDS = {
-    SAFETENSORS: Backend("hf", safetensors.read, hf.TORCH),
-    TORCH: Backend("torch", torch.read, hf.TORCH),
-    "flax_model.msgpack": Backend("flax", msgpack.read, hf.FLAX),
-    "tf_model.h5": Backend("tf2", _read_keras, hf.KERAS),
+    SAFETENSORS: Backend("hf", safetensors.read),
+    TORCH: Backend("torch", torch.read),
+    "flax_model.msgpack": Backend("flax", msgpack.read, _FLAX),
+    "tf_model.h5": Backend("tf2", _read_keras, _KERAS, _KERAS_SPELLINGS),
 }
-_BY_SUFFIX = {Path(name).suffix: backend for name, backend in BACKENDS.items()} | {".hdf5": BACKENDS["tf_model.h5"]}
+_BY_SUFFIX = {
+    ".safetensors": BACKENDS[SAFETENSORS],
+    **dict.fromkeys(torch.SUFFIXES, BACKENDS[TORCH]),
+    ".msgpack": BACKENDS["flax_model.msgpack"],
+    **dict.fromkeys(hdf5.SUFFIXES, BACKENDS["tf_model.h5"]),
+}
 
 
-def find(folder: Path) -> Path | None:
-    """The file of weights, or the index of their shards."""
-    return shards.find(sentence_transformers.encoder_folder(folder), BACKENDS)
+def read(path: Path, overrides: Overrides) -> Checkpoint | None:
+    if path.is_dir():  # old sentence-transformers releases keep the encoder a level down
+        file = shards.find(sentence_transformers.encoder_folder(path), BACKENDS)
+        return _read(file, path, overrides) if file else None
+    if shards.suffix(path) == ".json":
+        return _read_bare_config(path, overrides)
+    return _read(path, path.parent, overrides) if shards.suffix(path) in _BY_SUFFIX else None
 
 
-def read(path: Path, request: Request, folder: Path | None = None) -> Checkpoint:
-    """`folder` is the model's outermost one: old sentence-transformers releases keep the encoder a level down."""
-    backend, modules = _backend(path), sentence_transformers.read(folder or path.parent)
+def write(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None:
+    family, heads = family_for(checkpoint), checkpoint.heads
+    if family.has_token_types:
+        checkpoint = exporting.with_token_types(checkpoint)
+    # What its config cannot say, it computes as its blocks do, or else as BERT-base.
+    unsaid = {"activation", "norm_epsilon", "norm_position", "pooler_activation"} - family.config_keys.keys()
+    fixed = {key: getattr(ModelConfig, key) for key in sorted(unsaid)} | dict(family.blocks)
+    exporting.require(checkpoint, **{key: (value,) for key, value in fixed.items()})
+    config, tensors, values = checkpoint.config, checkpoint.tensors, _config_values(family, checkpoint)
+    projection = {key: tensors.pop(key) for key in list(tensors) if key.startswith("heads/projection/")}
+    prefix = "" if heads <= {"pooler", "projection"} else f"{family.scope}."
+    table = family.table(values, labels.task_head(heads), prefix)
+    _save(folder / name, remap.write(tensors, table, config.num_layers))
+    write_json(folder / "config.json", values)
+    tokenizer_files.write_tokenizer(checkpoint, folder, takes_types=family.has_token_types)
+    if projection or checkpoint.pooling != Pooling():
+        dense = sentence_transformers.write(checkpoint, folder)
+        if projection:
+            _save(dense / name, remap.write(projection, sentence_transformers.DENSE, 0))
+    if HEAD_ACTIVATION in values:
+        notice(
+            f"Transformers will use {family.masked_lm_activation or config.activation} in the masked-LM head too, "
+            f"where the model has {values[HEAD_ACTIVATION]}, so those logits will differ slightly there"
+        )
+    if config.position_offset not in (0, first := family.position_offset(values)):
+        notice(f"as a {family.model_type}, the model's position_ids start at {first}, and not {config.position_offset}")
+
+
+def _read(path: Path, folder: Path, overrides: Overrides) -> Checkpoint:
+    backend, modules = _BY_SUFFIX[shards.suffix(path)], sentence_transformers.read(folder)
     values = read_optional_json(path.with_name("config.json")) or read_optional_json(path.with_name("bert_config.json"))
-    hf_config.find_family(values)  # another architecture is refused before its weights are read
+    find_family(values)  # another architecture is refused before its weights are read
     source = shards.read(path, backend.read)
-    family = hf_config.find_family(values, source)
-    stated = hf_config.read(family, values)
-    dialect = hf.Dialect(
-        family,
-        backend.style,
-        hf.find_prefix(source),
-        unused_positions=hf_config.unused_positions(family, values),
-        has_task_types=family == hf_config.ERNIE and bool(values.get("use_task_id")),
-    )
-    dialect = dataclasses.replace(dialect, head=_classifier_kind(path, source, dialect, values))
-    faq = modelscope.FaqModel.find(path.parent)
-    table = [*dialect.table(), *(faq.table(dialect.outer) if faq else ())]
-    weights = Weights.read(path, source, table, stated.get("num_layers"), dialect.closed_scopes)
+    family = find_family(values, source)
+    stated, prefix = stated_config(family, values), find_prefix(source, family.anchor)
+    table = backend.table(family, values, _classifier_kind(path, source, family, prefix, values), prefix)
+    faq, outer = modelscope.FaqModel.find(path.parent), family.outer(prefix)
+    table = [*table, *(faq.table(outer) if faq else ())]
+    closed = tuple(map(backend.spell, _closed_scopes(family, prefix)))
+    weights = read_weights(path, source, table, stated.get("num_layers"), closed)
+    family.adjust(weights, values)
     if faq:
-        faq.fold(weights, dialect.outer)
-    if dialect.has_task_types:
-        weights.fold_task_type(0)
+        faq.fold(weights, outer)
     if modules.dense:
         _add_projection(weights, modules.dense, modules.dense_has_bias)
-    tokenizer = request.find_tokenizer(path.parent)
-    if tokenizer and modules.lowercase and request.tokenizer.lowercase is None:
+    tokenizer = overrides.find_tokenizer(path.parent)
+    if tokenizer and modules.lowercase and overrides.tokenizer.lowercase is None:
         tokenizer_files.lowercase_first(tokenizer)
-    checkpoint = weights.checkpoint(backend.format, stated, values, request, tokenizer)
+    checkpoint = assemble(backend.format, weights, stated, values, overrides, tokenizer)
     checkpoint = dataclasses.replace(checkpoint, pooling=modules.pooling, max_length=modules.max_length)
     return faq.describe(checkpoint) if faq else checkpoint
 
 
-def write(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None:
-    heads = exporting.head_names(checkpoint)
-    family = hf_config.family_for(checkpoint, heads)
-    if family != hf_config.DISTILBERT:
-        exporting.require(checkpoint, pooler_activation=("tanh",))
-        checkpoint = exporting.with_token_types(checkpoint)
-    config, tensors = checkpoint.config, flatten(checkpoint.params)
-    values = hf_config.write(family, checkpoint, heads) | labels.write_task(tensors, checkpoint.task)
-    projection = {key: tensors.pop(key) for key in list(tensors) if key.startswith("heads/projection/")}
-    encoder = "" if heads <= {"pooler", "projection"} else f"{family.scope}."
-    dialect = hf.Dialect(family, hf.TORCH, encoder, labels.task_head(heads), hf_config.unused_positions(family, values))
-    _save(folder / name, remap.write(tensors, dialect.table(), config.num_layers))
-    write_json(folder / "config.json", values)
-    tokenizer_writer.write(checkpoint, folder, takes_types=family != hf_config.DISTILBERT)
-    if projection or checkpoint.pooling != Pooling():
-        limit, kernel = length_limit(config, checkpoint.max_length, None), projection.get("heads/projection/kernel")
-        dense = sentence_transformers.write(folder, checkpoint.pooling, config.hidden_size, limit, kernel)
-        if projection:
-            _save(dense / name, remap.write(projection, sentence_transformers.DENSE, 0))
-    if hf_config.has_two_activations(family, config, heads):
-        notice(
-            f"Transformers will use {config.activation} in the masked-LM head too, where the model has "
-            f"{config.masked_lm_activation}, so those logits will differ slightly there"
-        )
+def _read_bare_config(path: Path, overrides: Overrides) -> Checkpoint:
+    values = read_json(path)
+    with about(path):
+        stated = stated_config(find_family(values), values)
+        if "num_heads" not in stated:
+            raise BertjaxError("num_attention_heads is missing, so this is not a BERT config")
+        return Checkpoint(settings.build(ModelConfig, stated), {}, overrides.find_tokenizer(path.parent))
 
 
-def _backend(path: Path) -> Backend:
-    return _BY_SUFFIX.get(Path(path.name.removesuffix(shards.INDEX)).suffix, BACKENDS[TORCH])
+def _config_values(family: Architecture, checkpoint: Checkpoint) -> dict[str, Any]:
+    config, heads = checkpoint.config, checkpoint.heads
+    values = {
+        "architectures": [family.class_name + labels.class_suffix(heads, "ForPreTraining")],
+        **tokenizer_files.padding_id(checkpoint),
+        **labels.write_task(checkpoint),
+    }
+    ours = config.masked_lm_activation or config.activation
+    if "masked_lm" in heads and ours != (family.masked_lm_activation or config.activation):
+        values[HEAD_ACTIVATION] = ours
+    return family.write_config(config, values)
 
 
 def _save(path: Path, tensors: remap.Tensors) -> None:
@@ -126,24 +172,43 @@ def _save(path: Path, tensors: remap.Tensors) -> None:
         safetensors.write(path, tensors, {"format": "pt"})  # older Transformers refuse a file without it
 
 
-def _classifier_kind(path: Path, source: Source, dialect: hf.Dialect, values: Mapping[str, Any]) -> str | None:
-    own = [name.removeprefix(dialect.outer) for name in source]
-    if not any(name.startswith("classifier.") for name in own):
-        return None
-    if "classifier.out_proj.bias" in own:
-        return "classifier"
-    if head := labels.head_of_class(values.get("architectures")):
-        return head
-    has_pooler = any("pooler." in name or name.startswith("pre_classifier.") for name in own)
-    return labels.guess_head(path, "classifier" if has_pooler else "tagger")
+def _closed_scopes(family: Architecture, prefix: str) -> list[str]:
+    """Where a tensor that the table lacks would change the outputs."""
+    inside = [theirs for ours, theirs in family.encoder_names.items() if ours.startswith("encoder/")]
+    parts = {name.partition(".")[0] for name in (*inside, family.layer, "encoder", "transformer")}
+    decoder = [f"{family.outer(prefix)}{family.head_names[DECODER]}."] if DECODER in family.head_names else []
+    return [*(f"{prefix}{part}." for part in parts), *decoder]
+
+
+def _classifier_kind(
+    path: Path, source: StoredTensors, family: Architecture, prefix: str, values: Mapping[str, Any]
+) -> str | None:
+    """Which of the heads that may share a name the source has."""
+    stored = {name.rpartition(".")[0] for name in source}
+    names = {ours: prefix + theirs for ours, theirs in family.encoder_names.items()}
+    names |= {ours: family.outer(prefix) + theirs for ours, theirs in family.head_names.items()}
+    found = [head for head in ("classifier", "tagger", "choice") if names.get(f"heads/{head}") in stored]
+    if len(found) < 2:
+        return next(iter(found), None)
+    guess = "classifier" if names.get("heads/pooler") in stored else "tagger"
+    return labels.head_of_class(values.get("architectures")) or labels.guess_head(path, guess)
 
 
 def _add_projection(weights: Weights, folder: Path, has_bias: bool) -> None:
     if (path := shards.find(folder, (SAFETENSORS, TORCH))) is None:
         raise BertjaxError(f"{folder} has none of {some((SAFETENSORS, TORCH))}")
-    tensors, fates, unknown = remap.read(_backend(path).read(path), sentence_transformers.DENSE, 0)
-    if unknown or len(tensors) != 1 + has_bias or "heads/projection/kernel" not in tensors:
+    source = _BY_SUFFIX[shards.suffix(path)].read(path)
+    tensors, statuses = remap.read(source, sentence_transformers.DENSE, 0)
+    if not len(source) == len(tensors) == 1 + has_bias or "heads/projection/kernel" not in tensors:
         raise BertjaxError(f"{path} is not the dense layer that its config describes")
     zeros = np.zeros(tensors["heads/projection/kernel"].shape[1], np.float32)
-    weights.tensors |= {"heads/projection/bias": zeros} | tensors
-    weights.fates |= {f"{folder.name}/{name}": fate for name, fate in fates.items()}
+    weights.tensors.update({"heads/projection/bias": zeros} | tensors)
+    weights.statuses.update({f"{folder.name}/{name}": status for name, status in statuses.items()})
+
+
+FORMAT = Format(
+    read,
+    {"hf": write, "torch": functools.partial(write, name=TORCH)},
+    files=("config.json", *shards.patterns(*BACKENDS), *sentence_transformers.FILES),
+    suffixes=tuple(_BY_SUFFIX),
+)

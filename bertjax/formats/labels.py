@@ -7,6 +7,7 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
+from bertjax.core.checkpoint import Checkpoint
 
 _BY_CLASS = {
     "SequenceClassification": "classifier",
@@ -53,10 +54,10 @@ def read_task(tensors: Mapping[str, np.ndarray], values: Mapping[str, Any]) -> d
     return None
 
 
-def write_task(tensors: Mapping[str, np.ndarray], task: Mapping[str, Any] | None) -> dict[str, Any]:
+def write_task(checkpoint: Checkpoint) -> dict[str, Any]:
+    tensors, task = checkpoint.tensors, checkpoint.task or {}
     if (bias := tensors.get("heads/classifier/bias", tensors.get("heads/tagger/bias"))) is None:
         return {}
-    task = task or {}
     names = task.get("labels") or _labels({}, bias.size)
     problem = {"problem_type": _PROBLEMS[task["name"]]} if task.get("name") in _PROBLEMS else {}
     return {

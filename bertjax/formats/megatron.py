@@ -3,23 +3,27 @@
 import math
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from bertjax.architectures import bert_config, remap
+from bertjax.architectures.remap import LAYER, SAME, TRANSPOSE, Ignore, Operation, Rule, Table
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.files import read_text
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.schema import flatten
+from bertjax.core.model_config import ModelConfig
 from bertjax.core.tokenizer import Tokenizer
-from bertjax.formats import exporting, labels, megatron_args, remap, tokenizer_files, tokenizer_writer
-from bertjax.formats import megatron_names as megatron
+from bertjax.formats import exporting, labels, tokenizer_files
 from bertjax.formats.containers import torch
 from bertjax.formats.containers.pickles import Inert
 from bertjax.formats.containers.stored import parsing
-from bertjax.formats.importing import Request, Weights, head_count
-from bertjax.formats.megatron_ranks import FILE, RANK_FOLDER, Ranks
+from bertjax.formats.importing import Format, Overrides, assemble, read_weights
+from bertjax.formats.megatron_ranks import FILE, RANK_FOLDER, Ranks, parallel_sizes
 
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
 # The dicts that Megatron nests its state in. Within each, names are dotted.
@@ -28,9 +32,161 @@ _NESTED = (
     *("language_model.encoder", "language_model.pooler"),
     *("lm_head", "binary_head", "classification_head", "multichoice_head"),
 )
+# How each checkpoint_version orders the rows of one rank's fused query, key and value: part, head, dimension.
+QKV_ORDERS = {0: "phd", 1: "hdp", 2: "hpd", 3: "hpd"}
+
+_EMBEDDING = "language_model.embedding", "embedding"
+_STACK = "language_model.encoder", "language_model.transformer", "encoder"
+_ATTENTION = "self_attention", "attention"
+_NEVER_PREDICTED = -1e4  # padding rows take part in Megatron's softmax
+
+# The command-line arguments that it saves with a checkpoint.
+POST_NORM = "apply_residual_connection_post_layernorm"
+TRUE_VOCAB_SIZE = "unpadded_vocab_size"  # ours: Megatron asks its tokenizer
+LOWERCASE = {"BertWordPieceLowerCase": True, "BertWordPieceCase": False}
+VOCAB_MULTIPLE = 128
+_KEYS = {
+    "hidden_size": "hidden_size",
+    "num_layers": "num_layers",
+    "num_heads": "num_attention_heads",
+    "norm_epsilon": "layernorm_epsilon",
+    "dropout": "hidden_dropout",
+    "attention_dropout": "attention_dropout",
+    "init_std": "init_method_std",
+}
+_REQUIRED = {
+    "position_embedding_type": "learned_absolute",
+    "use_rotary_position_embeddings": False,
+    "normalization": "LayerNorm",
+    "apply_layernorm_1p": False,
+    "layernorm_zero_centered_gamma": False,
+    "swiglu": False,
+    "squared_relu": False,
+    "quick_geglu": False,
+    "group_query_attention": False,
+}
 
 
-def find(folder: Path) -> Path | None:
+@dataclass(frozen=True)
+class MegatronNames:
+    """Its names for the tensors, from 2020 to megatron-core, and how its ranks divide them."""
+
+    layers: int
+    heads: int
+    version: int = 3
+    ranks: int = 1
+    vocab_size: int | None = None
+    """The rows that are real tokens; None keeps them all"""
+    padded_size: int = 0
+    """The rows to write"""
+    has_types: bool = True
+    is_post_norm: bool = False
+
+    def table(self) -> Table:
+        def embedding(name: str) -> tuple[str, ...]:
+            return tuple(f"{scope}.{name}_embeddings.weight" for scope in _EMBEDDING)
+
+        def attention(*names: str) -> list[str]:
+            return _in_layer("{layer}", *(f"{scope}.{name}" for scope in _ATTENTION for name in names))
+
+        words = *embedding("word"), "word_embeddings_for_head.weight", "output_layer.weight"
+        fused, parts = attention("query_key_value", "linear_qkv"), ("query", "key", "value")
+        return [
+            Rule("encoder/embeddings/words", words, self._padding(0), shard_axis=0),
+            Rule("encoder/embeddings/positions", embedding("position")),
+            *([Rule("encoder/embeddings/types", embedding("tokentype"))] if self.has_types else []),
+            *self._norms(),
+            Rule(LAYER + "/attention/{part}/kernel", _ending(fused, "weight"), self._fusion(), parts, shard_axis=0),
+            Rule(LAYER + "/attention/{part}/bias", _ending(fused, "bias"), self._fusion(), parts, shard_axis=0),
+            *_dense(f"{LAYER}/attention/output", attention("dense", "linear_proj"), shard_axis=1),
+            *_dense(f"{LAYER}/mlp/input", _in_layer("{layer}", "mlp.dense_h_to_4h", "mlp.linear_fc1"), shard_axis=0),
+            *_dense(f"{LAYER}/mlp/output", _in_layer("{layer}", "mlp.dense_4h_to_h", "mlp.linear_fc2"), shard_axis=1),
+            *_dense("heads/pooler", ["language_model.pooler.dense", "pooler.dense"]),
+            *_dense("heads/masked_lm/transform", ["lm_head.dense"]),
+            *_norm("heads/masked_lm/norm", ["lm_head.layernorm.", "lm_head.norm.", "lm_head.layer_norm."]),
+            Rule(
+                "heads/masked_lm/bias",
+                ("lm_head.bias", "output_layer.bias"),
+                self._padding(_NEVER_PREDICTED),
+                shard_axis=0,
+            ),
+            *_dense("heads/next_sentence", ["binary_head"]),
+            *_dense("heads/classifier", ["classification_head"]),
+            *_dense("heads/choice", ["multichoice_head"]),
+            Ignore("*._extra_state", "Transformer Engine's scaling state"),
+        ]
+
+    def _norms(self) -> list[Rule]:
+        """With the residual taken after each norm, Megatron's layers are BERT's, with every norm one place later."""
+
+        def before_attention(layer: object) -> list[str]:
+            return _in_layer(layer, "input_layernorm.", "input_norm.", "self_attention.linear_qkv.layer_norm_")
+
+        names = "post_attention_layernorm.", "post_attention_norm.", "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"
+        before_mlp = _in_layer("{layer}", *names)
+        final = [f"{stack}.{name}." for stack in _STACK for name in ("final_layernorm", "final_norm")]
+        if not self.is_post_norm:
+            norms = {
+                f"{LAYER}/attention_norm": before_attention("{layer}"),
+                f"{LAYER}/mlp_norm": before_mlp,
+                "encoder/final_norm": final,
+            }
+        else:
+            ours = ["encoder/embedding_norm", *(f"encoder/layer_{layer}/mlp_norm" for layer in range(self.layers))]
+            theirs = [*map(before_attention, range(self.layers)), final]
+            norms = dict(zip(ours, theirs, strict=True)) | {f"{LAYER}/attention_norm": before_mlp}
+        return [rule for name, spellings in norms.items() for rule in _norm(name, spellings)]
+
+    def _fusion(self) -> Operation:
+        """The order holds within each rank's rows, so the rank is an axis too. `...` is a kernel's inputs."""
+        order = QKV_ORDERS[self.version]
+        sizes = {"p": 3, "h": self.heads // self.ranks, "d": -1}
+
+        def read(fused: np.ndarray) -> np.ndarray:
+            inputs = fused.shape[1:]
+            split = fused.reshape(self.ranks, *(sizes[axis] for axis in order), *inputs)
+            return np.einsum(f"r{order}...->p...rhd", split).reshape(3, *inputs, -1)
+
+        def write(parts: np.ndarray) -> np.ndarray:
+            inputs = parts.shape[1:-1]
+            split = parts.reshape(3, *inputs, self.ranks, sizes["h"], -1)
+            return np.einsum(f"p...rhd->r{order}...", split).reshape(-1, *inputs)
+
+        return Operation(read, write)
+
+    def _padding(self, fill: float) -> Operation:
+        if (size := self.vocab_size) is None:
+            return SAME
+
+        def pad(rows: np.ndarray) -> np.ndarray:
+            return np.concatenate([rows, np.full((self.padded_size - size, *rows.shape[1:]), fill, rows.dtype)])
+
+        return Operation(lambda rows: rows[:size], pad, f"its first {size} rows; any others pad the vocabulary")
+
+
+def _in_layer(layer: object, *names: str) -> list[str]:
+    return [f"{stack}.layers.{layer}.{name}" for stack in _STACK for name in names]
+
+
+def _ending(modules: Sequence[str], ending: str) -> tuple[str, ...]:
+    return tuple(f"{module}.{ending}" for module in modules)
+
+
+def _dense(ours: str, theirs: Sequence[str], shard_axis: int | None = None) -> list[Rule]:
+    """A layer whose inputs are divided adds its bias after the ranks' sum, so each rank holds the whole bias."""
+    return [
+        Rule(f"{ours}/kernel", _ending(theirs, "weight"), TRANSPOSE, shard_axis=shard_axis),
+        Rule(f"{ours}/bias", _ending(theirs, "bias"), shard_axis=0 if shard_axis == 0 else None),
+    ]
+
+
+def _norm(ours: str, theirs: Sequence[str]) -> list[Rule]:
+    """Each of `theirs` ends in its separator."""
+    endings = {"scale": "weight", "bias": "bias"}
+    return [Rule(f"{ours}/{leaf}", tuple(name + ending for name in theirs)) for leaf, ending in endings.items()]
+
+
+def _find(folder: Path) -> Path | None:
     """One rank's file, from the root folder, an iteration's or a rank's."""
     if (folder / TRACKER).exists():
         latest = read_text(folder / TRACKER).strip()
@@ -50,23 +206,28 @@ def find(folder: Path) -> Path | None:
     return min((rank / FILE for rank in folder.iterdir() if RANK_FOLDER.fullmatch(rank.name)), default=None)
 
 
-def is_megatron(path: Path) -> bool:
-    """Whether a PyTorch file of any name is one."""
-    content = torch.open_archive(path).content
+def _is_megatron(path: Path) -> bool:
+    """Whether a file of any name is one."""
+    content = torch.open_archive(path).content if path.suffix in torch.SUFFIXES else None
     model = content.get("model") if isinstance(content, dict) else None
     return isinstance(model, dict) and ("language_model" in model or "embedding.word_embeddings.weight" in model)
 
 
-def read(path: Path, request: Request) -> Checkpoint:
+def read(given: Path, overrides: Overrides) -> Checkpoint | None:
+    if given.suffix == ".zip" and given.is_file():
+        return _read_zip(given, overrides)
+    path = _find(given) if given.is_dir() else given if _is_megatron(given) else None
+    if path is None:
+        return None
     root = path.absolute().parent
     if RANK_FOLDER.fullmatch(root.name):
         root = root.parent
         if tokenizer_files.find_file(root) is None and (root.name == RELEASE or root.name.startswith("iter_")):
             root = root.parent
-    return _read(path, Ranks.read(path.absolute()), root, request)
+    return _read(path, Ranks.read(path.absolute()), root, overrides)
 
 
-def read_zip(path: Path, request: Request) -> Checkpoint:
+def _read_zip(path: Path, overrides: Overrides) -> Checkpoint:
     with tempfile.TemporaryDirectory() as scratch:
         with parsing(path, "zip"), zipfile.ZipFile(path) as archive:
             members = [member for member in archive.infolist() if Path(member.filename).name == FILE]
@@ -74,33 +235,33 @@ def read_zip(path: Path, request: Request) -> Checkpoint:
                 raise BertjaxError(f"{path} is not a zip of one Megatron checkpoint; unpack it and name the folder")
             torch.check_expansion(path, sum(member.file_size for member in members))
             files = [Path(archive.extract(member, scratch)) for member in members]
-        return _read(path, Ranks.read(files[0]), path.parent, request)
+        return _read(path, Ranks.read(files[0]), path.parent, overrides)
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
     checkpoint = exporting.with_token_types(checkpoint)
-    config, tensors, tokenizer = checkpoint.config, flatten(checkpoint.params), checkpoint.tokenizer
+    config, tensors, tokenizer = checkpoint.config, checkpoint.tensors, checkpoint.tokenizer
     exporting.require(
         checkpoint,
         activation=("gelu_erf", "gelu_tanh"),
         masked_lm_activation=("gelu_erf", config.activation),
         pooler_activation=("tanh",),
     )
-    padded_size = config.vocab_size + -config.vocab_size % megatron_args.VOCAB_MULTIPLE
+    padded_size = config.vocab_size + -config.vocab_size % VOCAB_MULTIPLE
     is_post_norm = config.norm_position == "post"
-    dialect = megatron.Dialect(
+    layout = MegatronNames(
         config.num_layers,
         config.num_heads,
         vocab_size=config.vocab_size,
         padded_size=padded_size,
         is_post_norm=is_post_norm,
     )
-    model = _nest(remap.write(tensors, dialect.table(), config.num_layers))
-    lowercase = tokenizer is None or tokenizer_writer.lowercases(tokenizer)
+    model = _nest(remap.write(tensors, layout.table(), config.num_layers))
+    lowercase = tokenizer is None or tokenizer_files.lowercases(tokenizer)
     args = {
-        **megatron_args.write(config, padded_size),
-        **labels.write_task(tensors, checkpoint.task),
-        "tokenizer_type": next(name for name, lowers in megatron_args.LOWERCASE.items() if lowers == lowercase),
+        **_write_args(config, padded_size),
+        **labels.write_task(checkpoint),
+        "tokenizer_type": next(name for name, lowers in LOWERCASE.items() if lowers == lowercase),
         "bert_binary_head": "binary_head" in model,
     }
     rank = folder / RELEASE / "mp_rank_00"
@@ -108,7 +269,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     saved = {"args": Inert("argparse.Namespace", (), args), "checkpoint_version": 3.0, "iteration": 0, "model": model}
     torch.write(rank / FILE, saved)
     (folder / TRACKER).write_text(RELEASE)
-    tokenizer_writer.write(checkpoint, folder, needs_wordpiece="Megatron's BERT")
+    tokenizer_files.write_tokenizer(checkpoint, folder, needs_wordpiece="Megatron's BERT")
     exporting.report_lost_pooling(checkpoint, "megatron")
     if "lm_head" in model and "binary_head" not in model and tensors["encoder/embeddings/types"][0].any():
         notice("without a next-sentence head, Megatron's pretraining script drops the token types that the model uses")
@@ -117,6 +278,42 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
             "the model is post-norm: run it in Megatron's legacy BERT with --apply-residual-connection-post-layernorm; "
             "megatron-core and Transformers' converter ignore that flag"
         )
+
+
+def _read_args(args: Mapping[str, Any], version: int, is_core: bool) -> dict[str, Any]:
+    """The fields of `ModelConfig` that `args` gives. The oldest checkpoints have no args, and get the defaults."""
+    bert_config.check(args, _REQUIRED)
+    stated = {ours: args[theirs] for ours, theirs in _KEYS.items() if args.get(theirs) is not None}
+    # The fused kernel computes the tanh GELU, in the layers only. It came, switched on, just before version 1.
+    is_fused, is_openai = args.get("bias_gelu_fusion", not args and version > 0), args.get("openai_gelu")
+    layers = "gelu_tanh" if is_fused or is_openai else "gelu_erf"
+    head = "gelu_tanh" if is_openai and not is_core else "gelu_erf"
+    return stated | {
+        "activation": layers,
+        "masked_lm_activation": None if head == layers else head,
+        "norm_epsilon": stated.get("norm_epsilon") or args.get("norm_epsilon") or 1e-5,
+        "norm_position": "post" if args.get(POST_NORM) and not is_core else "pre",  # megatron-core ignores the flag
+        "classifier_dropout": stated.get("dropout", ModelConfig.dropout),
+    }
+
+
+def _write_args(config: ModelConfig, padded_size: int) -> dict[str, Any]:
+    is_tanh, head = config.activation == "gelu_tanh", config.masked_lm_activation or config.activation
+    return {theirs: getattr(config, ours) for ours, theirs in _KEYS.items()} | {
+        "norm_epsilon": config.norm_epsilon,
+        "ffn_hidden_size": config.intermediate_size,
+        "kv_channels": config.head_size,
+        "max_position_embeddings": config.max_positions,
+        "seq_length": config.max_positions,
+        "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
+        "padded_vocab_size": padded_size,
+        TRUE_VOCAB_SIZE: config.vocab_size,
+        "openai_gelu": is_tanh and head == "gelu_tanh",
+        "bias_gelu_fusion": is_tanh and head != "gelu_tanh",
+        POST_NORM: config.norm_position == "post",
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+    }
 
 
 def _nest(tensors: remap.Tensors) -> dict[str, Any]:
@@ -136,52 +333,55 @@ def _place(name: str) -> float:
     return int(layer) if layer else math.inf
 
 
-def _read(path: Path, ranks: Ranks, root: Path, request: Request) -> Checkpoint:
+def _read(path: Path, ranks: Ranks, root: Path, overrides: Overrides) -> Checkpoint:
     args, names = ranks.args, ranks.tensors[0]
-    if not isinstance(ranks.version, int | float) or ranks.version not in megatron.QKV_ORDERS:
+    if not isinstance(ranks.version, int | float) or ranks.version not in QKV_ORDERS:
         raise BertjaxError(f"its checkpoint_version is {ranks.version!r}, and bertjax knows the versions up to 3.0")
     has_types = any("tokentype_embeddings" in name or "pooler." in name for name in names)
     if not has_types and not any(name.startswith("lm_head.") for name in names):
         raise BertjaxError("this is not a BERT: like a GPT, it has no token types, pooler or masked-LM head")
     is_core = not any(name.startswith("language_model.") for name in names)
-    stated = megatron_args.read(args, int(ranks.version), is_core)
-    heads = request.architecture.num_heads or head_count(stated)
-    tokenizer = _find_tokenizer(root, args, request)
-    dialect = megatron.Dialect(
+    stated = _read_args(args, int(ranks.version), is_core)
+    heads = overrides.num_heads(stated)
+    tokenizer = _find_tokenizer(root, args, overrides)
+    layout = MegatronNames(
         ranks.layers,
         heads,
         int(ranks.version),
         len(ranks.tensors),
         _true_vocab_size(path, args, tokenizer),
         has_types=has_types,
-        is_post_norm=(request.architecture.norm_position or stated["norm_position"]) == "post",
+        is_post_norm=(overrides.architecture.norm_position or stated["norm_position"]) == "post",
     )
-    table, closed = dialect.table(), ("language_model.", "embedding.", "encoder.", "decoder.")
-    weights = Weights.read(path, ranks.merged(table), table, stated.get("num_layers"), closed)
-    if not args and request.architecture.activation is None:
+    table, closed = layout.table(), ("language_model.", "embedding.", "encoder.", "decoder.")
+    weights = read_weights(path, ranks.merged(table), table, stated.get("num_layers"), closed)
+    if not args and overrides.architecture.activation is None:
         notice(
             f"{path} has no args; using {stated['activation']}, its release's default (architecture.activation sets it)"
         )
-    return weights.checkpoint("megatron", stated, args, request, tokenizer)
+    return assemble("megatron", weights, stated, args, overrides, tokenizer)
 
 
-def _find_tokenizer(root: Path, args: Mapping[str, Any], request: Request) -> Tokenizer | None:
+def _find_tokenizer(root: Path, args: Mapping[str, Any], overrides: Overrides) -> Tokenizer | None:
     named = root / str(args.get("vocab_file")).rpartition("/")[2][-200:]
-    lowercase = megatron_args.LOWERCASE.get(str(args.get("tokenizer_type")))
+    lowercase = LOWERCASE.get(str(args.get("tokenizer_type")))
     is_only_one = tokenizer_files.find_file(root) is None and named.suffix == ".txt" and named.is_file()
-    return request.find_tokenizer(named if is_only_one else root, lowercase, has_default=False)
+    return overrides.find_tokenizer(named if is_only_one else root, lowercase, has_default=False)
 
 
 def _true_vocab_size(path: Path, args: Mapping[str, Any], tokenizer: Tokenizer | None) -> int | None:
-    if type(size := args.get(megatron_args.TRUE_VOCAB_SIZE)) is int and size > 0:
+    if type(size := args.get(TRUE_VOCAB_SIZE)) is int and size > 0:
         return size
     if tokenizer is None:
         notice(f"{path} has no vocab.txt, so the rows that pad its vocabulary stay; tokenizer.source can name one")
         return None
     padded, multiple = args.get("padded_vocab_size"), args.get("make_vocab_size_divisible_by")
-    ranks = megatron_args.parallel_sizes(args)[0]
+    ranks = parallel_sizes(args)[0]
     if type(padded) is type(multiple) is type(ranks) is int and padded - tokenizer.vocab_size >= multiple * ranks:
         notice(
             f"{path}: {tokenizer.vocab_size} tokens would not be padded to its {padded} rows; is this its vocabulary?"
         )
     return tokenizer.vocab_size
+
+
+FORMAT = Format(read, {"megatron": write}, files=(TRACKER, RELEASE), pointer=TRACKER)

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from bertjax.architectures import remap
+from bertjax.architectures.remap import StoredTensors
 from bertjax.base.errors import BertjaxError, some
-from bertjax.formats import megatron_args, remap
 from bertjax.formats.containers import torch
 from bertjax.formats.containers.pickles import Inert
-from bertjax.formats.containers.stored import Source, Stored
+from bertjax.formats.containers.stored import Stored
 
 FILE = "model_optim_rng.pt"
 RANK_FOLDER = re.compile(r"mp_rank_(\d\d)(?:_(\d\d\d))?")
@@ -25,7 +26,7 @@ _LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d{1,6}(?=\.)")
 class Ranks:
     args: Mapping[str, Any]
     version: Any
-    tensors: Sequence[Source]
+    tensors: Sequence[StoredTensors]
     """For each tensor-parallel rank, the tensors of all its stages"""
     layers: int
 
@@ -38,7 +39,7 @@ class Ranks:
         args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
         args = {key: value for key, value in args.items() if _is_flat(value)} if isinstance(args, dict) else {}
         found = [1 + max(axis) for axis in zip(*files, strict=True)]
-        stated = [size if type(size) is int and size < 1000 else 1 for size in megatron_args.parallel_sizes(args)]
+        stated = [size if type(size) is int and size < 1000 else 1 for size in parallel_sizes(args)]
         ranks, stages = map(max, found, stated)
         if absent := [place for place in itertools.product(range(ranks), range(stages)) if place not in files]:
             names = (f"mp_rank_{rank:02d}" + (f"_{stage:03d}" if stages > 1 else "") for rank, stage in absent)
@@ -49,7 +50,7 @@ class Ranks:
         version = saved.get("checkpoint_version", 0)
         return cls(args, version if _is_flat(version) else None, [tensors for tensors, _ in joined], joined[0][1])
 
-    def merged(self, table: remap.Table) -> Source:
+    def merged(self, table: remap.Table) -> StoredTensors:
         axes = {name: rule.shard_axis for rule in remap.expand(table, self.layers) for name in rule.theirs}
         merged = {}
         for name, first in self.tensors[0].items():
@@ -59,6 +60,12 @@ class Ranks:
             shape = tuple(size * len(pieces) if index == axis else size for index, size in enumerate(first.shape))
             merged[name] = Stored(shape, functools.partial(_merge, name, pieces, axis))
         return merged
+
+
+def parallel_sizes(args: Mapping[str, Any]) -> tuple[Any, Any]:
+    """How many tensor-parallel ranks and pipeline stages wrote the checkpoint; None where it does not say."""
+    ranks = args.get("tensor_model_parallel_size", args.get("model_parallel_size"))
+    return ranks, args.get("pipeline_model_parallel_size")
 
 
 def _is_flat(value: Any) -> bool:
@@ -74,7 +81,7 @@ def _find_files(path: Path) -> dict[tuple[int, int], Path]:
     return {(int(one[1]), int(one[2] or 0)): path.parent.parent / one[0] / path.name for one in folders if one}
 
 
-def _join_stages(paths: Sequence[Path]) -> tuple[Source, int]:
+def _join_stages(paths: Sequence[Path]) -> tuple[StoredTensors, int]:
     """Each stage numbers its layers from 0. Virtual stages take turns: every file's model0, then every model1."""
     archives = [torch.open_archive(path) for path in paths]
     joined: dict[str, Stored] = {}

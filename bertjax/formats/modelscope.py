@@ -8,13 +8,12 @@ from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
+from bertjax.architectures.remap import TRANSPOSE, Rule, Weights
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import read_optional_json
 from bertjax.base.settings import Count
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.formats.importing import Weights
-from bertjax.formats.remap import TRANSPOSE, Rule
 
 T = TypeVar("T")
 CONFIGURATION = "configuration.json"

@@ -1,6 +1,7 @@
 """bertjax's own model folder. docs/checkpoints.md has the specification."""
 
 import dataclasses
+import itertools
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from bertjax.base import settings, storage
 from bertjax.base.errors import BertjaxError, about
 from bertjax.base.files import check_version, file_errors, read_json, staged_folder, write_json
 from bertjax.base.settings import Count
-from bertjax.core.checkpoint import Checkpoint, Fate
+from bertjax.core.checkpoint import Checkpoint, TensorStatus
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.schema import flatten, unflatten
@@ -22,6 +23,11 @@ MANIFEST = "bertjax.json"
 _TOKENIZER = "tokenizer.json"
 _PARTS = {"encoder": "encoder.safetensors", "heads": "heads.safetensors"}
 FILES = (MANIFEST, _TOKENIZER, *_PARTS.values())
+_VERSION_1_KEYS = set(itertools.takewhile(lambda key: key != "position_offset", vars(ModelConfig())))
+_VERSION_1_HEADS = {
+    *("pooler", "masked_lm", "next_sentence", "classifier", "choice", "tagger", "span", "projection"),
+    *("attention_pooling", "relation", "mgimn"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,11 @@ def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint
     if manifest.has_tokenizer:
         tokenizer = adjust(Tokenizer(read_pipeline(folder / _TOKENIZER), manifest.special_tokens), given)
     flat = flatten(tensors)
-    fates = {name: Fate(tensor.shape, (name,)) for name, tensor in flat.items()}
+    statuses = {name: TensorStatus(tensor.shape, (name,)) for name, tensor in flat.items()}
     params = unflatten(flat)
-    return Checkpoint(manifest.config, params, tokenizer, task, manifest.pooling, manifest.max_length, "native", fates)
+    return Checkpoint(
+        manifest.config, params, tokenizer, task, manifest.pooling, manifest.max_length, "native", statuses
+    )
 
 
 def check_destination(folder: Path) -> None:
@@ -94,9 +102,12 @@ def write_files(checkpoint: Checkpoint, folder: Path) -> None:
         _Checksums(**{part: _crc32(folder / name) for part, name in _PARTS.items()}),
     )
     values = dataclasses.asdict(manifest)
-    if not checkpoint.config.position_offset:
-        del values["config"]["position_offset"]
-    version = 2 if checkpoint.config.position_offset else 1
+    # A model that needs nothing of version 2 is written as version 1, which older releases open.
+    config = values["config"]
+    for key in config.keys() - _VERSION_1_KEYS:
+        if config[key] == getattr(ModelConfig, key):
+            del config[key]
+    version = 1 if config.keys() <= _VERSION_1_KEYS and checkpoint.heads <= _VERSION_1_HEADS else VERSION
     write_json(folder / MANIFEST, {"version": version, "task": checkpoint.task, **values})
 
 

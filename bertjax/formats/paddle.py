@@ -4,50 +4,58 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bertjax.architectures import BertFamily, ErnieFamily, bert_config, remap
+from bertjax.architectures.remap import DECODER, SAME, WORDS, Style, Table
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import read_optional_json, write_json
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.schema import flatten
-from bertjax.formats import exporting, labels, remap, shards, tokenizer_writer
-from bertjax.formats import hf_names as hf
-from bertjax.formats import paddle_names as paddle
+from bertjax.formats import exporting, labels, shards, tokenizer_files
 from bertjax.formats.containers import pdparams
-from bertjax.formats.importing import Request, Weights
+from bertjax.formats.importing import Format, Overrides, assemble, find_prefix, read_weights
 
 WEIGHTS, OLD_CONFIG = "model_state.pdparams", "model_config.json"
-_WORDS = "encoder/embeddings/words"
+_FAMILIES = {"bert": BertFamily(), "ernie": ErnieFamily()}
+_STYLE = Style(layout=SAME, norm_scales=(".weight",), norm_biases=(".bias",), decoders=(".weight", "_weight"))
+_HEADS = {
+    "heads/masked_lm/transform": "cls.predictions.transform",
+    "heads/masked_lm/norm": "cls.predictions.layer_norm",
+    "heads/masked_lm/bias": "cls.predictions.decoder_bias",
+    DECODER: "cls.predictions.decoder",
+    "heads/next_sentence": "cls.seq_relationship",
+}
+# Old configs leave out defaults that differ from the weights' sizes, and the weights are right.
+_FROM_SHAPES = ("vocab_size", "intermediate_size", "max_positions", "type_vocab_size")
 
 
-def find(folder: Path) -> Path | None:
-    return shards.find(folder, [WEIGHTS])
+def table(family: BertFamily, values: Mapping[str, Any], head: str | None, prefix: str) -> Table:
+    """`head` is which of ours the tensors called `classifier` are."""
+    names = {ours: prefix + theirs for ours, theirs in family.paddle_names(values).items()}
+    return remap.modules(names | _HEADS | ({f"heads/{head}": "classifier"} if head else {}), _STYLE)
 
 
-def read(path: Path, request: Request) -> Checkpoint:
+def read(given: Path, overrides: Overrides) -> Checkpoint | None:
+    path = shards.find(given, [WEIGHTS]) if given.is_dir() else given
+    if path is None or shards.suffix(path) != ".pdparams":
+        return None
     source = shards.read(path, pdparams.read)
-    encoder = hf.find_prefix(source)
-    values = read_optional_json(path.with_name("config.json")) or read_optional_json(path.with_name(OLD_CONFIG))
-    values = paddle.flatten_config(values)
-    is_ernie = paddle.is_ernie(values, encoder)
-    stated = paddle.read_config(values, is_ernie)
+    prefix, values = find_prefix(source, BertFamily().anchor), _read_config(path)
+    family = _find_family(values, prefix)
+    bert_config.check(values, {"fuse": False})
+    stated = {key: value for key, value in bert_config.read(values).items() if key not in _FROM_SHAPES}
+    stated |= family.paddle_config(values)
     head = labels.head_of_class(values.get("architectures") or values.get("init_class"))
     if head is None and "classifier.bias" in source:
         head = labels.guess_head(path, "classifier")
-    has_task_types = bool(values.get("use_task_id"))
-    table = paddle.table(encoder, head, types=values.get("type_vocab_size") != 0, task_types=has_task_types)
-    weights = Weights.read(
-        path, source, table, stated.get("num_layers"), (f"{encoder}embeddings.", f"{encoder}encoder.")
-    )
-    if has_task_types:
-        weights.fold_task_type(values.get("task_id", 0))
-    if is_ernie and "heads/masked_lm/bias" not in weights.tensors:  # the decoder uses the row as it is stored
-        _zero_padding_row(weights, values)
-    return weights.checkpoint("paddle", stated, values, request, request.find_tokenizer(path.parent))
+    closed = f"{prefix}embeddings.", f"{prefix}encoder."
+    weights = read_weights(path, source, table(family, values, head, prefix), stated.get("num_layers"), closed)
+    family.paddle_adjust(weights, values)
+    return assemble("paddle", weights, stated, values, overrides, overrides.find_tokenizer(path.parent))
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
     checkpoint = exporting.with_token_types(checkpoint)
-    config, tensors, heads = checkpoint.config, flatten(checkpoint.params), exporting.head_names(checkpoint)
+    config, tensors, heads = checkpoint.config, checkpoint.tensors, checkpoint.heads
     exporting.require(
         checkpoint,
         norm_position=("post",),
@@ -58,31 +66,39 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     class_name = "Bert" + labels.class_suffix(heads, "ForPretraining")
     if "next_sentence" in heads and "masked_lm" not in heads:
         raise BertjaxError("it has no model with a next-sentence head alone; set architecture.pretraining_heads=false")
-    table = paddle.table("" if class_name == "BertModel" else "bert.", labels.task_head(heads))
-    state = remap.write(tensors, table, config.num_layers)
+    prefix = "" if class_name == "BertModel" else "bert."
+    state = remap.write(tensors, table(BertFamily(), {}, labels.task_head(heads), prefix), config.num_layers)
     if "masked_lm" in heads:  # PaddleNLP loads each name of a tied tensor
-        state[f"{paddle.DECODER}.weight"], state[f"{paddle.DECODER}.bias"] = (
-            tensors[_WORDS],
-            tensors["heads/masked_lm/bias"],
-        )
+        state[f"{_HEADS[DECODER]}.weight"] = tensors[WORDS]
+        state[f"{_HEADS[DECODER]}.bias"] = tensors["heads/masked_lm/bias"]
     pdparams.write(folder / WEIGHTS, state)
-    values = {
-        "architectures": [class_name],
-        **paddle.write_config(config),
-        **labels.write_task(tensors, checkpoint.task),
-    }
+    values = {"architectures": [class_name], "model_type": "bert", **bert_config.write(config)}
+    values |= {"pool_act": "tanh" if config.pooler_activation == "tanh" else "linear", "fuse": False}
+    values |= labels.write_task(checkpoint)
     if "choice" in heads:  # the head scores any number, but PaddleNLP's class does not run without one
         values["num_choices"] = 2
         notice("config.json says num_choices is 2; change it there if your questions have more")
-    write_json(folder / "config.json", values | tokenizer_writer.padding_id(checkpoint))
-    tokenizer_writer.write(checkpoint, folder, needs_wordpiece="PaddleNLP's BertTokenizer")
+    write_json(folder / "config.json", values | tokenizer_files.padding_id(checkpoint))
+    tokenizer_files.write_tokenizer(checkpoint, folder, needs_wordpiece="PaddleNLP's BertTokenizer")
     exporting.report_lost_pooling(checkpoint, "paddle")
 
 
-def _zero_padding_row(weights: Weights, values: Mapping[str, Any]) -> None:
-    """ERNIE's embedding layer gives zeros for the padding id, whatever its table holds."""
-    pad, words = values.get("pad_token_id", 0), weights.tensors[_WORDS]
-    if type(pad) is int and 0 <= pad < len(words) and words[pad].any():
-        weights.tensors[_WORDS] = words.copy()
-        weights.tensors[_WORDS][pad] = 0
-        weights.annotate(_WORDS, f"with zeros in row {pad}, as Paddle gives for the padding id")
+def _read_config(path: Path) -> dict[str, Any]:
+    """The old `model_config.json` nests the encoder's settings in the task model's. The outer ones win."""
+    values = read_optional_json(path.with_name("config.json")) or read_optional_json(path.with_name(OLD_CONFIG))
+    arguments = values.get("init_args")
+    nested = [*(arguments if isinstance(arguments, list) else ()), *map(values.get, _FAMILIES)]
+    inner = {key: value for one in nested if isinstance(one, dict) for key, value in one.items()}
+    return inner | values | {"encoder_class": inner.get("init_class", values.get("init_class"))}
+
+
+def _find_family(values: Mapping[str, Any], prefix: str) -> BertFamily:
+    """Refuses every other model that has the same tensor names."""
+    kind = values.get("model_type") or values.get("encoder_class") or prefix.removesuffix(".") or "bert"
+    name = str(kind).lower().removesuffix("model").partition("for")[0]
+    if name not in _FAMILIES:
+        raise BertjaxError(f"the model is a {kind}; from PaddleNLP, bertjax reads BERT and ERNIE")
+    return _FAMILIES[name]
+
+
+FORMAT = Format(read, {"paddle": write}, files=(OLD_CONFIG, *shards.patterns(WEIGHTS)), suffixes=(".pdparams",))

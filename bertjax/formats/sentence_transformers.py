@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from bertjax.architectures import remap
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.files import read_json, read_optional_json, write_json
 from bertjax.base.notices import notice
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import Pooling
-from bertjax.formats import remap
 
 MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
-DENSE = remap.dense("heads/projection", "linear.weight", "linear.bias", remap.TRANSPOSE)
+FILES = (MODULES, SETTINGS, "[0-9]_Pooling", "[0-9]_Dense")
+DENSE = remap.modules({"heads/projection": "linear"})
 
 _ORDER = ["Transformer", "Pooling", "Dense", "Normalize"]
 _OLD_ENCODERS = ("BERT", "RoBERTa", "DistilBERT", "XLMRoBERTa")
@@ -66,11 +66,12 @@ def read(folder: Path) -> Modules:
     )
 
 
-def write(folder: Path, pooling: Pooling, width: int, max_length: int, kernel: np.ndarray | None) -> Path:
+def write(checkpoint: Checkpoint, folder: Path) -> Path:
     """Everything but the dense layer's weights, which belong in the folder that is returned."""
+    pooling, width = checkpoint.pooling, checkpoint.config.hidden_size
     modes = {key: mode == pooling.mode for key, mode in _MODES.items()}
     configs: dict[str, Any] = {"Transformer": None, "Pooling": {"word_embedding_dimension": width, **modes}}
-    if kernel is not None:
+    if (kernel := checkpoint.tensors.get("heads/projection/kernel")) is not None:
         activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == pooling.activation)
         configs["Dense"] = {
             "in_features": width,
@@ -87,7 +88,7 @@ def write(folder: Path, pooling: Pooling, width: int, max_length: int, kernel: n
         if config:
             write_json(folder / path / "config.json", config)
     write_json(folder / MODULES, listing)
-    write_json(folder / SETTINGS, {"max_seq_length": max_length, "do_lower_case": False})
+    write_json(folder / SETTINGS, {"max_seq_length": checkpoint.limit, "do_lower_case": False})
     return folder / "2_Dense"
 
 

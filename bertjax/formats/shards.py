@@ -3,12 +3,22 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from bertjax.architectures.remap import StoredTensors
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.files import read_json
 from bertjax.base.notices import notice
-from bertjax.formats.containers.stored import Source
 
 INDEX = ".index.json"
+
+
+def suffix(path: Path) -> str:
+    """The ending of a file of weights, or of those that an index lists."""
+    return Path(path.name.removesuffix(INDEX)).suffix
+
+
+def patterns(*names: str) -> list[str]:
+    """Match each of these files, its index and its shards."""
+    return [f"{Path(name).stem}{shard}{Path(name).suffix}*" for name in names for shard in ("", "-*-of-*")]
 
 
 def find(folder: Path, names: Iterable[str]) -> Path | None:
@@ -22,7 +32,7 @@ def find(folder: Path, names: Iterable[str]) -> Path | None:
     return None
 
 
-def read(path: Path, read_one: Callable[[Path], Source]) -> Source:
+def read(path: Path, read_one: Callable[[Path], StoredTensors]) -> StoredTensors:
     if not path.name.endswith(INDEX):
         return read_one(path)
     weight_map = read_json(path).get("weight_map")

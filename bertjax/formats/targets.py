@@ -1,36 +1,16 @@
 """Writing a model in any format that can hold it."""
 
-import functools
-from collections.abc import Callable
 from pathlib import Path
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, suggest
 from bertjax.base.files import file_errors, staged_folder
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.formats import google, hf, megatron, native, paddle, sentence_transformers, tokenizer_files
+from bertjax.formats import native, tokenizer_files
+from bertjax.formats.registry import FORMATS
 
-WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
-    "native": native.write_files,
-    "hf": hf.write,
-    "torch": functools.partial(hf.write, name=hf.TORCH),
-    "tf1": google.write,
-    "paddle": paddle.write,
-    "megatron": megatron.write,
-}
-# An earlier model's files. Left beside a new one, they could be read in its place.
-MODEL_FILES = (
-    *native.FILES,
-    *tokenizer_files.FILES,
-    *("config.json", google.CONFIG, paddle.OLD_CONFIG, google.STATE, f"{google.PREFIX}.*"),
-    *(
-        f"{Path(name).stem}{shard}{Path(name).suffix}*"
-        for name in (*hf.BACKENDS, paddle.WEIGHTS)
-        for shard in ("", "-*-of-*")
-    ),
-    *(sentence_transformers.MODULES, sentence_transformers.SETTINGS, "[0-9]_Pooling", "[0-9]_Dense"),
-    *(megatron.TRACKER, megatron.RELEASE),
-)
+WRITERS = {"native": native.write_files, **{to: write for format in FORMATS for to, write in format.writers.items()}}
+MODEL_FILES = (*native.FILES, *tokenizer_files.FILES, *(pattern for format in FORMATS for pattern in format.files))
 
 
 def check(folder: Path, to: str, force: bool) -> None:

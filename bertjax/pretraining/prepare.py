@@ -13,7 +13,7 @@ from bertjax.core.model_config import PRESETS
 from bertjax.core.run_config import RunConfig
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.formats.detect import read_checkpoint
-from bertjax.formats.importing import Request
+from bertjax.formats.importing import Overrides
 from bertjax.pretraining import shards, vocabulary
 from bertjax.pretraining.corpus import Counts, read_lines
 from bertjax.pretraining.preparing import Part, Preparation, claim, list_files
@@ -70,6 +70,6 @@ def _read_tokenizer(model: str, run: RunConfig) -> Tokenizer:
     with contextlib.suppress(BertjaxError):  # it may be a bare vocabulary
         if Path(model).exists() and (tokenizer := read_checkpoint(model, tokenizer=run.tokenizer).tokenizer):
             return tokenizer
-    tokenizer = Request(tokenizer=dataclasses.replace(run.tokenizer, source=model)).find_tokenizer(None)
+    tokenizer = Overrides(tokenizer=dataclasses.replace(run.tokenizer, source=model)).find_tokenizer(None)
     assert tokenizer is not None
     return tokenizer

@@ -1,6 +1,7 @@
 """Every export runs its card's snippet in a fresh process and is compared with the model, or it raises."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import jax.export
@@ -9,10 +10,13 @@ import onnxruntime
 import pytest
 from safetensors.numpy import load_file
 
-from bertjax import BertjaxError
+from bertjax import BertjaxError, Head, Model
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.schema import POOLER, with_heads
 from bertjax.exports import onnx_bert, writers
+from bertjax.exports.export import export
 from tests.support.exporting import KINDS, model_of, was_checked
-from tests.support.helpers import REFERENCE
+from tests.support.helpers import REFERENCE, TINY, random_params
 
 INPUTS = {
     "input_ids": np.array([[2, 9, 21, 3, 14, 3, 0], [2, 20, 3, 7, 8, 9, 3]]),
@@ -104,3 +108,15 @@ def test_requests_that_cannot_be_met(cli, tmp_path, monkeypatch):
     assert "--force" in error("onnx")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "pip install onnx onnxruntime" in error("onnx") and "pip install tensorflow" in error("savedmodel")
+
+
+@pytest.mark.parametrize("order", [("classifier", "tagger"), ("tagger", "classifier")])
+def test_only_the_first_head_with_logits_is_exported_and_the_rest_are_named(tmp_path, capsys, order):
+    heads = (POOLER, *(Head(name, 3) for name in order))
+    params = random_params(TINY, heads)
+    params["heads"]["mine"] = {"temperature": np.float32(0.5)}
+    export(Checkpoint(TINY, params), (SimpleNamespace(name="mine"), *heads), tmp_path, "onnx", None, False)
+    assert f"leaves out the heads 'mine', '{order[1]}'" in capsys.readouterr().err
+    [logits] = session(tmp_path).run(None, INPUTS)
+    expected = Model(TINY, with_heads(params, heads[:2]))(**INPUTS).logits
+    np.testing.assert_allclose(logits[1], expected[1], atol=1e-4)

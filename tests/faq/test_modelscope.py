@@ -36,7 +36,9 @@ def test_responses_are_modelscopes_also_after_conversion(case, cli, tmp_path):
 def test_every_tensor_is_accounted_for_with_the_prefix_or_without(case, tmp_path, capsys):
     checkpoint = read_checkpoint(str(case / "model"))
     assert checkpoint.format == "modelscope"
-    assert {name for fate in checkpoint.fates.values() for name in fate.used_as} == flatten(checkpoint.params).keys()
+    assert {name for status in checkpoint.statuses.values() for name in status.used_as} == flatten(
+        checkpoint.params
+    ).keys()
     old = edited(case, tmp_path, lambda tensors: {name.removeprefix("network."): x for name, x in tensors.items()})
     assert_trees_close(read_checkpoint(old).params, checkpoint.params)
     assert capsys.readouterr().err == ""

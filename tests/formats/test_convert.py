@@ -8,14 +8,10 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
+from bertjax.architectures import BertFamily, DistilBertFamily, ErnieFamily, MegatronBertFamily, RobertaFamily, remap
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Head, flatten
-from bertjax.formats import google_names as google
-from bertjax.formats import hf_config, remap, targets
-from bertjax.formats import hf_names as hf
-from bertjax.formats import keras_bert_names as keras_bert
-from bertjax.formats import megatron_names as megatron
-from bertjax.formats import paddle_names as paddle
+from bertjax.formats import google, hf, keras_bert, megatron, paddle, targets
 from bertjax.formats.containers import safetensors
 from bertjax.formats.detect import read_checkpoint
 from tests.formats.samples import DEEP, HEADS, ORIGINAL, TARGETS, roberta_tokenizer, sample
@@ -35,16 +31,16 @@ def test_every_table_is_invertible(seed):
     rng = np.random.default_rng(seed)
     vocab, head_size, layers, heads, inner, ranks = map(int, rng.integers(1, [40, 5, 14, 4, 9, 4]))
     config = ModelConfig(vocab, head_size * heads * ranks, layers, heads * ranks, inner, 5)
-    wrapper, style = rng.choice(["", "module.", "_orig_mod.module."]), [hf.TORCH, hf.FLAX, hf.KERAS][seed % 3]
-    fused = megatron.Dialect(layers, config.num_heads, seed % 4, ranks, vocab, vocab + seed)
+    wrapper, backend = rng.choice(["", "module.", "_orig_mod.module."]), list(hf.BACKENDS.values())[seed % 4]
+    fused = megatron.MegatronNames(layers, config.num_heads, seed % 4, ranks, vocab, vocab + seed)
     tables = [
-        (hf.Dialect(hf_config.BERT, style, f"{wrapper}bert.").table(), "pretrain", {}),
-        (hf.Dialect(hf_config.ROBERTA, style, "roberta.", "classifier", 2).table(), "classify", {}),
-        (hf.Dialect(hf_config.DISTILBERT, style, wrapper).table(), "masked_lm", {"type_vocab_size": 0}),
-        (hf.Dialect(hf_config.MEGATRON_BERT, head="choice").table(), "choice", {"norm_position": "pre"}),
+        (backend.table(BertFamily(), {}, None, f"{wrapper}bert."), "pretrain", {}),
+        (backend.table(RobertaFamily(), {}, "classifier", "roberta."), "classify", {}),
+        (backend.table(DistilBertFamily(), {}, None, wrapper), "masked_lm", {"type_vocab_size": 0}),
+        (MegatronBertFamily().table({}, "choice", "bert."), "choice", {"norm_position": "pre"}),
         (google.TABLE, "span", {}),
         (keras_bert.TABLE, "pretrain", {}),
-        (paddle.table("ernie.", "tagger"), "tag", {}),
+        (paddle.table(ErnieFamily(), {}, "tagger", "ernie."), "tag", {}),
         (fused.table(), "pretrain", {"norm_position": "pre"}),
         (dataclasses.replace(fused, is_post_norm=True).table(), "classify", {}),
     ]
@@ -52,9 +48,11 @@ def test_every_table_is_invertible(seed):
         ours = flatten(random_params(dataclasses.replace(config, **changes), HEADS[kind][0], seed))
         theirs = remap.write(ours, table, layers)
         remapped = remap.read(theirs, table)
-        assert remapped.fates.keys() == theirs.keys() and remapped.tensors.keys() == ours.keys()
+        assert remapped.statuses.keys() == theirs.keys() and remapped.tensors.keys() == ours.keys()
         assert all(np.array_equal(remapped.tensors[name], tensor) for name, tensor in ours.items())
-        lost = rng.choice([name for name, fate in remapped.fates.items() if fate.used_as[0].startswith("encoder/")])
+        lost = rng.choice(
+            [name for name, status in remapped.statuses.items() if status.used_as[0].startswith("encoder/")]
+        )
         with pytest.raises(BertjaxError, match="are missing"):
             remap.read({name: tensor for name, tensor in theirs.items() if name != lost}, table)
 
@@ -192,10 +190,10 @@ def test_mistakes_get_one_line(tmp_path, cli, arguments, message):
 
 def test_inspect_shows_what_became_of_each_tensor(cli):
     [report] = cli("inspect", REFERENCE / "tf1-pretraining/model", "--json").lines
-    fates = {tensor["name"]: (tensor["used_as"], tensor["note"]) for tensor in report["tensors"]}
-    assert (report["format"], report["heads"], len(fates)) == ("tf1", ["masked_lm", "next_sentence", "pooler"], 139)
-    assert fates["bert/pooler/dense/kernel"] == (["heads/pooler/kernel"], "")
-    assert fates["bert/pooler/dense/kernel/adam_m"] == ([], "an optimizer slot")
+    statuses = {tensor["name"]: (tensor["used_as"], tensor["note"]) for tensor in report["tensors"]}
+    assert (report["format"], report["heads"], len(statuses)) == ("tf1", ["masked_lm", "next_sentence", "pooler"], 139)
+    assert statuses["bert/pooler/dense/kernel"] == (["heads/pooler/kernel"], "")
+    assert statuses["bert/pooler/dense/kernel/adam_m"] == ([], "an optimizer slot")
     text = cli("inspect", REFERENCE / "tf1-pretraining/model").out
     assert "ignored: training state" in text and "46 used, 93 ignored" in text
 

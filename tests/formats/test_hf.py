@@ -6,11 +6,11 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
+from bertjax.architectures import BertFamily
 from bertjax.core.model_config import Pooling
 from bertjax.core.run_config import ArchitectureOverrides
 from bertjax.core.schema import flatten
-from bertjax.formats import hf_names as hf
-from bertjax.formats import targets
+from bertjax.formats import hf, targets
 from bertjax.formats.containers import safetensors, torch
 from bertjax.formats.detect import read_checkpoint
 from tests.formats.samples import ORIGINAL, sample
@@ -136,7 +136,8 @@ def test_pytorch_shards_are_joined(hf_folder):
 def test_keras_scopes_are_left_out_of_names(scope):
     table = "bert/embeddings/position_embeddings/embeddings"
     assert hf.keras_name(scope + table) == table.replace("/", ".")
-    assert hf.find_prefix([hf.keras_name(name + table) for name in (scope, "mlm___cls/tf_bert_model_1/")]) == "bert."
+    names = [hf.keras_name(name + table) for name in (scope, "mlm___cls/tf_bert_model_1/")]
+    assert hf.find_prefix(names, BertFamily().anchor) == "bert."
 
 
 def test_weights_without_a_config_need_only_the_head_count(hf_folder):
@@ -172,3 +173,8 @@ def test_the_number_of_the_first_position_survives(tmp_path, offset):
     again = read_checkpoint(str(tmp_path / "hf"))
     assert again.config == original.config
     assert_trees_close(again.params, original.params)
+
+
+def test_a_first_position_that_no_family_keeps_is_announced(tmp_path, capsys):
+    targets.write(sample("pretrain", position_offset=2), tmp_path, "hf")
+    assert "position_ids start at 0, and not 2" in capsys.readouterr().err

@@ -1,14 +1,17 @@
 import dataclasses
+import json
 
 import numpy as np
 import pytest
 
 from bertjax import BertjaxError
-from bertjax.formats import native
+from bertjax.formats import native, targets
 from bertjax.formats.containers import safetensors
 from bertjax.formats.detect import read_checkpoint
-from tests.formats.samples import ORIGINAL
-from tests.support.helpers import assert_trees_close, edit_json
+from tests.formats.samples import ORIGINAL, TARGETS
+from tests.support.helpers import ROOT, assert_trees_close, edit_json
+
+OWN_HEAD = {"heads/mine/temperature": np.float32(0.5), "heads/mine/inner/cube": np.ones((2, 1, 3), np.float32)}
 
 
 def test_native_round_trip_stores_encoder_and_heads_apart(tmp_path):
@@ -56,3 +59,37 @@ def test_a_damaged_native_folder_gives_a_clear_error(tmp_path, seed):
     path.write_bytes(content if seed % 3 else content[:at])
     with pytest.raises(BertjaxError, match=path.name):
         read_checkpoint(str(tmp_path))
+
+
+def test_a_model_that_needs_nothing_new_is_written_as_version_1(tmp_path):
+    stored = ROOT / "tests/stored/v1/run/model"
+    native.write(read_checkpoint(str(stored)), tmp_path)
+    before, after = (json.loads((folder / native.MANIFEST).read_text()) for folder in (stored, tmp_path))
+    before["config"] |= {"pooler": "cls", "cnn_filters": 128, "cnn_widths": [1, 2, 3]}  # optional in version 1
+    assert after == before and after["version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "tensors"), [({"position_offset": 2}, {}), ({"family": "acme"}, {}), ({}, OWN_HEAD)]
+)
+def test_anything_new_makes_it_version_2(tmp_path, changes, tensors):
+    config = dataclasses.replace(ORIGINAL.config, **changes)
+    native.write(ORIGINAL.with_tensors(ORIGINAL.tensors | tensors, config=config), tmp_path)
+    assert json.loads((tmp_path / native.MANIFEST).read_text())["version"] == 2
+    again = native.read(tmp_path)
+    assert again.config == config
+    assert {name: again.tensors[name].shape for name in tensors} == {name: x.shape for name, x in tensors.items()}
+
+
+def test_a_stored_version_2_folder_opens():
+    stored = native.read(ROOT / "tests/stored/model_v2")
+    assert (stored.config.position_offset, stored.config.family, stored.heads) == (2, "acme", {"mine"})
+    for name, tensor in OWN_HEAD.items():
+        np.testing.assert_array_equal(stored.tensors[name], tensor, strict=True)
+
+
+@pytest.mark.parametrize("to", TARGETS[1:])
+def test_foreign_formats_refuse_a_tasks_own_heads_by_name(tmp_path, to):
+    own = ORIGINAL.with_tensors(ORIGINAL.tensors | OWN_HEAD | {"heads/other/bias": np.ones(1, np.float32)})
+    with pytest.raises(BertjaxError, match=f"{to} cannot hold this model: .* 'heads/mine', 'heads/other'$"):
+        targets.write(own, tmp_path / "out", to)

@@ -31,8 +31,10 @@ def test_outputs_are_the_source_frameworks(case):
 @pytest.mark.parametrize("case", CASES)
 def test_every_tensor_is_accounted_for_and_only_guesses_are_announced(case, capsys):
     checkpoint = read_checkpoint(str(REFERENCE / case / "model"))
-    assert {name for fate in checkpoint.fates.values() for name in fate.used_as} == flatten(checkpoint.params).keys()
-    assert all(fate.used_as or fate.note for fate in checkpoint.fates.values())
+    assert {name for status in checkpoint.statuses.values() for name in status.used_as} == flatten(
+        checkpoint.params
+    ).keys()
+    assert all(status.used_as or status.note for status in checkpoint.statuses.values())
     notices = capsys.readouterr().err
     if case.startswith(("tf1", "keras")):
         assert "which GELU" in notices and "lower-cased" in notices

@@ -10,6 +10,7 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.files import check_header_size
 from bertjax.formats.containers.stored import Stored, parsing
 
+SUFFIXES = (".h5", ".hdf5")
 _KIND = "Keras HDF5"
 
 

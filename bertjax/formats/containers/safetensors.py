@@ -26,7 +26,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
 def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
     try:
         # safetensors writes raw memory, which would scramble a transposed view.
-        save_file({name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}, path, metadata)
+        save_file({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private, whatever the umask

@@ -34,9 +34,6 @@ class Stored:
         return np.asarray(self.load(), dtype)
 
 
-Source = Mapping[str, np.ndarray | Stored]
-
-
 @contextmanager
 def parsing(path: Path, kind: str, *library_errors: type[Exception]) -> Iterator[None]:
     """Name what `path` is, if it turns out not to be a whole file of this kind."""

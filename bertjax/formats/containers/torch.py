@@ -18,6 +18,7 @@ from bertjax.formats.containers import pickles
 from bertjax.formats.containers.pickles import Inert, Persistent, is_call
 from bertjax.formats.containers.stored import Stored, leaves, parsing
 
+SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _KIND = "PyTorch"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _TENSOR, _PARAMETER = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"

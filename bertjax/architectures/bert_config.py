@@ -46,7 +46,7 @@ def read(values: Mapping[str, Any], keys: Mapping[str, str] = KEYS) -> dict[str,
 
 def write(config: ModelConfig, keys: Mapping[str, str] = KEYS) -> dict[str, Any]:
     activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
-    return {theirs: getattr(config, ours) for ours, theirs in keys.items()} | {keys["activation"]: activation}
+    return {theirs: activation if ours == "activation" else getattr(config, ours) for ours, theirs in keys.items()}
 
 
 def check(values: Mapping[str, Any], required: Mapping[str, Any]) -> None:

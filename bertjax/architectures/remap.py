@@ -1,19 +1,24 @@
 """The one remapper. A format is a table of exact names and invertible operations, which serves both directions."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.core.checkpoint import Fate
-from bertjax.formats.containers.stored import Source
+from bertjax.core.checkpoint import TensorStatus
 
 Tensors = dict[str, np.ndarray]
+StoredTensors = Mapping[str, Any]
+"""Tensors by name: anything with a `shape` that `np.asarray` takes"""
 LAYER = "encoder/layer_{layer}"
+WORDS, POSITIONS, TYPES = (f"encoder/embeddings/{name}" for name in ("words", "positions", "types"))
+DECODER = "heads/masked_lm/decoder"
+"""Names a module that repeats the word table and the masked-LM head's bias"""
 
 
 class Operation(NamedTuple):
@@ -60,59 +65,82 @@ class Ignore:
 Table = Sequence[Rule | Ignore]
 
 
-class Remapped(NamedTuple):
+class Style(NamedTuple):
+    """How a framework ends the names of a module's tensors. The defaults are PyTorch's."""
+
+    kernel: str = ".weight"
+    layout: Operation = TRANSPOSE
+    bias: str = ".bias"
+    norm_scales: tuple[str, ...] = (".weight", ".gamma")
+    norm_biases: tuple[str, ...] = (".bias", ".beta")
+    tables: tuple[str, ...] = (".weight",)
+    decoders: tuple[str, ...] = (".weight",)
+
+
+class Weights(NamedTuple):
+    """A source's tensors under our names, in float32, and what became of each."""
+
     tensors: Tensors
-    """By our names, in float32"""
-    fates: dict[str, Fate]
-    unknown: list[str]
-    """Source tensors that the table does not mention"""
+    statuses: dict[str, TensorStatus]
+
+    def annotate(self, ours: str, note: str, used_as: str | None = None) -> None:
+        for name, status in self.statuses.items():
+            if ours in status.used_as:
+                self.statuses[name] = TensorStatus(status.shape, (used_as or ours,), note)
 
 
-def dense(ours: str, kernel: str, bias: str, operation: Operation = SAME) -> list[Rule]:
-    return [Rule(f"{ours}/kernel", (kernel,), operation), Rule(f"{ours}/bias", (bias,))]
+def modules(names: Mapping[str, str], style: Style = Style(), position_offset: int = 0) -> list[Rule]:
+    """Rules from their name for each of our modules. Our name tells a table, a norm, a bias and a dense layer apart."""
+    rules, decoder = [], names.get(DECODER)
+    for ours, theirs in names.items():
+        if ours.startswith("encoder/embeddings/"):
+            tied = [decoder + ending for ending in style.decoders] if decoder and ours == WORDS else []
+            operation = _skip_rows(position_offset) if position_offset and ours == POSITIONS else SAME
+            rules.append(Rule(ours, (*(theirs + ending for ending in style.tables), *tied), operation))
+        elif ours.endswith("norm"):
+            rules.append(Rule(f"{ours}/scale", tuple(theirs + ending for ending in style.norm_scales)))
+            rules.append(Rule(f"{ours}/bias", tuple(theirs + ending for ending in style.norm_biases)))
+        elif ours.endswith("/bias"):
+            rules.append(Rule(ours, tuple(dict.fromkeys([theirs, decoder + style.bias if decoder else theirs]))))
+        elif ours != DECODER:
+            rules.append(Rule(f"{ours}/kernel", (theirs + style.kernel,), style.layout))
+            rules.append(Rule(f"{ours}/bias", (theirs + style.bias,)))
+    return rules
 
 
-def norm(ours: str, theirs: Sequence[str], scales: Sequence[str], biases: Sequence[str]) -> list[Rule]:
-    """A layer norm under each spelling of its own name and of its two tensors' names."""
-    return [
-        Rule(f"{ours}/{leaf}", tuple(module + ending for module in theirs for ending in endings))
-        for leaf, endings in (("scale", scales), ("bias", biases))
-    ]
-
-
-def read(source: Source, table: Table, layers: int | None = None) -> Remapped:
+def read(source: StoredTensors, table: Table, layers: int | None = None) -> Weights:
     """`source` under our names, with as many layers as it has unless told. Heads may be absent; the encoder may not."""
-    layers = count_layers(source, table) if layers is None else min(layers, len(source))
+    layers = _count_layers(source, table) if layers is None else min(layers, len(source))
     tensors: Tensors = {}
-    fates, missing = {}, []
+    statuses, missing = {}, []
     for rule in expand(table, layers):
         if not (names := [name for name in rule.theirs if name in source]):
             missing += [rule.theirs[0]] if rule.ours.startswith("encoder/") else []
             continue
         tensor = np.asarray(source[names[0]])
         tensors.update(zip(rule.our_names, _convert(names[0], tensor, rule), strict=True))
-        fates[names[0]] = Fate(tensor.shape, rule.our_names, rule.operation.note)
+        statuses[names[0]] = TensorStatus(tensor.shape, rule.our_names, rule.operation.note)
         for name in names[1:]:
             if not is_same(tensor, np.asarray(source[name])):
                 raise BertjaxError(f"{names[0]} and {name} must be the same tensor, but their values differ")
-            fates[name] = Fate(tensor.shape, note=f"a copy of {names[0]}")
+            statuses[name] = TensorStatus(tensor.shape, note=f"a copy of {names[0]}")
     if missing:
         raise BertjaxError(f"the encoder tensors {some(missing)} are missing")
     for entry in table:
         if isinstance(entry, Ignore):
-            for name in [name for name in source if name not in fates and fnmatchcase(name, entry.pattern)]:
+            for name in [name for name in source if name not in statuses and fnmatchcase(name, entry.pattern)]:
                 if entry.holds and not entry.holds(np.asarray(source[name])):
                     raise BertjaxError(f"{name} should be {entry.reason}, but holds something else")
-                fates[name] = Fate(source[name].shape, note=entry.reason)
-    return Remapped(tensors, fates, [name for name in source if name not in fates])
+                statuses[name] = TensorStatus(source[name].shape, note=entry.reason)
+    return Weights(tensors, statuses)
 
 
 def write(tensors: Mapping[str, np.ndarray], table: Table, layers: int) -> Tensors:
     """Our tensors under the format's names, in the table's order."""
     rules = [rule for rule in expand(table, layers) if all(name in tensors for name in rule.our_names)]
     placed = {name for rule in rules for name in rule.our_names}
-    if homeless := [name for name in tensors if name not in placed]:
-        raise BertjaxError(f"it has no place for {some(homeless)}")
+    if unplaced := [re.sub(r"^(heads/[^/]+).*", r"\1", name) for name in tensors if name not in placed]:
+        raise BertjaxError(f"it has no place for {some(dict.fromkeys(unplaced), len(unplaced))}")
     return {
         rule.theirs[0]: rule.operation.write(
             np.stack([tensors[name] for name in rule.our_names]) if rule.parts else tensors[rule.ours]
@@ -128,7 +156,7 @@ def expand(table: Table, layers: int) -> Iterator[Rule]:
             yield from (_in_layer(rule, layer) for layer in range(layers if "{layer}" in rule.ours else 1))
 
 
-def count_layers(source: Source, table: Table) -> int:
+def _count_layers(source: StoredTensors, table: Table) -> int:
     rules = [rule for rule in table if isinstance(rule, Rule) and "{layer}" in rule.ours]
     layers = 0
     while any(name in source for rule in rules for name in _in_layer(rule, layers).theirs):
@@ -138,6 +166,11 @@ def count_layers(source: Source, table: Table) -> int:
 
 def is_same(one: np.ndarray, other: np.ndarray) -> bool:
     return np.array_equal(one, other) or (one.shape == other.shape and one.tobytes() == other.tobytes())  # NaN
+
+
+def _skip_rows(count: int) -> Operation:
+    note = f"without its first {count} rows, which come before position 0"
+    return Operation(lambda table: table[count:], lambda table: np.pad(table, ((count, 0), (0, 0))), note)
 
 
 def _in_layer(rule: Rule, layer: int) -> Rule:

@@ -1,0 +1,107 @@
+"""What a model family says about itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bertjax.architectures import bert_config, remap
+from bertjax.architectures.remap import LAYER, POSITIONS, TYPES, WORDS, Style, Table, Weights
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.model_config import Activation, ModelConfig
+
+HEAD_ACTIVATION = "bertjax_masked_lm_activation"  # Transformers has one activation for the layers and the head
+_SCOPE = "{scope}."
+
+
+class Architecture:
+    """A model family as Transformers stores it. Derive from one in `bertjax.architectures`, and say what differs.
+
+    Attributes:
+        model_type: Its name in `config.json`.
+        class_name: How the names of its classes begin, as `Bert` in `BertForMaskedLM`.
+        scope: What a model with heads calls its encoder.
+        config_keys: For each field of `ModelConfig` that its config has, the key there.
+        required: Keys of its config, each with the only value that bertjax computes.
+        blocks: The fields of `ModelConfig` that the family fixes, such as `{"norm_position": "pre"}`.
+        masked_lm_activation: The masked-LM head's activation, if it does not follow the layers'.
+        encoder_names: For each of our modules, theirs under the scope.
+        layer: Their name for a layer, under the scope. `{layer}` is its index.
+        layer_names: For each module of our layer, theirs in that layer.
+        head_names: For each of our modules, theirs outside the scope.
+
+    Example:
+        >>> from bertjax.architectures import BertFamily
+        >>> class PreNorm(BertFamily):
+        ...     model_type = "pre-norm"
+        ...     blocks = {"norm_position": "pre"}
+        >>> PreNorm().read_config({"hidden_size": 64})["norm_position"]
+        'pre'
+    """
+
+    model_type: str
+    class_name: str
+    scope: str
+    config_keys: Mapping[str, str]
+    required: Mapping[str, Any] = {}
+    blocks: Mapping[str, Any] = {}
+    masked_lm_activation: Activation | None = None
+    encoder_names: Mapping[str, str]
+    layer: str
+    layer_names: Mapping[str, str]
+    head_names: Mapping[str, str]
+
+    def fits(self, checkpoint: Checkpoint) -> bool:
+        """Whether to write a model as this family, when its config names none. Only built-in families are asked."""
+        return False
+
+    def position_offset(self, values: Mapping[str, Any]) -> int:
+        """How many rows of the stored table come before the first position. `values` is the config."""
+        return 0
+
+    def read_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of `ModelConfig` that its config gives. Sizes that are left out come from the tensors."""
+        bert_config.check(values, self.required)
+        stated = bert_config.read(values, self.config_keys) | dict(self.blocks)
+        stated["position_offset"] = self.position_offset(values)
+        if type(stated.get("max_positions")) is int:
+            stated["max_positions"] -= stated["position_offset"]
+        own = None if self.masked_lm_activation == stated["activation"] else self.masked_lm_activation
+        return stated | {"masked_lm_activation": own or values.get(HEAD_ACTIVATION)}
+
+    def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Its config, given the `values` that every family has: the class, the labels and the padding id."""
+        values = {"model_type": self.model_type, **bert_config.write(config, self.config_keys), **values}
+        if key := self.config_keys.get("max_positions"):
+            values[key] += self.position_offset(values)
+        return values
+
+    def names(self, values: Mapping[str, Any], head: str | None) -> dict[str, str]:
+        """Their name for each of our modules, in a model with this config and this task head."""
+        layer = {f"{LAYER}/{ours}": f"{self.layer}.{theirs}" for ours, theirs in self.layer_names.items()}
+        encoder = {ours: _SCOPE + theirs for ours, theirs in {**self.encoder_names, **layer}.items()}
+        others = {f"heads/{name}" for name in ("classifier", "tagger", "choice") if name != head}
+        return encoder | {ours: theirs for ours, theirs in self.head_names.items() if ours not in others}
+
+    def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
+        """The remapper's table. `prefix` stands before the encoder's names. Extend it for fused tensors or buffers."""
+        outer = self.outer(prefix)
+        names = {
+            ours: prefix + theirs.removeprefix(_SCOPE) if theirs.startswith(_SCOPE) else outer + theirs
+            for ours, theirs in self.names(values, head).items()
+        }
+        return remap.modules(names, style, self.position_offset(values))
+
+    def adjust(self, weights: Weights, values: Mapping[str, Any]) -> None:
+        """Change the tensors that were read, where a table cannot say how."""
+
+    def outer(self, prefix: str) -> str:
+        """What stands before the heads' names, such as DataParallel's `module.`."""
+        return prefix.removesuffix(f"{self.scope}.")
+
+    @property
+    def anchor(self) -> str:
+        """Part of a name that only the encoder has, and has once."""
+        return self.encoder_names.get(POSITIONS, self.encoder_names[WORDS]) + "."
+
+    @property
+    def has_token_types(self) -> bool:
+        return TYPES in self.encoder_names

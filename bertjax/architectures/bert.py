@@ -1,0 +1,86 @@
+"""BERT. The formats that hold no other family have its names in their own files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bertjax.architectures import bert_config
+from bertjax.architectures.base import Architecture
+from bertjax.architectures.remap import DECODER, LAYER, POSITIONS, TYPES, WORDS, Ignore, Style, Table, Weights
+from bertjax.core.checkpoint import Checkpoint
+
+
+class BertFamily(Architecture):
+    model_type, class_name, scope = "bert", "Bert", "bert"
+    config_keys = bert_config.KEYS
+    required = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+    encoder_names = {
+        WORDS: "embeddings.word_embeddings",
+        POSITIONS: "embeddings.position_embeddings",
+        TYPES: "embeddings.token_type_embeddings",
+        "encoder/embedding_norm": "embeddings.LayerNorm",
+        "heads/pooler": "pooler.dense",
+    }
+    layer = "encoder.layer.{layer}"
+    layer_names = {
+        **{f"attention/{part}": f"attention.self.{part}" for part in ("query", "key", "value")},
+        "attention/output": "attention.output.dense",
+        "attention_norm": "attention.output.LayerNorm",
+        "mlp/input": "intermediate.dense",
+        "mlp/output": "output.dense",
+        "mlp_norm": "output.LayerNorm",
+    }
+    head_names = {
+        "heads/masked_lm/transform": "cls.predictions.transform.dense",
+        "heads/masked_lm/norm": "cls.predictions.transform.LayerNorm",
+        "heads/masked_lm/bias": "cls.predictions.bias",
+        DECODER: "cls.predictions.decoder",
+        "heads/next_sentence": "cls.seq_relationship",
+        "heads/span": "qa_outputs",
+        **dict.fromkeys(("heads/classifier", "heads/tagger", "heads/choice"), "classifier"),
+    }
+
+    def fits(self, checkpoint: Checkpoint) -> bool:
+        return True
+
+    def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
+        return [
+            *super().table(values, head, prefix, style),
+            Ignore(f"{prefix}embeddings.position_ids", "the buffer 0, 1, 2, ...", _counts_up),
+            Ignore(f"{prefix}embeddings.token_type_ids", "a buffer of zeros", lambda tensor: not tensor.any()),
+        ]
+
+    def paddle_names(self, values: Mapping[str, Any]) -> dict[str, str]:
+        """PaddleNLP's names for the encoder's modules, under its scope."""
+        layer = "encoder.layers.{layer}"
+        return {
+            WORDS: "embeddings.word_embeddings",
+            POSITIONS: "embeddings.position_embeddings",
+            **({} if values.get("type_vocab_size") == 0 else {TYPES: "embeddings.token_type_embeddings"}),
+            "encoder/embedding_norm": "embeddings.layer_norm",
+            **{f"{LAYER}/attention/{part}": f"{layer}.self_attn.{part[0]}_proj" for part in ("query", "key", "value")},
+            f"{LAYER}/attention/output": f"{layer}.self_attn.out_proj",
+            f"{LAYER}/attention_norm": f"{layer}.norm1",
+            f"{LAYER}/mlp/input": f"{layer}.linear1",
+            f"{LAYER}/mlp/output": f"{layer}.linear2",
+            f"{LAYER}/mlp_norm": f"{layer}.norm2",
+            "heads/pooler": "pooler.dense",
+        }
+
+    def paddle_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields of `ModelConfig` that PaddleNLP's class takes otherwise than from BERT's keys."""
+        return {"pooler_activation": "tanh" if values.get("pool_act", "tanh") == "tanh" else "none"}
+
+    def paddle_adjust(self, weights: Weights, values: Mapping[str, Any]) -> None:
+        """As `adjust`, for PaddleNLP's class."""
+
+
+class StructBertFamily(BertFamily):
+    """It differs from BERT only in how it was pretrained."""
+
+    model_type = "structbert"
+
+
+def _counts_up(tensor: np.ndarray) -> bool:
+    return np.array_equal(tensor.ravel(), np.arange(tensor.size).astype(tensor.dtype))

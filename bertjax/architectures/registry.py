@@ -1,0 +1,75 @@
+"""The model families by `model_type`, and which of them a model is."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from bertjax.architectures.base import Architecture
+from bertjax.architectures.bert import BertFamily, StructBertFamily
+from bertjax.architectures.distilbert import DistilBertFamily
+from bertjax.architectures.ernie import ErnieFamily
+from bertjax.architectures.megatron_bert import MegatronBertFamily
+from bertjax.architectures.roberta import RobertaFamily, XlmRobertaFamily
+from bertjax.base.errors import BertjaxError, some
+from bertjax.core.checkpoint import Checkpoint
+
+Family = TypeVar("Family", bound=type[Architecture])
+# A model of these families records none. It is written as the last of them that fits.
+_INFERRED = (BertFamily, RobertaFamily, XlmRobertaFamily, DistilBertFamily, MegatronBertFamily)
+_READ_AS_BERT = (ErnieFamily, StructBertFamily)
+ARCHITECTURES: dict[str, Architecture] = {family.model_type: family() for family in (*_INFERRED, *_READ_AS_BERT)}
+_BUILT_IN = dict(ARCHITECTURES)
+_NEEDED = ("model_type", "class_name", "scope", "config_keys", "encoder_names", "layer", "layer_names", "head_names")
+
+
+def register_architecture(family: Family) -> Family:
+    """Read and write Hugging Face folders of another `model_type`. Its models keep that name as `config.family`.
+
+    Args:
+        family: A subclass of `Architecture`. It replaces an earlier one of yours with the same `model_type`.
+
+    Returns:
+        `family`, so that this can be its decorator.
+
+    Example:
+        >>> from bertjax.architectures import BertFamily
+        >>> @bertjax.register_architecture
+        ... class Acme(BertFamily):
+        ...     model_type, scope, layer = "acme", "acme", "blocks.{layer}"
+        >>> bertjax.convert(folder, "acme", to="hf", overrides={"architecture.family": "acme"})
+        >>> bertjax.inspect("acme")["tensors"][0]["name"]
+        'acme.blocks.0.attention.output.LayerNorm.bias'
+    """
+    if not (isinstance(family, type) and issubclass(family, Architecture)):
+        raise BertjaxError(f"register_architecture takes a subclass of bertjax.Architecture, not {family!r}")
+    if missing := [name for name in _NEEDED if not hasattr(family, name)]:
+        raise BertjaxError(f"{family.__name__} must set {some(missing, len(missing))}")
+    if family.model_type in _BUILT_IN:
+        raise BertjaxError(f"model_type {family.model_type!r} is built in; give {family.__name__} one of its own")
+    ARCHITECTURES[family.model_type] = family()
+    return family
+
+
+def find_family(values: Mapping[str, Any], names: Collection[str] = ()) -> Architecture:
+    """The family of a config. Those from before 2020 have no `model_type`; the tensors' names then tell."""
+    scopes = {part for name in names for part in name.split(".")}
+    by_scope = (name for name, one in _BUILT_IN.items() if one.scope in scopes)
+    model_type = values.get("model_type") or next(by_scope, "bert")
+    if str(model_type) not in ARCHITECTURES:
+        known = some(ARCHITECTURES, len(ARCHITECTURES))
+        raise BertjaxError(f"model_type is {model_type!r}; bertjax reads {known}, and register_architecture adds more")
+    return ARCHITECTURES[model_type]
+
+
+def stated_config(family: Architecture, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `ModelConfig` that a config of this family gives."""
+    return family.read_config(values) | {"family": None if family.model_type in _BUILT_IN else family.model_type}
+
+
+def family_for(checkpoint: Checkpoint) -> Architecture:
+    """The family to write a model as."""
+    if (name := checkpoint.config.family) is None:
+        return next(family() for family in reversed(_INFERRED) if family().fits(checkpoint))
+    if name not in ARCHITECTURES:
+        remedy = "pass it to bertjax.register_architecture first, or set architecture.family=bert"
+        raise BertjaxError(f"its family, {name!r}, is not known; {remedy}")
+    return ARCHITECTURES[name]
