@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bertjax.architectures.base import Architecture as Architecture
+    from bertjax.architectures.registry import register_architecture as register_architecture
     from bertjax.base.errors import BertjaxError as BertjaxError
     from bertjax.core.batch import Batch as Batch
     from bertjax.core.model_config import ModelConfig as ModelConfig
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
+    "Architecture": "architectures.base",
     "Batch": "core.batch",
     "BertjaxError": "base.errors",
     "Event": "training.callbacks",
@@ -45,6 +48,7 @@ _HOMES = {
     "inspect": "formats.conversion",
     "load": "inference.model",
     "make_step": "training.step",
+    "register_architecture": "architectures.registry",
     "register_task": "core.registry",
     "train": "run.training",
 }
