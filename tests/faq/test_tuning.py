@@ -112,9 +112,12 @@ def test_tuning_learns_and_its_evaluation_is_the_indexs(tuning, model, tmp_path,
 def test_fresh_heads_are_saved_and_used(tuning, tmp_path):
     keys = {"faq.network": "mgimn", "faq.attention_pooling": True}
     setup = Setup.read(read_run_config(tuning | keys))
-    setup.model(setup.initial_params()).save(tmp_path / "model")
+    params = setup.initial_params()
+    output = params["heads"]["mgimn"]["output"]
+    output.update(kernel=0 * output["kernel"], bias=np.log(np.float32([3])))  # odds of 3 to 1, whatever the texts
+    setup.model(params).save(tmp_path / "model")
     loaded = bertjax.load(tmp_path / "model")
-    assert [0 < one["score"] < 1 for one in FaqPipeline(loaded)(REQUEST)["output"][0]] == [True] * 3
+    assert [one["score"] for one in FaqPipeline(loaded)(REQUEST)["output"][0]] == pytest.approx([0.75] * 3)
     assert loaded.task == setup.task and {"mgimn", "attention_pooling"} <= loaded.params["heads"].keys()
     assert FaqIndex(loaded, TEXTS, LABELS, method="nearest").query(TEXTS[0])[0]["label"] == LABELS[0]
     with pytest.raises(BertjaxError, match="has no relation head"):

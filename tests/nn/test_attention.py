@@ -112,11 +112,13 @@ def test_the_gpu_form_masks_as_the_reference_does(monkeypatch):
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [("9.0", "bfloat16"), ("7.5", "float32")])
-def test_a_gpu_without_cudnn_falls_back(capability, dtype, capsys):
+@pytest.mark.parametrize("cudnn", ["works", "differs", "raises"])
+def test_a_gpu_without_cudnn_falls_back(capability, dtype, cudnn, capsys, monkeypatch):
+    monkeypatch.setattr(attention_gpu, "agrees_with_reference", lambda *_: {"works": True, "differs": False}[cudnn])
     gpu = type("Device", (), {"platform": "gpu", "device_kind": "NVIDIA", "compute_capability": capability})()
     compute = choose_compute(ComputeConfig(), ModelConfig(), 128, gpu)
-    assert (compute.dtype, compute.attention) == (dtype, "xla")
-    assert ("slower than cuDNN's" in capsys.readouterr().err) == (dtype == "bfloat16")
+    assert (compute.dtype, compute.attention) == (dtype, "cudnn" if (capability, cudnn) == ("9.0", "works") else "xla")
+    assert ("slower than cuDNN's" in capsys.readouterr().err) == (dtype == "bfloat16" and cudnn != "works")
 
 
 def test_a_cpu_gets_float32_and_plain_attention():

@@ -1,8 +1,10 @@
+import time
+
 import pytest
 
 from bertjax.core.run_config import read_run_config
 from bertjax.parallel.mesh import make_mesh
-from bertjax.planning import workload
+from bertjax.planning import timing, workload
 from bertjax.planning.dry_run import rehearse
 from tests.support.helpers import ROOT
 
@@ -18,12 +20,15 @@ def test_the_reference_configs_are_the_reference_workload(length, peak_cycles):
     assert workload.useful_flops(trainer, batch) / 4 / 131_072 == pytest.approx(peak_cycles, rel=0.002)
 
 
-def test_bench_times_real_steps_and_writes_only_its_trace(cli, classify, tmp_path):
+def test_bench_times_real_steps_and_writes_only_its_trace(cli, classify, tmp_path, monkeypatch):
+    feed = timing.feed
+    monkeypatch.setattr(timing, "feed", lambda *arguments: (time.sleep(0.2) or batch for batch in feed(*arguments)))
     [figures] = cli("bench", classify, "--steps", 3, "--json", "--profile", tmp_path / "trace").lines
     assert figures["tokens_per_second"] * figures["step_ms"] * 3 / 1000 == pytest.approx(
         sum(len(line.split()) + 2 for line in (tmp_path / "train.csv").read_text().splitlines()[1:])
     )
-    assert 0 < figures["input_wait_ms"] < figures["step_ms"] and figures["peak_memory_bytes"] > 0
+    assert 200 <= figures["input_wait_ms"] < 600  # 600 would be all three steps' wait
+    assert 2**26 < figures["peak_memory_bytes"] < 2**36  # in bytes, a process that has loaded JAX
     assert list((tmp_path / "trace").rglob("*.xplane.pb")) and not (tmp_path / "run").exists()
 
 

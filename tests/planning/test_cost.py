@@ -7,6 +7,7 @@ import pytest
 from bertjax import BertjaxError
 from bertjax.planning import cost, hlo
 from bertjax.planning.chips import CHIPS, Chip, parse_slice
+from bertjax.planning.estimate import summarize
 from tests.support.helpers import ROOT
 
 # One byte a cycle from HBM, and one over a ring's two links.
@@ -60,6 +61,14 @@ def test_each_kind_of_operation_is_charged_by_its_rule():
         ("psum.1", "collective", 2 * 16 / 2),
     ]
     assert ("copy-start.1", "not charged") in [(one.instruction.name, one.basis) for one in charges]
+
+
+def test_the_breakdown_gives_each_part_its_cycles_and_leaves_out_collectives():
+    named = PROGRAM.replace("calls=%f,", 'calls=%f, metadata={op_name="jit(step)/encoder/layer_0/mlp/input/dot"},')
+    named = named.replace("dimensions={0}", 'dimensions={0}, metadata={op_name="jit(step)/optimizer/sort"}')
+    figures = summarize(cost.charges(hlo.parse(named), CHIP, {"slow_kernel": 500, "fast_kernel": 1}), 884, clock=1000)
+    assert figures["breakdown"] == {"MLP": 1200, "optimizer": 36, "casts, copies and other": 532}
+    assert [figures[key] for key in ("cycles", "mfu", "collective_ms", "step_ms")] == [1768, 0.5, 124, 1892]
 
 
 def test_what_cannot_be_counted_is_an_error_and_never_free():

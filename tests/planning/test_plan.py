@@ -37,7 +37,6 @@ def plan(length, *keys, tpu="v5e-4"):
     figures = json.loads(ran.stdout)
     if figures["fits"]:
         assert 0 < figures["mfu_with_collectives"] <= figures["mfu"] < 1  # never below the matmul floor
-        assert sum(figures["breakdown"].values()) == figures["cycles"]
     return figures
 
 

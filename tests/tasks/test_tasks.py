@@ -107,7 +107,10 @@ def test_made_up_data_has_what_the_loss_needs(kind):
     setup, data = Setup.stand_in(read_run_config(SMALL | {"task": kind, "train.batch_size": 4}))
     batch = data.stream(0, 4, 1, Grid())(0)
     trainer = setup.trainer(batch.token_ids.shape[1], 1, make_mesh(jax.devices()[:1]))
-    assert jax.eval_shape(trainer.step, trainer.abstract_state(), batch)[1]["loss"].shape == ()
+    jax.eval_shape(trainer.step, trainer.abstract_state(), batch)  # raises if a target is missing or misshapen
+    # Four examples, in sequences of the full 24 tokens. Each counts once in the loss, or for a tagger once a token.
+    assert np.count_nonzero(batch.sequence_ids) == 4 * 24 * {"choice": 4, "embed": 2}.get(kind, 1)
+    assert min(weights.sum() for weights in batch.weights.values()) == (4 * 24 if kind == "tag" else 4)
 
 
 def test_layer_decay_scales_each_layers_step():
