@@ -1,0 +1,175 @@
+"""How the release, c5ddc48, wrote what these tests compare with. tests/stored/README.md has the command.
+
+It writes only what is missing: a stored file is never written again.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+import json
+import os
+import shutil
+import signal
+import tarfile
+import tempfile
+import typing
+from pathlib import Path
+from unittest import mock
+
+from bertjax.api.setup import Setup  # only the release has this, so no later code can record by mistake
+from safetensors.numpy import save_file
+
+import bertjax
+from bertjax.training.reporting import FileReporter
+from tests.compatibility import interface, runs
+from tests.compatibility.interface import MODEL, STORED
+
+# Tried on every key. Those that name a model get a stored one or none, so that nothing is looked up on the Hub.
+TRIED = [-1, 0, 0.001, 0.5, 1, 2, 8, True, False, "a", ["a", "b"], [1, 2]]
+MODELS = {"model": ["model_v1"], "tokenizer.source": ["model_v1"], "distill.teacher": [None], "task": []}
+
+
+def write(path, value, depth):
+    """JSON with a line for each entry at that depth."""
+
+    def text(value, level):
+        if level == depth or not isinstance(value, dict):
+            return json.dumps(value)
+        lines = (f"{'  ' * (level + 1)}{json.dumps(key)}: {text(item, level + 1)}" for key, item in value.items())
+        return "{\n" + ",\n".join(lines) + f"\n{'  ' * level}}}"
+
+    path.write_text(text(value, 0) + "\n")
+
+
+@contextlib.contextmanager
+def among_inputs():
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(shutil.copytree(STORED / "inputs", f"{folder}/in")):
+        yield
+
+
+def members(owner):
+    if inspect.ismodule(owner):
+        names = owner.__all__
+    else:
+        kind = owner if inspect.isclass(owner) else type(owner)
+        own = [name for one in kind.__mro__ if one.__module__.startswith("bertjax") for name in vars(one)]
+        flax = {"name", "parent", "scope"} if hasattr(kind, "init_with_output") else set()
+        names = {*own, *getattr(owner, "__dict__", ())} - flax
+        names = sorted(name for name in names if not name.startswith("_") or name in ("__call__", "__len__"))
+    for name in names:
+        found = interface.member(owner, name)
+        if name in ("BertjaxError", "Outputs"):
+            yield name, "class"
+        elif inspect.isclass(found) or inspect.isfunction(found) or inspect.ismethod(found):
+            yield name, str(interface.signature(found))
+        else:
+            yield name, "attribute"
+
+
+def choices(hint):
+    if typing.get_origin(hint) is typing.Literal:
+        return list(typing.get_args(hint))
+    return [choice for part in typing.get_args(hint) for choice in choices(part)]
+
+
+def takes(key, value):
+    try:
+        interface.run_with({key: value})
+    except bertjax.BertjaxError:
+        return False
+    return True
+
+
+def keys_of(section, prefix):
+    for name, hint in typing.get_type_hints(type(section)).items():
+        if not dataclasses.is_dataclass(default := getattr(section, name)):
+            key = prefix + name
+            values = [value for value in MODELS.get(key, choices(hint) or TRIED) if takes(key, value)]
+            yield key, ({} if key in interface.NEEDED else {"default": interface.plain(default)}) | {"takes": values}
+
+
+def record_interface():
+    owners = interface.owners()
+    sections = {name.removeprefix("run."): one for name, one in owners.items() if name.startswith("run.")}
+    with contextlib.chdir(STORED):
+        config = {"top": dict(keys_of(owners["run"], ""))}
+        config |= {name: dict(keys_of(section, f"{name}.")) for name, section in sections.items()}
+    verbs = {
+        verb: {name: {key: value for key, value in one.items() if value is not None} for name, one in arguments.items()}
+        for verb, arguments in interface.verbs().items()
+    }
+    sizes = "vocab_size", "num_layers", "hidden_size", "num_heads", "intermediate_size", "pooler", "pooler_activation"
+    presets = {
+        name: {key: value for key, value in interface.preset(name).items() if key in sizes}
+        for name in ("tiny", "mini", "small", "medium", "base", "large", "textcnn")
+    }
+    python = {name: dict(members(owner)) for name, owner in owners.items()}
+    write(interface.PINNED, {"python": python, "command line": verbs, "config": config, "presets": presets}, 3)
+
+
+def record_model():
+    keys = {"embed.pooling": "max", "embed.normalize": True, "data.max_length": 20, "architecture.num_layers": 1}
+    with among_inputs():
+        bertjax.train(runs.TRAINED["classify"], keys).save(MODEL)
+        write(STORED / "model_v1.json", runs.answers(bertjax.load(MODEL)), 1)
+        bertjax.load(MODEL).export("served", "hf")
+        shutil.copy("served/serving.json", STORED / "serving_v1.json")
+
+
+def record_seeded():
+    def losses(config):
+        with among_inputs():
+            bertjax.train(config)
+            return runs.history()["loss"]
+
+    with among_inputs():
+        seeded = {
+            "batches": {name: runs.batch_digests(config) for name, config in runs.BATCHED.items()},
+            "fresh weights": {name: runs.fresh_digest(keys) for name, keys in runs.FRESH.items()},
+            "losses": {name: losses(config) for name, config in runs.TRAINED.items()},
+        }
+    write(STORED / "seeded.json", seeded, 2)
+
+
+def terminating(owner, name, call):
+    function, calls = getattr(owner, name), itertools.count(1)
+
+    def wrapped(*arguments):
+        if next(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return function(*arguments)
+
+    return mock.patch.object(owner, name, wrapped)
+
+
+def anonymous(entry):
+    """Without the owner and time, or the files that name the machine and are not read on resuming."""
+    if Path(entry.name).name in ("tensorboard", ".lock", "commit_success.txt"):
+        return None
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+def record_interrupted(name, stem):
+    stem.parent.mkdir(exist_ok=True)
+    with among_inputs():
+        model = bertjax.train(runs.INTERRUPTED[name], {"output": "whole"})
+        write(stem.with_suffix(".json"), runs.history("whole"), 1)
+        save_file(runs.named(model.params), stem.with_suffix(".safetensors"))
+        stop = (Setup, "evaluate", 2) if name == "unlogged" else (FileReporter, "advance", 3)
+        with terminating(*stop), contextlib.suppress(SystemExit):
+            bertjax.train(runs.INTERRUPTED[name])
+        with tarfile.open(stem.with_suffix(".tar.xz"), "w:xz") as archive:
+            archive.add("run", filter=anonymous)
+
+
+if __name__ == "__main__":
+    if not MODEL.exists():
+        record_model()
+    if not interface.PINNED.exists():
+        record_interface()
+    for name in runs.INTERRUPTED:
+        if not (stem := STORED / "v2_interrupted" / name).with_suffix(".tar.xz").exists():
+            record_interrupted(name, stem)
+    if not (STORED / "seeded.json").exists():
+        record_seeded()
