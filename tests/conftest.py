@@ -13,6 +13,10 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
 )
 
+from tests.support import shapes
+
+shapes.enforce()
+
 import json
 import shutil
 from typing import NamedTuple

@@ -35,6 +35,7 @@ def test_two_hosts_of_two_devices_equal_one_of_four(machines, pretraining, class
         pretraining | {"train.sharding": "fsdp", "train.shards": 4, "train.accumulation": 2},
         classification | {"train.sharding": "replicated"} | lone,
         classification | {"train.sharding": "fsdp"} | best,
+        pretraining | {"train.parallel": "pmap"},
     ]
     configs = [one | COMPARABLE | {"train.steps": 4, "output": f"{tmp_path}/{at}"} for at, one in enumerate(configs)]
     vectors = machines.train_each(*((config, config) for config in configs))
@@ -42,8 +43,16 @@ def test_two_hosts_of_two_devices_equal_one_of_four(machines, pretraining, class
     for config, *from_each_host in zip(configs, *vectors, strict=True):
         model = bertjax.train(config, {"output": f"{config['output']}-alone"})
         assert_same_run(config["output"], f"{config['output']}-alone")
+        shares = [results(config["output"] + ending)["train"]["real_token_share"] for ending in ("", "-alone")]
+        assert shares[0] == shares[1]
         np.testing.assert_allclose(from_each_host, model.embed(["where is my card"] * 2), atol=1e-4)
-    assert [results(config["output"])["eval"]["examples"] for config in configs[2:]] == [1, 13]
+    assert [results(config["output"])["eval"]["examples"] for config in configs[2:4]] == [1, 13]
+
+
+def test_a_callback_on_one_host_stops_them_all(machines, classification):
+    config = classification | LIGHT | {"train.steps": 50}
+    first, second = machines.train_each((config, config | {"stop_at": 3}))
+    assert results(config["output"])["train"]["steps"] == 3 and first == second
 
 
 def test_hosts_that_disagree_all_say_so_before_the_first_step(machines, pretraining, tmp_path):
