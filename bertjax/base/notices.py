@@ -1,13 +1,16 @@
-"""Messages for the person running the program. They go to standard error through the `bertjax` logger."""
+"""Messages for the person running the program. They go to standard error, and obey the `bertjax` logger."""
 
 import logging
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 with warnings.catch_warnings(action="ignore"):  # in a notebook without ipywidgets, the plain bar does well
     from tqdm.auto import tqdm
+
+_is_quiet = False
 
 
 class _AboveProgressBar(logging.Handler):
@@ -15,32 +18,37 @@ class _AboveProgressBar(logging.Handler):
         tqdm.write(self.format(record), file=sys.stderr)
 
 
-_logger = logging.getLogger("bertjax")
-_logger.addHandler(_AboveProgressBar())
-_logger.setLevel(logging.INFO)
-_logger.propagate = False
-
-
 def status(message: str) -> None:
     """Say what is going on."""
-    _logger.info(message)
+    _logger().info(message)
 
 
 def notice(message: str) -> None:
     """Say that something was guessed, cut or replaced."""
-    _logger.warning("notice: %s", message)
+    _logger().warning("notice: %s", message)
+
+
+def _logger() -> logging.Logger:
+    """A copy of the program's `bertjax` logger with our defaults added, so that the original is never changed."""
+    theirs = logging.getLogger("bertjax")
+    ours = logging.Logger(theirs.name, theirs.level or logging.INFO)
+    ours.handlers = [_AboveProgressBar(), *theirs.handlers]
+    ours.filters = theirs.filters
+    ours.disabled = theirs.disabled or _is_quiet
+    return ours
 
 
 @contextmanager
 def quiet(is_quiet: bool = True) -> Iterator[None]:
-    level = _logger.level
-    _logger.setLevel(logging.ERROR if is_quiet else level)
+    global _is_quiet
+    was_quiet, _is_quiet = _is_quiet, _is_quiet or is_quiet
     try:
         yield
     finally:
-        _logger.setLevel(level)
+        _is_quiet = was_quiet
 
 
-def progress_interval() -> float:
-    """Seconds between a progress bar's updates. A log file gets a line now and then, not ten a second."""
-    return 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15
+def progress_bar(**options: Any) -> tqdm:
+    """A log file gets a line now and then, not ten a second."""
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(mininterval=0.1 if is_watched else 15, maxinterval=60, **options)

@@ -23,16 +23,13 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     if not is_remote(name):
         return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     try:
-        import fsspec
         import gcsfs  # noqa: F401
         from upath import UPath
     except ImportError:
         raise BertjaxError("gs:// paths need two more libraries: pip install gcsfs universal-pathlib") from None
     if not (key := _BUCKET.sub("", str(name), count=1).strip("/")):
         raise BertjaxError(f"{name} names no bucket; write gs://BUCKET/FOLDER")
-    # Other hosts write to the same folders. This is set for the process so that it reaches Orbax's client too.
-    fsspec.config.conf.setdefault("gs", {}).setdefault("use_listings_cache", False)
-    path: Any = UPath(f"gs://{key}")
+    path: Any = UPath(f"gs://{key}", use_listings_cache=False)  # other hosts write to the same folders
     return path
 
 

@@ -6,10 +6,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+import bertjax
 from bertjax.base.errors import BertjaxError, about
 from bertjax.base.files import read_text
 from bertjax.base.notices import status
-from bertjax.cli.verbs import _read_settings
+from bertjax.cli.verbs import load_model, print_json, read_settings
 from bertjax.core.run_config import RunConfig
 from bertjax.formats.modelscope import RequestConfig
 
@@ -31,11 +32,11 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def faq(options: Namespace) -> None:
     """Route questions to answers, from a few example questions for each."""
-    run = _read_settings(options)
+    run = read_settings(options)
     if options.request is not None:
         if given := [name for name in _FOR_FILES if getattr(options, name) is not None]:
             raise BertjaxError(f"--{given[0].replace('_', '-')} does not go with a request; give one or the other")
-        _print(_respond(options, run))
+        print_json(_respond(options, run))
     elif options.support is None or options.queries is None:
         raise BertjaxError("give a REQUEST.json, or both --support and --queries; see `bertjax faq --help`")
     else:
@@ -48,11 +49,8 @@ def _respond(options: Namespace, run: RunConfig) -> Any:
         request = json.loads(sys.stdin.buffer.read() if options.request == "-" else read_text(Path(name).expanduser()))
     except (ValueError, RecursionError) as error:
         raise BertjaxError(f"{name} is not valid JSON: {error}") from None
-    from bertjax.faq.pipeline import FaqPipeline
-    from bertjax.inference.model import load
-
     keys = {key: getattr(run.faq, key) for key in vars(RequestConfig()) if f"faq.{key}" in options.overrides}
-    pipeline = FaqPipeline(load(options.model, options.overrides), **keys)
+    pipeline = bertjax.FaqPipeline(load_model(options), **keys)
     with about(name):
         return pipeline(request)
 
@@ -70,17 +68,12 @@ def _answer_files(options: Namespace, run: RunConfig) -> None:
         if file is not None and not records[-1]:
             raise BertjaxError(f"there are no questions in {file}")
     from bertjax.faq.answering import answer
-    from bertjax.inference.model import load
 
     given = {name: value for name in ("method", "threshold", "top_k") if (value := getattr(options, name)) is not None}
-    answers, summary = answer(load(options.model, options.overrides), *records, **given)
+    answers, summary = answer(load_model(options), *records, **given)
     if options.json:
-        _print(summary if "accuracy" in summary else summary | {"answers": answers})
+        print_json(summary if "accuracy" in summary else summary | {"answers": answers})
         return
     for one in answers:
-        _print(one)
+        print_json(one)
     status(", ".join(f"{name} {round(value, 4) if type(value) is float else value}" for name, value in summary.items()))
-
-
-def _print(content: Any) -> None:
-    print(json.dumps(content, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))

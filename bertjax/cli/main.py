@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.settings import Typed
-from bertjax.cli import checkpoints, corpora, faq, speed, verbs
+from bertjax.cli import checkpoints, faq, verbs
 
 _SETTING = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
@@ -64,7 +64,7 @@ def _build_parser() -> argparse.ArgumentParser:
             command.add_argument("file", metavar="FILE", help="CSV, TSV, JSON, JSON Lines or text; - is standard input")
         return command
 
-    train = verb("train", verbs.train, on_files=False)
+    train = verb("train", verbs.train)
     evaluate = verb("eval", verbs.evaluate, on_files=True)
     verb("predict", verbs.predict, on_files=True)
     verb("embed", verbs.embed, on_files=True).add_argument("-o", "--output", metavar="OUT.npy", required=True)
@@ -80,16 +80,16 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument("destination", metavar="DEST", help="the folder to write")
         command.add_argument("--force", action="store_true", help="replace the model in DEST; its other files stay")
     inspect = verb("inspect", checkpoints.inspect, on_model=True)
-    plan = verb("plan", speed.plan, on_files=False)
+    plan = verb("plan", verbs.plan)
     plan.add_argument("--tpu", metavar="SLICE", required=True, help="such as v4-128, v5e-8, v5p-8 or v6e-4")
     plan.add_argument("--hlo", metavar="FILE", help="write the compiled program there")
-    bench = verb("bench", speed.bench, on_files=False)
+    bench = verb("bench", verbs.bench)
     bench.add_argument("--steps", type=int, default=20, help="steps to time after the warm-up (default: 20)")
     bench.add_argument(
         "--profile", metavar="DIR", nargs="?", const="profile", help="write a trace (default: ./profile)"
     )
-    prepare = commands.add_parser("prepare", help=corpora.prepare.__doc__, description=corpora.prepare.__doc__)
-    prepare.set_defaults(run=corpora.prepare)
+    prepare = commands.add_parser("prepare", help=verbs.prepare.__doc__, description=verbs.prepare.__doc__)
+    prepare.set_defaults(run=verbs.prepare)
     prepare.add_argument("files", metavar="FILE", nargs="+", help="text, JSON Lines or Parquet; globs and gs:// too")
     prepare.add_argument("-o", "--output", metavar="DIR", required=True)
     prepare.add_argument("--tokenizer", metavar="MODEL", required=True, help="a preset trains a new vocabulary")

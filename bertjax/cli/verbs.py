@@ -1,17 +1,23 @@
 """One short function a verb. Each imports what it needs, so that `--help` and a mistyped key never wait for JAX."""
 
 import json
+import os
+import re
 import shlex
 import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import bertjax
+from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice, status
 from bertjax.base.storage import as_path
 from bertjax.core.run_config import RunConfig, read_run_config
+from bertjax.planning import offline, report
 
 _SAMPLE_INPUTS = {
     "pretrain": "The cat sat on the [MASK].",
@@ -26,6 +32,7 @@ def train(options: Namespace) -> None:
     run = read_run_config(options.config, options.overrides)
     from bertjax.run.training import run_training
 
+    _cache_compilations()
     trained = run_training(run)
     _show(trained.results if options.json else trained.results["eval"], options.json)
     text = _SAMPLE_INPUTS.get(str(run.task), "Where is my parcel? It should be here by now.")
@@ -39,29 +46,24 @@ def train(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     """Score a model on a labelled file."""
-    _read_settings(options)
-    from bertjax.inference.model import load
-
-    _show(load(options.model, options.overrides).evaluate(options.file, options.overrides), options.json)
+    read_settings(options)
+    _show(load_model(options).evaluate(options.file, options.overrides), options.json)
 
 
 def predict(options: Namespace) -> None:
     """Print one JSON line for each record: its label, score, entities or answer."""
-    run = _read_settings(options)
-    from bertjax.inference.model import load
-
-    for answer in load(options.model, options.overrides)._predict([options.file], run.data):
-        print(json.dumps(answer, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
+    run = read_settings(options)
+    for answer in load_model(options)._predict([options.file], run.data):
+        print_json(answer)
 
 
 def embed(options: Namespace) -> None:
     """Write one vector for each record to a NumPy file."""
-    run = _read_settings(options)
+    run = read_settings(options)
     from bertjax.data.records import read_records
     from bertjax.data.vectors import write_vectors
-    from bertjax.inference.model import load
 
-    model = load(options.model, options.overrides)
+    model = load_model(options)
     blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
     count = write_vectors(as_path(options.output), blocks, model.embedding_size)
     status(f"wrote {count:,} vectors of {model.embedding_size} numbers to {options.output}")
@@ -69,17 +71,74 @@ def embed(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """Write a model for serving, and check it in its runtime."""
-    _read_settings(options)
+    read_settings(options)
     from bertjax.exports.export import check_request
-    from bertjax.inference.model import load
 
     check_request(as_path(options.destination), options.format, options.quantize, options.force)
-    model = load(options.model, options.overrides)
-    model.export(options.destination, options.format, quantize=options.quantize, force=options.force)
+    load_model(options).export(options.destination, options.format, quantize=options.quantize, force=options.force)
     status(f"wrote the model to {options.destination}; its README.md shows how to run it")
 
 
-def _read_settings(options: Namespace) -> RunConfig:
+def prepare(options: Namespace) -> None:
+    """Tokenize a corpus into shards to pretrain on; run again with the same output, it resumes."""
+    run = read_run_config(None, options.overrides)
+    part = re.fullmatch(r"(\d+)/(\d+)", options.part)
+    if not part or int(part[1]) >= int(part[2]):
+        raise BertjaxError(f"--part must be I/N, with I from 0 to N - 1, not {options.part!r}")
+    from bertjax.pretraining.prepare import Part, prepare
+
+    counts = prepare(options.files, options.output, options.tokenizer, run, Part(int(part[1]), int(part[2])))
+    if counts:
+        size = f"{counts.tokens:,} tokens in {counts.documents:,} documents"
+        status(f"prepared {size}; pretrain on them with data.train={options.output}")
+    else:
+        status(f"part {options.part} is done; the corpus is ready when the other parts are")
+    if options.json:
+        print(json.dumps({"complete": bool(counts), **(counts._asdict() if counts else {})}))
+
+
+def plan(options: Namespace) -> None:
+    """Compile the training step for a TPU slice without one, and estimate its memory and speed."""
+    os.environ.update(offline.ENVIRONMENT)  # first, as the config may name a task whose module imports JAX
+    run = read_run_config(options.config, options.overrides)
+    offline.prepare_process()
+    from bertjax.planning.plan import plan_run
+
+    figures = plan_run(run, options.tpu, options.hlo)
+    print(json.dumps(figures) if options.json else report.describe_plan(figures))
+
+
+def bench(options: Namespace) -> None:
+    """Time real training steps on the attached devices."""
+    run = read_run_config(options.config, options.overrides)
+    from bertjax.planning.bench import bench_run
+
+    _cache_compilations()
+    figures = bench_run(run, options.steps, options.profile)
+    print(json.dumps(figures) if options.json else report.describe_bench(figures))
+
+
+def load_model(options: Namespace) -> "bertjax.Model":
+    _cache_compilations()
+    return bertjax.load(options.model, options.overrides)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
+
+
+def _cache_compilations() -> None:
+    """So that a second run starts at once, unless the user has chosen a folder or there is nowhere to write."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        with suppress(OSError, RuntimeError):
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bertjax", "xla")
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def read_settings(options: Namespace) -> RunConfig:
     run = read_run_config(None, options.overrides)
     for_training = ("train.", "distill.", "data.train", "data.eval", "output", "model")
     if unused := [key for key in options.overrides if key.startswith(for_training)]:

@@ -32,7 +32,6 @@ from bertjax.inference.inputs import check_batch, padded_batch
 from bertjax.inference.runner import Runner
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import choose_compute
-from bertjax.parallel import compilation_cache
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import make_mesh
 from bertjax.tasks.base import Task
@@ -206,7 +205,6 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
     `{"compute.dtype": "float32"}` or `{"architecture.max_positions": 128, "architecture.pretraining_heads": False}`.
     """
     run = read_run_config(overrides)
-    compilation_cache.enable()
     devices(run.compute.device)
     checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)

@@ -6,7 +6,7 @@ from typing import Any
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice, status
 from bertjax.core.run_config import RunConfig
-from bertjax.parallel import cluster, compilation_cache, cpu
+from bertjax.parallel import cluster, cpu
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import first_device, make_mesh
 from bertjax.planning.chips import Slice, chip_of
@@ -18,7 +18,6 @@ from bertjax.planning.timing import time_steps, whole_shapes
 def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
     if steps < 1:
         raise BertjaxError(f"--steps must be at least 1, not {steps}")
-    compilation_cache.enable()
     with cluster.joined(run.cluster):
         return _bench(run, steps, trace)
 

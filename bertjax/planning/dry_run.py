@@ -10,8 +10,7 @@ from bertjax.base.notices import notice
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import RunConfig
 from bertjax.parallel.mesh import grid_for
-from bertjax.pretraining.prepare import with_corpus_vocabulary
-from bertjax.pretraining.preparing import list_files
+from bertjax.pretraining.prepare import list_files, with_corpus_vocabulary
 from bertjax.pretraining.shards import find_prepared
 from bertjax.run.setup import Setup
 from bertjax.training.step import Trainer

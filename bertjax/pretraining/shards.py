@@ -9,7 +9,7 @@ import numpy as np
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import check_version, file_errors, read_json, write_json
+from bertjax.base.files import check_version, file_errors, read_json
 from bertjax.core.data_config import Listed
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.ragged import digest, offsets_of
@@ -58,10 +58,6 @@ def write_shard(path: Path, cells: np.ndarray) -> dict[str, Any]:
     with file_errors("write", path):
         storage.write_bytes(path, bytes(content))
     return {"file": path.name, "bytes": len(content), "fingerprint": fingerprint, **Counts.of(cells)._asdict()}
-
-
-def write_manifest(folder: Path, entries: list[dict[str, Any]]) -> None:
-    write_json(folder / MANIFEST, {"version": VERSION, "shards": entries})
 
 
 def counts_in(entry: dict[str, Any]) -> Counts:

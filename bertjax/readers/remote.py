@@ -38,7 +38,7 @@ def hub_files(url: str) -> Iterator[tuple[str, Path]]:
 def bucket_files(url: str) -> Iterator[tuple[str, Path]]:
     """Each file that matches, as a local copy that lasts until the next is asked for."""
     with _fetching(url):
-        bucket = require("gcsfs", "gcsfs", url).GCSFileSystem()
+        bucket = require("gcsfs", "gcsfs", url).GCSFileSystem(use_listings_cache=False)
         for match in _matches(bucket, url, "gs://BUCKET/data/*.jsonl"):
             with tempfile.TemporaryDirectory() as scratch:
                 bucket.get_file(match, str(copy := Path(scratch, "input")))

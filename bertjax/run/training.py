@@ -19,7 +19,7 @@ from bertjax.core.task import Dataset
 from bertjax.data.ragged import digest
 from bertjax.formats import native
 from bertjax.inference.model import Model
-from bertjax.parallel import cluster, compilation_cache, cpu, hosts, preemption, transfer
+from bertjax.parallel import cluster, cpu, hosts, preemption, transfer
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
 from bertjax.pretraining import vocabulary
@@ -55,7 +55,6 @@ def run_training(run: RunConfig) -> Trained:
     if run.train.best_metric and not run.data.eval:
         raise BertjaxError("train.best_by and train.patience compare evaluations; set data.eval")
     output = storage.as_path(run.output)
-    compilation_cache.enable()
     with cluster.joined(run.cluster):
         job = _Job.read(run, output)
         with holding(output) as check_lock:

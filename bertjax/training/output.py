@@ -21,6 +21,8 @@ _COLAB_DRIVE = "/content/drive"
 def holding(output: Path) -> Iterator[Callable[[], None]]:
     """Gives a function that raises if another run has since taken the folder."""
     with contextlib.ExitStack() as stack:
+        if storage.is_remote(output):
+            stack.enter_context(_uncached_listings())
         with hosts.together("locking the output folder"):
             check = stack.enter_context(locked(output)) if hosts.is_leader() else lambda: None
             if hosts.is_leader():
@@ -31,6 +33,20 @@ def holding(output: Path) -> Iterator[Callable[[], None]]:
         if not storage.is_remote(output) and output.resolve().is_relative_to(_COLAB_DRIVE):
             notice("Google Drive uploads late, and keeps deleted checkpoints in its bin, where they still take space")
         yield check
+
+
+@contextlib.contextmanager
+def _uncached_listings() -> Iterator[None]:
+    """Orbax must see what other hosts write, and only fsspec's config reaches the client that it makes."""
+    from fsspec.config import conf
+
+    before = dict(conf)
+    conf["gs"] = {"use_listings_cache": False} | conf.get("gs", {})
+    try:
+        yield
+    finally:
+        conf.clear()
+        conf.update(before)
 
 
 def _check_shared(output: Path) -> None:

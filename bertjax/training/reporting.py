@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorboardX import SummaryWriter
-from tqdm.auto import tqdm
 
 from bertjax.base import storage
 from bertjax.base.files import file_errors, read_text, staged
-from bertjax.base.notices import progress_interval, status
+from bertjax.base.notices import progress_bar, status
 
 _METRICS = "metrics.jsonl"
 _UPLOAD_SECONDS = 60
@@ -49,8 +48,7 @@ class FileReporter(Reporter):
         with file_errors("write", self._local / "tensorboard"):
             self._board = SummaryWriter(str(self._local / "tensorboard"), purge_step=logged + 1)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
-        pace: dict[str, Any] = {"mininterval": progress_interval(), "maxinterval": 60}
-        self._bar = tqdm(total=steps, initial=logged, bar_format=layout, disable=logged >= steps, **pace)
+        self._bar = progress_bar(total=steps, initial=logged, bar_format=layout, disable=logged >= steps)
 
     def advance(self) -> None:
         self._bar.update()

@@ -115,3 +115,10 @@ def test_compiled_programs_persist_between_processes(tmp_path):
         assert python("-m", "bertjax", "predict", CLASSIFIER, "-", input="late\n", env=environment).stderr == ""
         caches.append(sorted((tmp_path / "bertjax/xla").iterdir()))
     assert caches[0] and caches[0] == caches[1]
+
+
+def test_plan_sets_its_environment_before_a_tasks_module_is_imported(cli, tmp_path, monkeypatch):
+    (tmp_path / "peeks.py").write_text("import os\nraise ImportError('saw ' + os.environ['TPU_ACCELERATOR_TYPE'])")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "nothing")
+    assert "saw v5litepod-4" in cli("plan", "--tpu", "v5e-8", "task=peeks:Task").error

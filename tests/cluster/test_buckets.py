@@ -92,7 +92,7 @@ def test_two_hosts_train_from_a_bucket_into_a_bucket_through_a_kill(machines, bu
 def test_models_are_read_from_buckets_and_written_to_them(machines, bucket):
     script = f"""
 import bertjax, numpy as np, pytest
-from bertjax.core.storage import as_path
+from bertjax.base.storage import as_path
 from bertjax.training.lock import locked
 
 model = bertjax.load("{REFERENCE}/hf-safetensors/model")

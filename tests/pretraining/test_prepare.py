@@ -10,7 +10,7 @@ import pytest
 from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
-from bertjax.pretraining import corpus, preparing, shards
+from bertjax.pretraining import corpus, shards
 from bertjax.pretraining.prepare import with_corpus_vocabulary
 from bertjax.pretraining.ring import Ring
 from bertjax.run.setup import Setup
@@ -23,8 +23,8 @@ VOCAB = REFERENCE / "hf-safetensors/model/vocab.txt"
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
     monkeypatch.setattr(corpus, "_CHUNK_CHARACTERS", 2000)
-    monkeypatch.setattr(preparing, "_CHUNKS_A_SHARD", 3)
-    monkeypatch.setattr(preparing, "_GROUP_BYTES", 12000)
+    monkeypatch.setattr("bertjax.pretraining.prepare._CHUNKS_A_SHARD", 3)
+    monkeypatch.setattr("bertjax.pretraining.prepare._GROUP_BYTES", 12000)
 
 
 @pytest.fixture

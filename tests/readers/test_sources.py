@@ -110,7 +110,7 @@ def test_hub_files(store, tmp_path, monkeypatch):
 
 
 def test_bucket_files(store, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gcsfs", SimpleNamespace(GCSFileSystem=lambda: store))
+    monkeypatch.setitem(sys.modules, "gcsfs", SimpleNamespace(GCSFileSystem=lambda **_: store))
     records = read_records(["gs://datasets/me/set/*.csv"], DataConfig(), labelled=True)
     assert list(records)[1:] == [("b", "y", "gs://datasets/me/set/1.csv:3"), ("c", "z", "gs://datasets/me/set/2.csv:2")]
 

@@ -1,11 +1,11 @@
 """The cells of CSV and TSV files, in one pass."""
 
-import csv
+import importlib.util
 import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.data_config import DataConfig
@@ -21,7 +21,11 @@ TITLE_LINES = 10
 _AHEAD = 4_000_000
 _DOUBLED = re.compile(r'(^|\t)"[^"\t]*(""[^"\t]*)+"[\t\n]')
 
-csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+# `csv`'s limit on a cell's length holds for the whole process. A second instance of its parser has a limit of its own.
+_SPEC: Any = importlib.util.find_spec("_csv")
+csv: Any = importlib.util.module_from_spec(_SPEC)
+_SPEC.loader.exec_module(csv)
+csv.field_size_limit(RECORD_LIMIT)
 
 
 def look_ahead(items: Iterator[T], size: Callable[[T], int]) -> list[T]:
