@@ -1,15 +1,17 @@
 """Finding the other hosts, joining them, and leaving without a hang when something fails."""
 
 import os
+import re
 import sys
+import time
 import traceback
+import urllib.error
+import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import jax
-from jax._src import xla_bridge
-from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster, GkeTpuCluster
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import quiet, status
@@ -26,16 +28,35 @@ def detect() -> str | None:
         return "slurm" if environment.get("SLURM_NTASKS", "1") != "1" else None
     if "tpu" not in (jax.config.jax_platforms or "tpu"):  # type: ignore[attr-defined]
         return None
-    if GkeTpuCluster.is_env_present():  # Colab and Kaggle too, where JAX's own count would wait for that server
-        workers = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES", "")
-        return "gketpu" if "," in workers or environment.get("MEGASCALE_NUM_SLICES", "") not in ("", "1") else None
+    if "TPU_ML_PLATFORM" not in environment:  # which importing JAX sets on a Cloud TPU VM
+        return None
+    workers = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES")
+    slices = environment.get("MEGASCALE_NUM_SLICES")
+    if workers is not None:  # Colab and Kaggle too, where JAX's own count would wait for that server
+        return "gketpu" if "," in workers or slices not in (None, "", "1") else None
     try:
-        return "gcetpu" if GceTpuCluster.is_env_present() and GceTpuCluster.get_process_count() > 1 else None
+        if "TPU_SKIP_MDS_QUERY" in environment or not _metadata("agent-worker-number"):
+            return None
+        if slices is None and (found := re.search(r"MEGASCALE_NUM_SLICES *:\W*(\d+)", _metadata("tpu-env"))):
+            slices = found[1]
+        return "gcetpu" if "," in _metadata("worker-network-endpoints") or int(slices or 1) > 1 else None
     except OSError as error:
         raise BertjaxError(
             f"this TPU's metadata server did not say how many hosts there are ({type(error).__name__}); "
             "set cluster.processes=1 for a single host, or give the whole [cluster] section"
         ) from None
+
+
+def _metadata(key: str) -> str:
+    """An attribute of this VM, from the server that JAX asks. Empty if it keeps refusing."""
+    server = os.environ.get("GCE_METADATA_IP", "metadata.google.internal")
+    url = f"http://{server}/computeMetadata/v1/instance/attributes/{key}"
+    request = urllib.request.Request(url, headers={"Metadata-Flavor": "Google"})
+    for _ in range(6):
+        with suppress(urllib.error.HTTPError), urllib.request.urlopen(request, timeout=60) as response:
+            return response.read().decode()
+        time.sleep(0.5)
+    return ""
 
 
 def join(cluster: ClusterConfig) -> None:
@@ -53,18 +74,20 @@ def join(cluster: ClusterConfig) -> None:
         options = {"cluster_detection_method": method}
     else:
         return
-    if xla_bridge.backends_are_initialized():
-        raise BertjaxError(
-            "JAX was used before the hosts had joined; call jax.distributed.initialize() first, "
-            "or set cluster.processes=1 to train on this host alone"
-        )
     status(
         f"waiting up to {cluster.join_timeout} s for the other hosts ({address or method}); "
         "the same command must run on each, unless cluster.processes=1"
     )
-    jax.distributed.initialize(
-        **options, initialization_timeout=cluster.join_timeout, heartbeat_timeout_seconds=cluster.timeout
-    )
+    options |= {"initialization_timeout": cluster.join_timeout, "heartbeat_timeout_seconds": cluster.timeout}
+    try:
+        jax.distributed.initialize(**options)
+    except RuntimeError as error:
+        if "must be called before" not in str(error):
+            raise
+        raise BertjaxError(
+            "JAX was used before the hosts had joined; call jax.distributed.initialize() first, "
+            "or set cluster.processes=1 to train on this host alone"
+        ) from None
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.core.run_config import ClusterConfig
@@ -78,6 +77,9 @@ def all_have_failed() -> bool:
 
 
 def _client() -> Any:
-    if global_state.client is None:
+    # JAX does not export its client. Orbax is slow to import, and a single host never needs it here.
+    from orbax.checkpoint.utils import multihost
+
+    if not jax.distributed.is_initialized():
         raise BertjaxError("there are several hosts and they have not joined; give the [cluster] section")
-    return global_state.client
+    return multihost.get_jax_distributed_client()

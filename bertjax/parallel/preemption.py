@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import jax
-from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 _asked: ContextVar[threading.Event | None] = ContextVar("asked", default=None)
@@ -41,6 +40,7 @@ def is_due() -> bool:
     """Every host must ask equally often. It does not wait for the others."""
     if (asked := _asked.get()) is None:
         return False
-    if global_state.preemption_sync_manager and multihost_utils.reached_preemption_sync_point(next(_polls)):
+    has_service = getattr(jax.config, "jax_enable_preemption_service", True)  # older versions cannot turn it off
+    if has_service and multihost_utils.reached_preemption_sync_point(next(_polls)):
         asked.set()
     return asked.is_set()

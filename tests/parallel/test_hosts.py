@@ -1,6 +1,8 @@
 """Detection and meshes, in made-up environments. tests/cluster has the real processes."""
 
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -34,7 +36,8 @@ def joining(monkeypatch):
             for name, value in (environment | {"GCE_METADATA_IP": server.address, "no_proxy": "127.0.0.1"}).items():
                 patch.setenv(name, value)
             patch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", on_tpu)
-            patch.setattr(cluster, "xla_bridge", SimpleNamespace(backends_are_initialized=lambda: False))
+            if on_tpu:
+                patch.setenv("TPU_ML_PLATFORM", "JAX")
             runtime = SimpleNamespace(initialize=initialize, is_initialized=lambda: False)
             patch.setattr(
                 cluster, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms=""), distributed=runtime)
@@ -63,6 +66,18 @@ def test_slurm_and_cloud_tpu_are_detected(joining):
     assert joining(workers, True, TPU_VM)[0] == ("127.0.0.3", 2, 1)
     slices = {"MEGASCALE_NUM_SLICES": "2", "MEGASCALE_SLICE_ID": "1", "MEGASCALE_COORDINATOR_ADDRESS": "127.0.0.1"}
     assert joining(slices, True, pod)[0] == ("127.0.0.1", 4, 3)
+    described = "\n".join(f"{name}: '{value}'" for name, value in slices.items())
+    one_host_each = {"agent-worker-number": "0", "worker-network-endpoints": "a:b:127.0.0.2", "tpu-env": described}
+    assert joining({}, True, one_host_each)[0] == ("127.0.0.1", 2, 1)
+
+
+@pytest.mark.parametrize("is_tpu_vm", [False, True])
+def test_importing_jax_marks_a_tpu_vm_in_the_environment(is_tpu_vm):
+    environment = {name: value for name, value in os.environ.items() if name != "TPU_ML_PLATFORM"}
+    environment |= {"JAX_FORCE_TPU_INIT": "1"} if is_tpu_vm else {}
+    script = "import jax, os; print('TPU_ML_PLATFORM' in os.environ, jax._src.cloud_tpu_init.running_in_cloud_tpu_vm)"
+    marked, known = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
+    assert marked == known and (marked == "True" or not is_tpu_vm)
 
 
 @pytest.mark.parametrize(
