@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from etils import epath
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
@@ -155,8 +154,10 @@ def _is_news(record: logging.LogRecord) -> bool:
     return record.levelno < logging.ERROR or "orbax" not in record.pathname
 
 
-def _for_orbax(checkpoint: Path) -> epath.Path:
-    return epath.Path(str(checkpoint) if storage.is_remote(checkpoint) else checkpoint.resolve()) / ARRAYS
+def _for_orbax(checkpoint: Path) -> Any:
+    """Where the arrays are, as Orbax's own kind of path."""
+    folder = checkpoint.parent if storage.is_remote(checkpoint) else checkpoint.parent.resolve()
+    return ocp.utils.get_save_directory(int(checkpoint.name), str(folder), ARRAYS)
 
 
 @contextlib.contextmanager
