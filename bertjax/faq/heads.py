@@ -1,104 +1,127 @@
-"""The heads that compare a query with a support set, as functions of their parameters.
+"""The heads that compare a query with a support set.
 
 `ways` counts the labels of a support set and `shots` the examples of each.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from jaxtyping import Array, Bool, Float
 
 from bertjax.core.schema import Params
 
 _MASKED = -1e30  # finite, so that a softmax over nothing but padding is too
-_exactly = jax.default_matmul_precision("highest")
+_dense = functools.partial(nn.Dense, precision="highest")
+_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-class Tokens(NamedTuple):
+class Texts(NamedTuple):
     vectors: Float[Array, "... length hidden"]
     mask: Bool[Array, "... length"]
 
-    def joined(self) -> "Tokens":
-        """All the texts as one."""
-        return Tokens(self.vectors.reshape(-1, self.vectors.shape[-1]), self.mask.reshape(-1))
+    def joined(self, kept: int = 0) -> "Texts":
+        """The texts as one, apart from the first `kept` axes."""
+        return Texts(jax.lax.collapse(self.vectors, kept, -1), jax.lax.collapse(self.mask, kept))
 
 
-class Support(NamedTuple):
-    """`[ways, shots]` texts, and the part of their MGIMN features that no query changes."""
-
-    tokens: Tokens
-    fused: Float[Array, "ways shots length hidden"]
-
-
-@_exactly
-def attention_pool(
-    head: Params, tokens: Float[Array, "... length hidden"], members: Bool[Array, "... texts length"]
-) -> Float[Array, "... texts hidden"]:
-    scores = jnp.tanh(_dense(head["hidden"], tokens)) @ head["score"]["kernel"]
-    return _dense(head["output"], jax.nn.softmax(jnp.where(members, scores.mT, _MASKED)) @ tokens)
+class AttentionPooling(nn.Module):
+    @nn.compact
+    def __call__(
+        self, tokens: Float[Array, "... length hidden"], members: Bool[Array, "... texts length"]
+    ) -> Float[Array, "... texts hidden"]:
+        width = tokens.shape[-1]
+        scores = _dense(1, use_bias=False, name="score")(jnp.tanh(_dense(width, name="hidden")(tokens)))
+        weights = nn.softmax(jnp.where(members, scores.mT, _MASKED))
+        return _dense(width, name="output")(_matmul(weights, tokens))
 
 
-@_exactly
-def relation(
-    head: Params, queries: Float[Array, "queries hidden"], prototypes: Float[Array, "ways hidden"]
-) -> Float[Array, "queries ways"]:
+class Relation(nn.Module):
     """A relation network's logits (Sung et al. 2018)."""
-    query, prototype = jnp.broadcast_arrays(queries[:, None], prototypes)
-    features = jnp.concatenate([query, prototype, abs(prototype - query), query * prototype], -1)
-    return _score(head, features)
+
+    @nn.compact
+    def __call__(
+        self, queries: Float[Array, "*queries hidden"], prototypes: Float[Array, "ways hidden"]
+    ) -> Float[Array, "*queries ways"]:
+        query, prototype = jnp.broadcast_arrays(queries[..., None, :], prototypes)
+        features = jnp.concatenate([query, prototype, abs(prototype - query), query * prototype], -1)
+        hidden = nn.relu(_dense(features.shape[-1], name="hidden")(features))
+        return _dense(1, name="output")(hidden)[..., 0]
 
 
-@_exactly
-def mgimn_support(heads: Params, support: Tokens) -> Support:
-    def fuse(label: Tokens) -> Array:
-        return _fuse_with_support(heads["mgimn"]["fuse"], label.vectors, label, support)
+class Fuse(nn.Module):
+    """A dense layer over a token and three features of each level, applied a block of its rows at a time.
 
-    return Support(support, jax.lax.map(fuse, support))  # a label at a time, or memory is quadratic in the set
+    So the levels keep their own shapes: only the instance level has an entry for each pair of texts.
+    """
+
+    width: int
+
+    def setup(self) -> None:
+        self.kernel = self.param("kernel", nn.initializers.lecun_normal(), (10 * self.width, self.width))
+        self.bias = self.param("bias", nn.initializers.zeros, (self.width,))
+
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
+        return _matmul(x, self.kernel[: self.width]) + self.bias
+
+    def level(self, name: str, x: Float[Array, "... length hidden"], other: Texts) -> Float[Array, "... length hidden"]:
+        weights = nn.softmax(jnp.where(other.mask[..., None, :], _matmul(x, other.vectors.mT), _MASKED))
+        aligned = _matmul(weights, other.vectors)
+        features = jnp.concatenate([aligned, aligned * x, abs(aligned - x)], -1)
+        first = {"class": 1, "instance": 4, "episode": 7}[name] * self.width
+        return _matmul(features, self.kernel[first : first + 3 * self.width])
 
 
-@_exactly
-def mgimn(heads: Params, query: Tokens, support: Support) -> Float[Array, "ways"]:
-    """One query's logits from multi-grained interactive matching (Zhang et al. 2022)."""
-    head = heads["mgimn"]
+def _mean_pool(tokens: Array, members: Array) -> Array:
+    return _matmul(members.astype(tokens.dtype), tokens) / jnp.maximum(members.sum(-1, keepdims=True), 1)
 
-    def pooled(own: Tokens, fused: Array, other: Tokens) -> Array:
-        features = jax.nn.relu(fused + _fuse_level(head["fuse"], "instance", own.vectors, other))
-        members = own.mask[..., None, :]
-        if "attention_pooling" in heads:
-            return attention_pool(heads["attention_pooling"], features, members)[:, 0]
-        return (members.astype(features.dtype) @ features)[:, 0] / jnp.maximum(members.sum(-1), 1)
 
-    def score(label: Support) -> Array:
-        fused = _fuse_with_support(head["fuse"], query.vectors, label.tokens, support.tokens)
-        asked, shown = pooled(query, fused, label.tokens), pooled(label.tokens, label.fused, query)
-        pairs = jnp.concatenate([asked, shown, asked * shown, abs(asked - shown)], -1)
-        matches, is_shot = jax.nn.relu(_dense(head["compare"], pairs)), label.tokens.mask.any(-1, keepdims=True)
+class Mgimn(nn.Module):
+    """Multi-grained interactive matching (Zhang et al. 2022). `pool` is called as `AttentionPooling` is."""
+
+    width: int
+    pool: Callable[[Array, Array], Any] = _mean_pool
+
+    def setup(self) -> None:
+        self.fuse = Fuse(self.width)
+        self.compare = _dense(self.width)
+        self.hidden = _dense(self.width)
+        self.output = _dense(1)
+
+    def __call__(self, query: Texts, support: Texts, fused_support: Array | None = None) -> Float[Array, "ways"]:
+        """One query's logits for `[ways, shots]` texts. Queries can share the result of `fuse_support`."""
+        x = query.vectors
+        fused = self.fuse(x) + self.fuse.level("class", x, support.joined(1))
+        fused += self.fuse.level("episode", x, support.joined())
+        asked = self._pooled(query, fused[:, None], support)
+        shown = self._pooled(support, self.fuse_support(support) if fused_support is None else fused_support, query)
+        matches = nn.relu(self.compare(jnp.concatenate([asked, shown, asked * shown, abs(asked - shown)], -1)))
+        is_shot = support.mask.any(-1, keepdims=True)
         matches = jnp.where(is_shot, matches, 0)
-        return _score(head, jnp.concatenate([matches.sum(0) / jnp.maximum(is_shot.sum(), 1), matches.max(0)]))
+        features = jnp.concatenate([matches.sum(1) / jnp.maximum(is_shot.sum(1), 1), matches.max(1)], -1)
+        return self.output(nn.relu(self.hidden(features)))[:, 0]
 
-    return jax.vmap(score)(support)
+    def fuse_support(self, support: Texts) -> Float[Array, "ways shots length hidden"]:
+        """The part of the support set's features that no query changes."""
 
+        def levels(label: Texts) -> Array:
+            in_class = self.fuse.level("class", label.vectors, label.joined())
+            return in_class + self.fuse.level("episode", label.vectors, support.joined())
 
-# The fusing layer reads a token and then three features of each level. Applying it a block of rows at a time lets
-# the levels keep their own shapes: only the instance level has an entry for each pair of texts.
-_FIRST_BLOCK = {"class": 1, "instance": 4, "episode": 7}
+        # A label at a time, or memory is quadratic in the set.
+        return self.fuse(support.vectors) + jax.lax.map(levels, support)
 
-
-def _fuse_with_support(layer: Params, x: Array, label: Tokens, episode: Tokens) -> Array:
-    own = x @ layer["kernel"][: x.shape[-1]] + layer["bias"]
-    return own + _fuse_level(layer, "class", x, label.joined()) + _fuse_level(layer, "episode", x, episode.joined())
-
-
-def _fuse_level(layer: Params, level: str, x: Float[Array, "... length hidden"], other: Tokens) -> Array:
-    aligned = jax.nn.softmax(jnp.where(other.mask[..., None, :], x @ other.vectors.mT, _MASKED)) @ other.vectors
-    features, first = jnp.concatenate([aligned, aligned * x, abs(aligned - x)], -1), _FIRST_BLOCK[level] * x.shape[-1]
-    return features @ layer["kernel"][first : first + features.shape[-1]]
+    def _pooled(self, own: Texts, fused: Array, other: Texts) -> Float[Array, "ways shots hidden"]:
+        features = nn.relu(fused + self.fuse.level("instance", own.vectors, other))
+        return self.pool(features, own.mask[..., None, :])[..., 0, :]
 
 
-def _score(head: Params, features: Array) -> Array:
-    return _dense(head["output"], jax.nn.relu(_dense(head["hidden"], features)))[..., 0]
-
-
-def _dense(layer: Params, x: Array) -> Array:
-    return x @ layer["kernel"] + layer["bias"]
+def apply_mgimn(heads: Params, *arguments: Any, method: str = "__call__") -> Any:
+    """With the attention pooling that lies beside it in `heads`, if there is any."""
+    module = Mgimn(heads["mgimn"]["fuse"]["bias"].size)
+    if "attention_pooling" in heads:
+        module = module.clone(pool=functools.partial(AttentionPooling().apply, {"params": heads["attention_pooling"]}))
+    return module.apply({"params": heads["mgimn"]}, *arguments, method=method)

@@ -1,5 +1,6 @@
 """The relation and MGIMN heads over requests of any size, in a few compiled shapes."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ import numpy as np
 from bertjax.core.schema import Params
 from bertjax.data.packing import bucket_for
 from bertjax.data.ragged import round_up
-from bertjax.faq import heads as faq
 from bertjax.faq.episodes import padded
+from bertjax.faq.heads import Relation, Texts, apply_mgimn
 
 _QUERIES_AT_ONCE, _PROTOTYPES_AT_ONCE = 4, 32
 _LEAST_WAYS, _LEAST_SHOTS, _LEAST_LENGTH = 8, 4, 16
@@ -26,16 +27,13 @@ def mgimn_scores(
     heads: Params, vectors: np.ndarray, lengths: np.ndarray, queries: np.ndarray, support: np.ndarray
 ) -> np.ndarray:
     """`[queries, ways]`. Texts are token `vectors` end to end; `queries` and the `[ways, shots]` support index them."""
-    tokens: Any = padded(vectors, np.append(lengths, 0), bucket_for(lengths.max(), [_LEAST_LENGTH]))
-
-    def texts(which: np.ndarray) -> faq.Tokens:
-        return faq.Tokens(*(part[which] for part in tokens))
-
+    tokens, mask = padded(vectors, np.append(lengths, 0), bucket_for(lengths.max(), [_LEAST_LENGTH]))
     ways, shots = support.shape
     table = np.full((bucket_for(ways, [_LEAST_WAYS]), bucket_for(shots, [_LEAST_SHOTS])), -1)  # the text of no tokens
     table[:ways, :shots] = support
-    context = _mgimn_support(heads, texts(table))
-    scores = [_mgimn(heads, texts(query), context) for query in queries]
+    examples = jax.device_put(Texts(tokens[table], mask[table]))
+    fused = _mgimn_support(heads, examples)
+    scores = [_mgimn(heads, Texts(tokens[query], mask[query]), examples, fused) for query in queries]
     return np.stack(scores)[:, :ways]
 
 
@@ -46,12 +44,13 @@ def _blocks(vectors: np.ndarray, size: int) -> np.ndarray:
 
 @jax.jit
 def _relation(heads: Params, queries: jax.Array, prototypes: jax.Array) -> jax.Array:
-    return jax.nn.sigmoid(faq.relation(heads["relation"], queries, prototypes))
+    logits: Any = Relation().apply({"params": heads["relation"]}, queries, prototypes)
+    return jax.nn.sigmoid(logits)
 
 
-_mgimn_support = jax.jit(faq.mgimn_support)
+_mgimn_support = jax.jit(functools.partial(apply_mgimn, method="fuse_support"))
 
 
 @jax.jit
-def _mgimn(heads: Params, query: faq.Tokens, support: faq.Support) -> jax.Array:
-    return jax.nn.sigmoid(faq.mgimn(heads, query, support))
+def _mgimn(heads: Params, query: Texts, support: Texts, fused: jax.Array) -> jax.Array:
+    return jax.nn.sigmoid(apply_mgimn(heads, query, support, fused))

@@ -112,10 +112,10 @@ def _fit_probe(examples: Examples, penalty: float) -> np.ndarray:
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         probe = flat.reshape(-1, len(counts)).astype(np.float32)
-        chances = special.log_softmax(inputs @ probe, axis=1)
-        errors = np.exp(chances)
+        log_probs = special.log_softmax(inputs @ probe, axis=1)
+        errors = np.exp(log_probs)
         errors[each, labels] -= 1
-        loss = -weights @ chances[each, labels] + penalty / 2 * np.square(probe).sum()
+        loss = -weights @ log_probs[each, labels] + penalty / 2 * np.square(probe).sum()
         return float(loss), (inputs.T @ (errors * weights[:, None]) + penalty * probe).ravel().astype(np.float64)
 
     start, options = np.zeros(inputs.shape[1] * len(counts)), {"maxiter": _PROBE_ITERATIONS}

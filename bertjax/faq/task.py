@@ -20,11 +20,10 @@ from bertjax.core.schema import ATTENTION_POOLING, MGIMN, RELATION, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.ragged import ranges
 from bertjax.data.sequences import Sequences
-from bertjax.faq import losses as faq_losses
-from bertjax.faq import ranking, selection
+from bertjax.faq import losses, ranking, selection
 from bertjax.faq.config import FaqConfig
 from bertjax.faq.episodes import Episodes, EpisodeShape
-from bertjax.faq.heads import attention_pool
+from bertjax.faq.heads import AttentionPooling
 from bertjax.faq.support_sets import read_questions, without_conflicts
 from bertjax.formats.modelscope import RequestConfig
 from bertjax.nn.pooling import pool
@@ -126,23 +125,23 @@ class Faq(FaqConfig, Task):
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         cells = batch.targets["cell"]
         if self.network == "mgimn":
-            tokens = faq_losses.token_table(outputs.last_hidden_state, batch, self._shape)
-            return {"faq": faq_losses.by_mgimn(heads, tokens, self.shots).ravel()[cells]}
-        vectors = faq_losses.as_table(self.readout(outputs, batch, heads)["vector"], batch, self._shape)
-        present = faq_losses.as_table(jnp.ones_like(cells), batch, self._shape) > 0
+            tokens = losses.token_table(outputs.last_hidden_state, batch, self._shape)
+            return {"faq": losses.by_mgimn(heads, tokens, self.shots).ravel()[cells]}
+        vectors = losses.as_table(self.readout(outputs, batch, heads)["vector"], batch, self._shape)
+        present = losses.as_table(jnp.ones_like(cells), batch, self._shape) > 0
         if self.network == "relation":
-            losses = faq_losses.by_relation(heads, vectors, present, self.shots)
+            table = losses.by_relation(heads, vectors, present, self.shots)
         elif self.loss == "episodes":
-            losses = faq_losses.by_cosine(vectors, present, self.shots, self.temperature)
+            table = losses.by_cosine(vectors, present, self.shots, self.temperature)
         else:
-            losses = faq_losses.contrastive(vectors, present, self.temperature)
-        return {"faq": losses.ravel()[cells]}
+            table = losses.contrastive(vectors, present, self.temperature)
+        return {"faq": table.ravel()[cells]}
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         hidden = outputs.last_hidden_state
         if self.attention_pooling and self.network != "mgimn":  # MGIMN pools its own features instead
             members = jax.nn.one_hot(batch.sequence_ids - 1, batch.starts.shape[1], dtype=bool, axis=1)
-            return {"vector": attention_pool(heads["attention_pooling"], hidden, members)}
+            return {"vector": AttentionPooling().apply({"params": heads["attention_pooling"]}, hidden, members)}
         return {"vector": pool(hidden, batch, "mean") if self.network == "relation" else outputs.sentence_embedding}
 
     def metrics(self, readout: Readout, dataset: Episodes) -> dict[str, float]:
