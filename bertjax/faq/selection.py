@@ -99,8 +99,10 @@ def assess(splits: Sequence[Split], temperature: float, *, tuned: bool) -> dict[
 
 def auroc(inside: np.ndarray, outside: np.ndarray) -> float:
     """The chance that a question in scope scores above one out of scope."""
-    below = (np.searchsorted(np.sort(outside), inside, side) for side in ("left", "right"))
-    return float(np.mean(list(below)) / len(outside))
+    from scipy.stats import mannwhitneyu  # takes a second to import
+
+    pairs = mannwhitneyu(inside.astype(float), outside.astype(float), method="asymptotic").statistic
+    return float(pairs / (inside.size * outside.size))
 
 
 def _try(method: Method, splits: Sequence[Split], out_of_scope: np.ndarray) -> _Trial:

@@ -53,7 +53,7 @@ class Embed(Task):
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
         pairs = made_up(run.train.batch_size, featurizer, group=2)
-        return cls.for_run(run, cls()), _with_roles(pairs, {"meaning": np.arange(len(pairs.lengths), dtype=np.int32)})
+        return cls.for_run(run, cls()), _with_roles(pairs, {"group": np.arange(len(pairs.lengths), dtype=np.int32)})
 
     @property
     def heads(self) -> tuple[Head, ...]:
@@ -70,7 +70,7 @@ class Embed(Task):
         if odd := [record for record in records if (record.label is None) != (records[0].label is None)]:
             raise BertjaxError(f"{odd[0].origin}: some records have a score and others have none")
         if records[0].label is None:
-            return _with_roles(dataset, {"meaning": _meanings(records)})
+            return _with_roles(dataset, {"group": _paraphrase_groups(records)})
         scores = np.array([record.label for record in records], np.float32)
         if scores.min() == scores.max() and len(scores) > 1:
             raise BertjaxError("all pairs have the same score, so none ranks above another; leave the column out")
@@ -103,18 +103,18 @@ class Embed(Task):
 
 @jax.jit
 def _contrast(vectors: Array, own: Mapping[str, Array], temperature: float) -> tuple[Array, Array]:
-    """For each sequence that is an anchor: its loss, and whether its positive beats every rival."""
+    """For each sequence that is an anchor: its loss, and whether its positive beats every negative."""
     vectors, others = normalize(vectors), jax.tree.map(all_rows, own)
     logits = jnp.dot(vectors, all_rows(vectors).T, precision="highest") / temperature
     is_positive = (own["example"][:, None] == others["example"]) & (others["role"] == _POSITIVE)
     positive = jnp.where(is_positive, logits, 0).sum(-1)
-    if "score" in own:  # CoSENT: a pair's rivals are the pairs with lower scores
-        is_rival = (others["role"] == _ANCHOR) & (others["score"] < own["score"][:, None])
+    if "score" in own:  # CoSENT: a pair's negatives are the pairs with lower scores
+        is_negative = (others["role"] == _ANCHOR) & (others["score"] < own["score"][:, None])
         logits = all_rows(positive)
     else:
-        is_rival = (others["role"] >= _POSITIVE) & ~is_positive & (others["meaning"] != own["meaning"][:, None])
-    rivals = jnp.where(is_rival, logits, IMPOSSIBLE)
-    return jax.nn.softplus(jax.nn.logsumexp(rivals, -1) - positive), positive > rivals.max(-1)
+        is_negative = (others["role"] >= _POSITIVE) & ~is_positive & (others["group"] != own["group"][:, None])
+    negatives = jnp.where(is_negative, logits, IMPOSSIBLE)
+    return jax.nn.softplus(jax.nn.logsumexp(negatives, -1) - positive), positive > negatives.max(-1)
 
 
 def _with_roles(dataset: Sequences, more: Mapping[str, np.ndarray]) -> Sequences:
@@ -124,8 +124,11 @@ def _with_roles(dataset: Sequences, more: Mapping[str, np.ndarray]) -> Sequences
     return dataclasses.replace(dataset, targets=targets, weights={"example": roles == _ANCHOR})
 
 
-def _meanings(records: Sequence[Record]) -> np.ndarray:
-    """A number for each text, shared by all that pairs link. Those are paraphrases, and must not be negatives."""
+def _paraphrase_groups(records: Sequence[Record]) -> np.ndarray:
+    """A number for each text, shared by all that pairs link. Those are paraphrases, and must not be negatives.
+
+    A run's fingerprint digests these numbers, and SciPy's `connected_components` would give others.
+    """
     numbers: dict[str, int] = {}
     texts = [[numbers.setdefault(text, len(numbers)) for text in record.text] for record in records]
     parents = list(range(len(numbers)))
@@ -137,10 +140,10 @@ def _meanings(records: Sequence[Record]) -> np.ndarray:
 
     for anchor, positive, *_ in texts:
         parents[root(positive)] = root(anchor)
-    meanings = np.array([root(number) for own in texts for number in own], np.int32)
-    if meanings.min() == meanings.max():
+    groups = np.array([root(number) for own in texts for number in own], np.int32)
+    if groups.min() == groups.max():
         raise BertjaxError("every text is linked to every other through the pairs, so there are no negatives")
-    return meanings
+    return groups
 
 
 def _cosines(readout: Readout, dataset: Sequences) -> np.ndarray:

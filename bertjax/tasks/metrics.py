@@ -40,7 +40,9 @@ def multilabel(predicted: np.ndarray, actual: np.ndarray) -> dict[str, float]:
 
 def correlation(predicted: np.ndarray, actual: np.ndarray) -> dict[str, float]:
     """0 where either side is constant."""
-    return {"pearson": _pearson(predicted, actual), "spearman": _pearson(_ranks(predicted), _ranks(actual))}
+    from scipy.stats import rankdata  # takes a second to import
+
+    return {"pearson": _pearson(predicted, actual), "spearman": _pearson(rankdata(predicted), rankdata(actual))}
 
 
 def tagging(predicted: Sequence[Sequence[str]], actual: Sequence[Sequence[str]]) -> dict[str, float]:
@@ -88,9 +90,3 @@ def _f1(hits: np.ndarray | int, guesses: np.ndarray | int, truths: np.ndarray | 
 
 def _pearson(one: np.ndarray, other: np.ndarray) -> float:
     return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share their mean rank."""
-    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[which]
