@@ -1,8 +1,10 @@
 """The error that users can act on."""
 
 import difflib
+import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class BertjaxError(Exception):
@@ -16,6 +18,30 @@ def about(subject: object) -> Iterator[None]:
         yield
     except BertjaxError as error:
         raise BertjaxError(str(error) if str(subject) in str(error) else f"{subject}: {error}") from None
+
+
+@contextmanager
+def reported_as(message: str) -> Iterator[None]:
+    """For a library that may raise anything, as decompressors, parsers and HTTP clients do."""
+    try:
+        yield
+    except BertjaxError:
+        raise
+    except Exception as error:
+        raise BertjaxError(f"{message}: {first_line(error)}") from None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require(module: str, packages: str, purpose: str) -> Any:
+    """An optional library. `packages` is what to install, separated by spaces."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        needed = " and ".join(packages.split())
+        raise BertjaxError(f"{purpose} needs {needed}; run `pip install {packages}`") from None
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

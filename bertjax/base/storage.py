@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import BertjaxError, require
 
+PathName = str | os.PathLike[str]
 _BUCKET = re.compile(r"gs://?")  # `pathlib` leaves one slash of the two
 
 
@@ -18,19 +19,14 @@ def is_remote(name: object) -> bool:
     return bool(_BUCKET.match(str(name)))
 
 
-def as_path(name: str | os.PathLike[str]) -> Path:
+def as_path(name: PathName) -> Path:
     """For a `gs://` name, an object with `Path`'s methods. It has no renames, and cannot be passed to `open`."""
     if not is_remote(name):
         return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    try:
-        import gcsfs  # noqa: F401
-        from upath import UPath
-    except ImportError:
-        raise BertjaxError("gs:// paths need two more libraries: pip install gcsfs universal-pathlib") from None
+    _, upath = (require(module, "gcsfs universal-pathlib", "a gs:// path") for module in ("gcsfs", "upath"))
     if not (key := _BUCKET.sub("", str(name), count=1).strip("/")):
         raise BertjaxError(f"{name} names no bucket; write gs://BUCKET/FOLDER")
-    path: Any = UPath(f"gs://{key}", use_listings_cache=False)  # other hosts write to the same folders
-    return path
+    return upath.UPath(f"gs://{key}", use_listings_cache=False)  # other hosts write to the same folders
 
 
 def is_storage_error(error: Exception) -> bool:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.storage import PathName
 from bertjax.core.schema import Params, heads_in
 from bertjax.core.task import Record
 from bertjax.data.sequences import Sequences
 from bertjax.faq.task import Faq
 from bertjax.inference import predictor
-from bertjax.inference.model import Model, PathName, _data_config, load
+from bertjax.inference.model import Model, _data_config, load
 from bertjax.inference.runner import Reader
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some, suggest
+from bertjax.base.storage import PathName
 from bertjax.faq import index_file as faq_index
 from bertjax.faq import support_sets
 from bertjax.faq.encoder import FaqEncoder
@@ -17,7 +18,7 @@ from bertjax.faq.ranking import METHODS, Examples, Method, Ranker, unit
 from bertjax.faq.selection import Choice, choose
 from bertjax.faq.support_sets import Label, name_of
 from bertjax.formats.containers.stored import parsing
-from bertjax.inference.model import Model, PathName
+from bertjax.inference.model import Model
 
 _TEXTS_AT_ONCE, _QUERIES_AT_ONCE = 8192, 1024
 # To tell whether a saved index goes with a model. bfloat16 moves a unit vector by about 0.01.

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from bertjax.base.storage import PathName
 from bertjax.faq import matching
 from bertjax.faq.preprocessor import FaqPreprocessor, Request
 from bertjax.faq.ranking import Examples, prototypes, unit
-from bertjax.inference.model import Model, PathName
+from bertjax.inference.model import Model
 
 
 class FaqPipeline:

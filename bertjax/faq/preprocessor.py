@@ -9,13 +9,14 @@ import numpy as np
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
+from bertjax.base.storage import PathName
 from bertjax.data.sequences import Sequences
 from bertjax.faq import support_sets
 from bertjax.faq.encoder import FaqEncoder
 from bertjax.faq.episodes import padded
 from bertjax.faq.support_sets import Label
 from bertjax.formats.modelscope import RequestConfig
-from bertjax.inference.model import Model, PathName
+from bertjax.inference.model import Model
 
 
 class FaqInputs(dict[str, np.ndarray]):

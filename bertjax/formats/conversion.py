@@ -8,13 +8,12 @@ from typing import Any
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.settings import dotted
+from bertjax.base.storage import PathName
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten, heads_in
 from bertjax.formats import targets, tokenizer_writer
 from bertjax.formats.detect import read_checkpoint
-
-PathName = str | os.PathLike[str]
 
 
 def convert(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, about, some
-from bertjax.base.storage import as_path
+from bertjax.base.storage import PathName, as_path
 from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.checkpoint import Checkpoint, length_limit
 from bertjax.core.data_config import DataConfig, Inputs, Listed
@@ -38,7 +38,6 @@ from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.stored import choose_task, store_task
 
-PathName = str | os.PathLike[str]
 _PADDED_KEYS = ("input_ids", "attention_mask", "token_type_ids")
 
 

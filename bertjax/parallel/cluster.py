@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import BertjaxError, first_line
 from bertjax.base.notices import quiet, status
 from bertjax.core.run_config import ClusterConfig
 from bertjax.parallel import hosts
@@ -108,7 +108,7 @@ def joined(cluster: ClusterConfig) -> Iterator[None]:
 
 def _leave_alone(error: BaseException) -> NoReturn:
     """An ordinary exit would wait for the other hosts, while they wait for this one. JAX ends them once it is gone."""
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    reason = first_line(error)
     if isinstance(error, jax.errors.JaxRuntimeError):
         reason = f"it has lost another host, or a device failed ({reason:.300}); run the same command again to resume"
     elif not isinstance(error, BertjaxError | KeyboardInterrupt | SystemExit):

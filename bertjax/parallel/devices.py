@@ -5,7 +5,7 @@ import os
 
 import jax
 
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import BertjaxError, first_line
 
 _EXTRAS = {"tpu": ("libtpu", "jax[tpu]"), "gpu": ("jax_plugins", "jax[cuda12]")}
 
@@ -17,8 +17,7 @@ def devices(kind: str = "auto") -> list[jax.Device]:
     try:
         found = jax.devices()
     except RuntimeError as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise BertjaxError(f"JAX cannot start its devices ({reason:.300}); {_remedy(kind)}") from None
+        raise BertjaxError(f"JAX cannot start its devices ({first_line(error):.300}); {_remedy(kind)}") from None
     if kind not in ("auto", found[0].platform):
         raise BertjaxError(
             f"a {kind.upper()} was asked for, and JAX found a {found[0].platform.upper()}; {_remedy(kind)}"

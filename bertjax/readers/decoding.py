@@ -4,7 +4,6 @@ import bz2
 import codecs
 import functools
 import gzip
-import importlib
 import io
 import lzma
 import re
@@ -12,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import BertjaxError, reported_as, require
 from bertjax.base.notices import notice
 
 RECORD_LIMIT = 16_000_000
@@ -35,14 +34,6 @@ def too_long(origin: str, remedy: str = "split it") -> BertjaxError:
     return BertjaxError(f"{origin}: the record is longer than the limit of {RECORD_LIMIT:,} characters; {remedy}")
 
 
-def require(module: str, package: str, name: str) -> Any:
-    """An optional library that reading the file `name` needs."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise BertjaxError(f"reading {name} needs {package}; run `pip install {package}`") from None
-
-
 def is_unicode(text: str) -> bool:
     try:
         text.isascii() or text.encode()
@@ -56,8 +47,11 @@ def decode(raw: io.BufferedReader, name: str) -> Iterator[str]:
     stream = _decompressed(raw, name)
     line = 1
     # Undecodable bytes are let through as surrogates, so that their line can be mended or named.
-    with io.TextIOWrapper(stream, _encoding(_unpacking(stream.peek, name)), "surrogateescape") as text:
-        while block := _unpacking(lambda: text.read(_BLOCK) + text.readline(_BLOCK), name):
+    with (
+        reported_as(f"{name} is damaged or cut short"),
+        io.TextIOWrapper(stream, _encoding(stream.peek()), "surrogateescape") as text,
+    ):
+        while block := text.read(_BLOCK) + text.readline(_BLOCK):
             if "\0" in block or not is_unicode(block):
                 lines = enumerate(block.split("\n"), line)
                 block = "\n".join(_as_windows_1252(one, f"{name}:{number}") for number, one in lines)
@@ -76,15 +70,8 @@ def _decompressed(raw: io.BufferedReader, name: str) -> Any:
         return lzma.open(raw)
     if start.startswith(b"\x28\xb5\x2f\xfd"):
         module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-        return require(module, "backports.zstd", name).open(raw)
+        return require(module, "backports.zstd", f"reading {name}").open(raw)
     return raw
-
-
-def _unpacking(read: Any, name: str) -> Any:
-    try:
-        return read()
-    except Exception as error:  # each decompressor has its own kinds
-        raise BertjaxError(f"{name} is damaged or cut short: {error}") from None
 
 
 def _encoding(start: bytes) -> str:

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from bertjax.base.errors import BertjaxError, suggest
+from bertjax.base.errors import BertjaxError, reported_as, require, suggest
 from bertjax.base.files import check_not_pointer, file_errors
 from bertjax.core.data_config import Inputs, Listed
-from bertjax.readers import remote
 from bertjax.readers.decoding import RECORD_LIMIT, decode, too_long
 
 _SAMPLES = Path(__file__).parents[1] / "samples"
@@ -114,9 +113,9 @@ def find_sources(names: Inputs) -> Iterator[Source]:
                 raise BertjaxError(f"{name} does not exist; {suggest(name, samples)}")
             yield Source(name, samples[name])
         elif name.startswith("hf://"):
-            yield from (Source(url, path) for url, path in remote.hub_files(name))
+            yield from _on_hub(name)
         elif name.startswith("gs://"):
-            yield from (Source(url, path) for url, path in remote.bucket_files(name))
+            yield from _in_bucket(name)
         else:
             yield from _local(name)
 
@@ -142,3 +141,34 @@ def _local(name: str) -> Iterator[Source]:
 def _piped(name: str, pipe: IO[bytes]) -> Iterator[Source]:
     with pipe, tempfile.NamedTemporaryFile() as copy:
         yield Source(name, Path(copy.name), pipe=pipe)
+
+
+def _on_hub(url: str) -> Iterator[Source]:
+    """Each file that matches, downloaded to the Hub's cache when its turn comes."""
+    import huggingface_hub  # slow to import, and local files never need it
+
+    with reported_as(f"cannot read {url}"):
+        hub = huggingface_hub.HfFileSystem()
+        for match in _matches(hub, url, "hf://datasets/OWNER/NAME/data/train-*.parquet"):
+            file: Any = hub.resolve_path(match)
+            path = huggingface_hub.hf_hub_download(
+                file.repo_id, file.path_in_repo, repo_type=file.repo_type, revision=file.revision
+            )
+            yield Source(f"hf://{match}", Path(path))
+
+
+def _in_bucket(url: str) -> Iterator[Source]:
+    """Each file that matches, as a local copy that lasts until the next is asked for."""
+    with reported_as(f"cannot read {url}"):
+        bucket = require("gcsfs", "gcsfs", f"reading {url}").GCSFileSystem(use_listings_cache=False)
+        for match in _matches(bucket, url, "gs://BUCKET/data/*.jsonl"):
+            with tempfile.TemporaryDirectory() as scratch:
+                bucket.get_file(match, str(copy := Path(scratch, "input")))
+                yield Source(f"gs://{match.lstrip('/')}", copy)
+
+
+def _matches(filesystem: Any, url: str, example: str) -> list[str]:
+    found = filesystem.glob(url.partition("://")[2], detail=True)
+    if files := sorted(name for name, details in found.items() if details["type"] == "file"):
+        return files
+    raise BertjaxError(f"no file that you may read matches {url}; name files, as in '{example}'")

@@ -3,22 +3,22 @@
 import datetime
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any
 
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import reported_as, require
 from bertjax.core.data_config import DataConfig
 from bertjax.readers.columns import Columns, Row
-from bertjax.readers.decoding import notice_once, require
+from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts.delimited import Line
 from bertjax.readers.sources import Source
 
 
 def read_parquet(source: Source, data: DataConfig) -> Iterator[Row]:
-    parquet = require("pyarrow.parquet", "pyarrow", source.name)
+    parquet = require("pyarrow.parquet", "pyarrow", f"reading {source.name}")
     # Without a buffer size, pyarrow reads a whole row group at once, and one group may be the whole file.
     with (
-        _parsing(source, "Parquet"),
+        reported_as(f"{source.name} is damaged or is not an uncompressed Parquet file"),
         parquet.ParquetFile(source.whole_file(), buffer_size=1 << 20, pre_buffer=False) as file,
     ):
         columns = Columns(file.schema_arrow.names, data)
@@ -30,8 +30,9 @@ def read_parquet(source: Source, data: DataConfig) -> Iterator[Row]:
 
 def read_sheet(source: Source) -> Iterator[Line]:
     """The first visible sheet, as text."""
-    openpyxl = require("openpyxl", "openpyxl", source.name)
-    with _parsing(source, "xlsx"), source.whole_file().open("rb") as raw:
+    openpyxl = require("openpyxl", "openpyxl", f"reading {source.name}")
+    damaged = f"{source.name} is damaged or is not an uncompressed xlsx file"
+    with reported_as(damaged), source.whole_file().open("rb") as raw:
         with warnings.catch_warnings(action="ignore"):  # about styles
             book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
         with closing(book):
@@ -50,11 +51,3 @@ def _as_text(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value).replace("_x000D_", "").replace("\r\n", "\n")
-
-
-@contextmanager
-def _parsing(source: Source, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged file can fail anywhere in the library
-        raise BertjaxError(f"{source.name} is damaged or is not an uncompressed {kind} file: {error}") from None
