@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from bertjax.core.registry import register_task
     from bertjax.core.schema import Head
     from bertjax.faq.index import FaqIndex
-    from bertjax.faq.pipeline import FaqPipeline
-    from bertjax.faq.preprocessor import FaqPreprocessor
+    from bertjax.faq.pipeline import FaqPipeline, FaqPreprocessor
     from bertjax.formats.conversion import convert, inspect
     from bertjax.inference.model import Model, load
     from bertjax.parallel.devices import devices
@@ -45,7 +44,7 @@ _HOMES = {
     "Batch": "core.batch",
     "FaqIndex": "faq.index",
     "FaqPipeline": "faq.pipeline",
-    "FaqPreprocessor": "faq.preprocessor",
+    "FaqPreprocessor": "faq.pipeline",
     "Head": "core.schema",
     "Model": "inference.model",
     "ModelConfig": "core.model_config",

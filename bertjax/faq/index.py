@@ -1,6 +1,8 @@
-"""`bertjax.FaqIndex`."""
+"""`bertjax.FaqIndex` and its file, which docs/faq.md specifies."""
 
+import json
 import math
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -10,12 +12,12 @@ from typing import Any, Self
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some, suggest
+from bertjax.base.files import check_version, file_errors, staged
 from bertjax.base.storage import PathName
-from bertjax.faq import index_file as faq_index
 from bertjax.faq import support_sets
 from bertjax.faq.encoder import FaqEncoder
 from bertjax.faq.ranking import METHODS, Examples, Method, Ranker, unit
-from bertjax.faq.selection import Choice, choose
+from bertjax.faq.selection import Selection, choose
 from bertjax.faq.support_sets import Label, name_of
 from bertjax.formats.containers.stored import parsing
 from bertjax.inference.model import Model
@@ -23,6 +25,9 @@ from bertjax.inference.model import Model
 _TEXTS_AT_ONCE, _QUERIES_AT_ONCE = 8192, 1024
 # To tell whether a saved index goes with a model. bfloat16 moves a unit vector by about 0.01.
 _TEXTS_COMPARED, _SAME_MODEL = 8, 0.05
+VERSION = 1
+KIND = "bertjax FAQ index"
+_MANIFEST = "faq.json"
 
 
 class FaqIndex:
@@ -62,17 +67,17 @@ class FaqIndex:
     @property
     def method(self) -> str:
         """The one in use."""
-        return self._choice(self._set).ranker.method.name
+        return self._selection(self._set).ranker.method.name
 
     @property
     def threshold(self) -> float | None:
         """The least score that gets an answer. None if there was nothing to set it by."""
-        return self._choice(self._set).threshold if self._threshold is None else self._threshold
+        return self._selection(self._set).threshold if self._threshold is None else self._threshold
 
     @property
     def validation_accuracy(self) -> float | None:
         """On examples held out of the support set. None if no label has two."""
-        return self._choice(self._set).accuracy
+        return self._selection(self._set).accuracy
 
     def query(self, texts: str | Iterable[str], top_k: int = 3) -> list[dict[str, Any]]:
         """For each text: the best `label`, or None below the threshold; its `score`; and a `ranking` of `top_k` labels.
@@ -110,7 +115,7 @@ class FaqIndex:
     def save(self, path: PathName) -> None:
         """Write one file, whole or not at all. It has the examples, their vectors and the fit, but not the model."""
         support = self._set
-        ranker, threshold, accuracy = self._choice(support)
+        ranker, threshold, accuracy = self._selection(support)
         manifest = {
             "texts": support.texts,
             "labels": support.labels,
@@ -119,7 +124,7 @@ class FaqIndex:
             "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
         }
         arrays = {"vectors": support.vectors, "out_of_scope": self._outside}
-        faq_index.write(
+        _write_file(
             Path(path).expanduser(), manifest, arrays | ({} if ranker.probe is None else {"probe": ranker.probe})
         )
 
@@ -127,13 +132,15 @@ class FaqIndex:
     def load(cls, path: PathName, model: Model | PathName) -> Self:
         """A saved index, with the model that built it."""
         path, index = Path(path).expanduser(), cls.__new__(cls)
-        manifest, arrays = faq_index.read(path)
-        with parsing(path, faq_index.KIND):
+        manifest, arrays = _read_file(path)
+        with parsing(path, KIND):
             (texts, labels), chosen = _checked(manifest["texts"], manifest["labels"]), manifest["chosen"]
             support = _SupportSet(texts, labels, arrays["vectors"].reshape(len(texts), -1))
             width, method = support.vectors.shape[1], Method(**chosen["method"])
             probe = arrays["probe"].reshape(width + 1, len(support.names)) if method.name == "probe" else None
-            support.choice = Choice(Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"])
+            support.selection = Selection(
+                Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"]
+            )
             index._set, index._outside = support, arrays["out_of_scope"].reshape(-1, width)
             asked, limit = (manifest["asked"]["method"], manifest["asked"]["threshold"]), manifest["max_length"]
         encoder = FaqEncoder(model)
@@ -155,14 +162,14 @@ class FaqIndex:
         blocks = (texts[first : first + _TEXTS_AT_ONCE] for first in range(0, len(texts), _TEXTS_AT_ONCE))
         return np.concatenate([self._encoder.vectors(self._encoder.tokenize(block)) for block in blocks])
 
-    def _choice(self, support: "_SupportSet") -> Choice:
-        if support.choice is None:
-            support.choice = choose(support.examples, self._method, self._outside, tuned=self._encoder.task.is_tuned)
-        return support.choice
+    def _selection(self, support: "_SupportSet") -> Selection:
+        if support.selection is None:
+            support.selection = choose(support.examples, self._method, self._outside, tuned=self._encoder.task.is_tuned)
+        return support.selection
 
     def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:
         support, threshold = self._set, self.threshold
-        ranker = self._choice(support).ranker
+        ranker = self._selection(support).ranker
         for vector, scores in zip(vectors, ranker.scores(vectors), strict=True):
             ranking = [
                 {
@@ -187,7 +194,7 @@ class _SupportSet:
     texts: list[str]
     labels: list[Label]
     vectors: np.ndarray
-    choice: Choice | None = field(default=None, init=False)
+    selection: Selection | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.names, classes = support_sets.number_labels(self.labels)
@@ -199,3 +206,32 @@ def _checked(texts: Any, labels: Any) -> tuple[list[str], list[Label]]:
     if len(texts) != len(labels):
         raise BertjaxError(f"there are {len(texts)} texts and {len(labels)} labels; give one label for each text")
     return texts, labels
+
+
+def _write_file(path: Path, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    """Only an earlier index is ever replaced."""
+    with file_errors("write", path):
+        if path.is_dir() or (path.exists() and path.stat().st_size and not _is_index(path)):
+            raise BertjaxError(f"{path} exists and is not a {KIND}; choose another file name")
+    with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr(_MANIFEST, json.dumps({"version": VERSION, **manifest}, ensure_ascii=False))
+        for name, array in arrays.items():
+            archive.writestr(name, array.astype("<f4").tobytes())
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The manifest, and each array flat. The zip format's checksums cover them all."""
+    with parsing(path, KIND), zipfile.ZipFile(path) as archive:
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+            raise ValueError("it is compressed")
+        manifest = json.loads(archive.read(_MANIFEST))
+        check_version(path, manifest.pop("version", None), VERSION)
+        names = set(archive.namelist()) - {_MANIFEST}
+        return manifest, {name: np.frombuffer(archive.read(name), "<f4") for name in names}
+
+
+def _is_index(path: Path) -> bool:
+    """By the first entry's name, which even a file that was cut short has."""
+    with path.open("rb") as file:
+        start = file.read(30 + len(_MANIFEST))
+    return start.startswith(b"PK") and start.endswith(_MANIFEST.encode())

@@ -27,7 +27,7 @@ _MISTAKEN_TUNED = 0.005  # of the examples that an encoder was tuned on, as new 
 Split = tuple[Examples, Examples]
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     ranker: Ranker
     threshold: float | None
     accuracy: float | None
@@ -40,7 +40,7 @@ class _Trial(NamedTuple):
     outside_scores: np.ndarray
 
 
-def choose(examples: Examples, name: str, out_of_scope: np.ndarray, *, tuned: bool = False) -> Choice:
+def choose(examples: Examples, name: str, out_of_scope: np.ndarray, *, tuned: bool = False) -> Selection:
     """The best method of this name, or of any if it is "auto", fitted to all the examples.
 
     An encoder that was `tuned` has drawn each label's examples together, held out or not. That flatters prototypes,
@@ -53,14 +53,14 @@ def choose(examples: Examples, name: str, out_of_scope: np.ndarray, *, tuned: bo
         candidates = candidates[:1]
     if not (splits := folds(examples)):
         ranker = Ranker.fit(examples, Method("prototype") if name == "auto" else candidates[0])
-        return Choice(ranker, _threshold(np.zeros(0), ranker.scores(out_of_scope).max(1), tuned), None)
+        return Selection(ranker, _threshold(np.zeros(0), ranker.scores(out_of_scope).max(1), tuned), None)
     trials = {method: _try(method, splits, out_of_scope) for method in candidates}
     usual = trials[candidates[0]].is_right
     better = [method for method in candidates if _is_clearly_better(trials[method].is_right, usual)]
     method = max(better, key=lambda method: trials[method].is_right.sum(), default=candidates[0])
     trial = trials[method]
     threshold = _threshold(trial.best_scores, trial.outside_scores, tuned)
-    return Choice(Ranker.fit(examples, method), threshold, float(trial.is_right.mean()))
+    return Selection(Ranker.fit(examples, method), threshold, float(trial.is_right.mean()))
 
 
 def folds(examples: Examples) -> list[Split]:

@@ -84,19 +84,19 @@ def _conflicts(texts: Iterable[str], labels: Iterable[Label]) -> list[str]:
 
 
 def report_conflicts(texts: Iterable[str], labels: Iterable[Label]) -> None:
-    if torn := _conflicts(texts, labels):
-        notice(f"these texts have more than one label, and count as an example of each: {some(torn)}")
+    if conflicting := _conflicts(texts, labels):
+        notice(f"these texts have more than one label, and count as an example of each: {some(conflicting)}")
 
 
 def without_conflicts(records: Sequence[Record], *, quietly: bool = False) -> list[Record]:
     """Each text once, and none that has two labels: a loss would push it away from itself."""
-    torn = _conflicts((record.text for record in records), (record.label for record in records))
+    conflicting = _conflicts((record.text for record in records), (record.label for record in records))
     kept = {record.text: record for record in records}
     repeats = len(records) - len(kept)
-    for text in torn:
+    for text in conflicting:
         del kept[text]
     if repeats and not quietly:
-        also = f", and the texts that have more than one label: {some(torn)}" if torn else ""
+        also = f", and the texts that have more than one label: {some(conflicting)}" if conflicting else ""
         notice(f"training leaves out {repeats} repeats of a text{also}")
     return list(kept.values())
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from bertjax.base.errors import BertjaxError, suggest
 
 Size = int | tuple[int, int]
-Layout = Literal["NCHW", "NHWC"]
+DataFormat = Literal["NCHW", "NHWC"]
 Act = str | Callable[[Array], Array] | None
 Images = Float[Array, "_ _ _ _"]
 
@@ -34,7 +34,7 @@ class Conv2D(nn.Module):
     groups: int = 1
     use_bias: bool = True
     act: Act = None
-    data_format: Layout = "NCHW"
+    data_format: DataFormat = "NCHW"
     dtype: DTypeLike | None = None
 
     @nn.compact
@@ -71,7 +71,7 @@ class Pool2D(nn.Module):
     ceil_mode: bool = False
     exclusive: bool = True
     """Whether an average leaves the padding out of its count"""
-    data_format: Layout = "NCHW"
+    data_format: DataFormat = "NCHW"
 
     def __call__(self, x: Images) -> Images:
         if self.pool_type not in ("max", "avg"):
@@ -123,7 +123,7 @@ class BatchNorm(nn.Module):
 
     momentum: float = 0.9
     epsilon: float = 1e-5
-    data_layout: Layout = "NCHW"
+    data_layout: DataFormat = "NCHW"
     use_global_stats: bool = False
     """Normalize by the running statistics in training too, and leave them as they are"""
     act: Act = None
@@ -183,7 +183,7 @@ def _padded_size(x: Images, window: Sequence[int], padding: Size) -> list[int]:
     return padded
 
 
-def _channel_axis(x: Array, layout: Layout, ranks: tuple[int, ...]) -> int:
+def _channel_axis(x: Array, layout: DataFormat, ranks: tuple[int, ...]) -> int:
     if layout not in ("NCHW", "NHWC"):
         raise BertjaxError(f"the layout must be 'NCHW' or 'NHWC', not {layout!r}")
     if x.ndim not in ranks:

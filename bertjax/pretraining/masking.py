@@ -7,7 +7,7 @@ import numpy as np
 from bertjax.core.batch import Batch
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.ragged import round_up
-from bertjax.pretraining import chance
+from bertjax.pretraining import prng
 from bertjax.pretraining.config import PretrainConfig
 
 
@@ -28,11 +28,11 @@ class Masker:
     def __call__(self, batch: Batch, keys: np.ndarray) -> Batch:
         """The batch with `masked_lm` targets. Each row's draw depends on its key alone."""
         keys = keys[:, None]
-        positions, is_target = self._choose(batch, chance.derive(keys, 0))
+        positions, is_target = self._choose(batch, prng.derive(keys, 0))
         originals = np.take_along_axis(batch.token_ids, positions, 1)
-        fate = chance.uniform(chance.derive(keys, 1), positions)
-        random_ids = self._ordinary_ids[chance.below(len(self._ordinary_ids), chance.derive(keys, 2), positions)]
-        shown = np.select([~is_target | (fate >= 0.9), fate >= 0.8], [originals, random_ids], self._mask_id)
+        action = prng.uniform(prng.derive(keys, 1), positions)
+        random_ids = self._ordinary_ids[prng.below(len(self._ordinary_ids), prng.derive(keys, 2), positions)]
+        shown = np.select([~is_target | (action >= 0.9), action >= 0.8], [originals, random_ids], self._mask_id)
         token_ids = batch.token_ids.copy()
         np.put_along_axis(token_ids, positions, shown, 1)
         return batch._replace(
@@ -43,17 +43,17 @@ class Masker:
         )
 
     def _choose(self, batch: Batch, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Positions in the order of a lottery among words, and which of them are within the row's budget."""
+        """Positions in a random order of words, and which of them are within the row's budget."""
         length = batch.token_ids.shape[1]
         room = predictions_per_row(length, self._rate)
         eligible = self._is_ordinary[batch.token_ids] & (batch.sequence_ids > 0)
         words = np.arange(length)
         if self._continues_word is not None:
             words = np.cumsum(~self._continues_word[batch.token_ids], axis=1)
-        tickets = np.where(eligible, chance.uniform(keys, words), np.inf)
-        order = np.argsort(tickets, axis=1, kind="stable" if self._continues_word is not None else None)
-        drawn = np.pad(np.take_along_axis(tickets, order[:, : room + 1], 1), ((0, 0), (0, 1)), constant_values=np.inf)
+        ranks = np.where(eligible, prng.uniform(keys, words), np.inf)
+        order = np.argsort(ranks, axis=1, kind="stable" if self._continues_word is not None else None)
+        drawn = np.pad(np.take_along_axis(ranks, order[:, : room + 1], 1), ((0, 0), (0, 1)), constant_values=np.inf)
         budget = np.clip(np.rint(eligible.sum(1, keepdims=True) * self._rate).astype(int), 1, room)
-        # A word's pieces share a ticket, so a word that the budget would split is left out whole.
+        # A word's pieces share a rank, so a word that the budget would split is left out whole.
         is_target = drawn[:, :room] < np.take_along_axis(drawn, budget, 1)
         return order[:, :room], is_target

@@ -7,16 +7,16 @@ import numpy as np
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.model_config import ModelConfig
-from bertjax.pretraining import chance
+from bertjax.pretraining import prng
 from bertjax.pretraining.corpus import Counts
 from bertjax.pretraining.ring import Excerpt
 
-# A row draws its stand-ins from one stretch of text elsewhere in the corpus, this many rows wide. Of the draws, the one
+# A row draws its random texts from one stretch elsewhere in the corpus, this many rows wide. Of the draws, the one
 # that comes nearest the wanted length wins, so that rows stay full and length is no cue.
 ROWS_ELSEWHERE, _CANDIDATES = 4, 16
 
 
-class Span(NamedTuple):
+class Ranges(NamedTuple):
     """Ranges of an excerpt's cells, counted through all its rows."""
 
     start: np.ndarray
@@ -38,19 +38,19 @@ def check_corpus(counts: Counts, config: ModelConfig) -> None:
         )
 
 
-def make_pairs(own: Excerpt, elsewhere: Excerpt, piece: Span, keys: np.ndarray) -> tuple[Span, Span, np.ndarray]:
+def make_pairs(own: Excerpt, elsewhere: Excerpt, piece: Ranges, keys: np.ndarray) -> tuple[Ranges, Ranges, np.ndarray]:
     """Each piece's first and second text, and whether the second is random. A one-token piece has no second.
 
     A random text's start is counted on from the end of `own`.
     """
     end = piece.start + piece.length
     split, at_line = _draw_start(own, piece.start + 1, end, True, keys, 0)
-    true = Span(split, end - split)
+    true = Ranges(split, end - split)
     row, document = piece.start // own.cells.shape[1], own.documents.take(piece.start)
-    other = _stand_in(elsewhere, row, document, true.length, at_line, chance.derive(keys, 1))
-    is_random = (chance.uniform(keys, 2) < 0.5) & (other.length > 0)
+    other = _random_text(elsewhere, row, document, true.length, at_line, prng.derive(keys, 1))
+    is_random = (prng.uniform(keys, 2) < 0.5) & (other.length > 0)
     second = np.where(is_random, other._replace(start=other.start + own.cells.size), true)
-    return Span(piece.start, split - piece.start), Span(*second), is_random
+    return Ranges(piece.start, split - piece.start), Ranges(*second), is_random
 
 
 def _draw_start(
@@ -66,13 +66,13 @@ def _draw_start(
     first = np.searchsorted(lines, low)
     count = np.searchsorted(lines, high) - first
     at_line = wants_line & (count > 0)
-    anywhere = low + chance.below(high - low, keys, draws)
-    return np.where(at_line, lines[first + chance.below(count, keys, draws)], anywhere), at_line
+    anywhere = low + prng.below(high - low, keys, draws)
+    return np.where(at_line, lines[first + prng.below(count, keys, draws)], anywhere), at_line
 
 
-def _stand_in(
+def _random_text(
     text: Excerpt, row: np.ndarray, document: np.ndarray, wanted: np.ndarray, at_line: np.ndarray, keys: np.ndarray
-) -> Span:
+) -> Ranges:
     """Text from another document, if any. It starts at a line just where the true one does, so that is no cue."""
     width = text.cells.shape[1]
     low = row[:, None] * width
@@ -81,4 +81,4 @@ def _stand_in(
     room = np.minimum(gaps[np.searchsorted(gaps, starts)], low + width) - starts
     lengths = np.where(text.documents.take(starts) == document[:, None], 0, np.minimum(room, wanted[:, None]))
     best = np.arange(len(keys)), lengths.argmax(1)
-    return Span(starts[best], lengths[best])
+    return Ranges(starts[best], lengths[best])

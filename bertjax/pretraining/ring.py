@@ -1,30 +1,17 @@
 """Shards of cells laid end to end on a ring, where a read costs the same wherever it starts."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from bertjax.data.ragged import digest, offsets_of, ranges
 from bertjax.pretraining.corpus import GAP, Counts
+from bertjax.pretraining.shards import ShardFile
 
-
-class Shard(Protocol):
-    @property
-    def counts(self) -> Counts: ...
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    @property
-    def readers(self) -> int:
-        """How many reads it takes at once to hide the storage's latency."""
-
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, int]:
-        """These cells, and how many gap cells the shard has before them."""
+_THREADS = ThreadPoolExecutor(64, "bertjax-read")  # which start only when they are needed
 
 
 class InMemory:
@@ -36,6 +23,9 @@ class InMemory:
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, int]:
         return self._cells[start:stop], int(self._gaps.searchsorted(start))
+
+
+Shard = InMemory | ShardFile
 
 
 class Excerpt(NamedTuple):
@@ -74,7 +64,7 @@ class Ring:
         requests = np.stack([on_ring % len(self.shards), begin - edges[on_ring], end - edges[on_ring]], 1)
 
         groups = np.array_split(requests, self._readers)
-        answers = _threads().map(self._read_all, groups) if len(groups) > 1 else map(self._read_all, groups)
+        answers = _THREADS.map(self._read_all, groups) if len(groups) > 1 else map(self._read_all, groups)
         parts, gaps = zip(*itertools.chain.from_iterable(answers), strict=True)
         cells = np.concatenate(parts, dtype=np.int32, casting="unsafe").reshape(len(starts), width)
         gaps_before = self._gaps_before[first] + np.array(gaps)[offsets_of(counts)[:-1]]
@@ -86,8 +76,3 @@ class Ring:
 
     def _read_all(self, requests: np.ndarray) -> list[tuple[np.ndarray, int]]:
         return [self.shards[shard].read(start, stop) for shard, start, stop in requests.tolist()]
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(64, "bertjax-read")

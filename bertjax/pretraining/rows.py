@@ -16,13 +16,14 @@ from bertjax.core.batch import Batch
 from bertjax.core.task import Featurizer, Grid
 from bertjax.data.packing import Placement, Shape, by_slot, lay_out
 from bertjax.data.ragged import digest, offsets_of, ranges, round_up
-from bertjax.pretraining import chance
+from bertjax.pretraining import prng
 from bertjax.pretraining.config import CorpusConfig, PretrainConfig
 from bertjax.pretraining.corpus import token_ids
 from bertjax.pretraining.masking import Masker
-from bertjax.pretraining.mixing import take_turns
-from bertjax.pretraining.next_sentence import ROWS_ELSEWHERE, Span, check_corpus, make_pairs
+from bertjax.pretraining.next_sentence import ROWS_ELSEWHERE, Ranges, check_corpus, make_pairs
 from bertjax.pretraining.ring import Excerpt, Ring
+
+_SHARE_BITS = 24
 
 
 class MaskedRows:
@@ -81,7 +82,7 @@ class MaskedRows:
                 f"train.accumulation ({grid.row_multiple}); try {round_up(batch_size, grid.row_multiple)}"
             )
         root, places, rows = np.array([seed], np.uint64), np.array(grid.own_rows(batch_size)), self._rows_per_read
-        for_order, for_stretches, for_rows = (chance.derive(chance.derive(root, 0), use) for use in range(3))
+        for_order, for_stretches, for_rows = (prng.derive(prng.derive(root, 0), use) for use in range(3))
 
         reader = ThreadPoolExecutor(1, "bertjax-read-ahead")
 
@@ -94,10 +95,10 @@ class MaskedRows:
             own, *others = stretches(turn).result()
             if phase:  # the next reads have the rest of this turn to arrive
                 stretches(turn + 1)
-            in_stretch = chance.derive(for_stretches, turn * batch_size + places)
-            window = chance.shuffled(np.full(len(places), phase), rows, in_stretch)
-            keys, wide = chance.derive(for_rows, step * batch_size + places), ROWS_ELSEWHERE * self._window
-            others = [one.narrow(chance.below(one.cells.shape[1] - wide, keys, 2), wide) for one in others]
+            in_stretch = prng.derive(for_stretches, turn * batch_size + places)
+            window = prng.shuffled(np.full(len(places), phase), rows, in_stretch)
+            keys, wide = prng.derive(for_rows, step * batch_size + places), ROWS_ELSEWHERE * self._window
+            others = [one.narrow(prng.below(one.cells.shape[1] - wide, keys, 2), wide) for one in others]
             return self._build(keys, own.narrow(window * self._window, self._window), *others)
 
         return batch_at
@@ -110,20 +111,20 @@ class MaskedRows:
             yield self._in_order(indices), np.where(indices < len(self), indices, -1)
 
     def _in_order(self, indices: np.ndarray) -> Batch:
-        keys = chance.derive(np.zeros(1, np.uint64), indices)
-        return self._build(keys, *self._read(self._whole, indices, 1, 0, chance.derive(keys, 2)))
+        keys = prng.derive(np.zeros(1, np.uint64), indices)
+        return self._build(keys, *self._read(self._whole, indices, 1, 0, prng.derive(keys, 2)))
 
     def _read_stretches(self, serials: np.ndarray, key: np.ndarray) -> list[Excerpt]:
         """What `_read` gives for these turns in the whole run's order, each from the corpus whose turn it is."""
         owners, parts = [], []
-        for index, (own, turns) in enumerate(take_turns(serials, self._weights)):
+        for index, (own, turns) in enumerate(_take_turns(serials, self._weights)):
             if own.size:
                 ring, rows = self._rings[index], self._rows_per_read
                 count = math.ceil(len(ring) / (rows * self._window))
                 epochs, nth = np.divmod(turns, count)
-                keys = chance.derive(chance.derive(key, index), epochs)
-                chosen, turned = chance.shuffled(nth, count, chance.derive(keys, 0)), chance.below(len(ring), keys, 1)
-                parts.append(self._read(ring, chosen, rows, turned, chance.derive(chance.derive(keys, 2), nth)))
+                keys = prng.derive(prng.derive(key, index), epochs)
+                chosen, turned = prng.shuffled(nth, count, prng.derive(keys, 0)), prng.below(len(ring), keys, 1)
+                parts.append(self._read(ring, chosen, rows, turned, prng.derive(prng.derive(keys, 2), nth)))
                 owners.append(own)
         if len(parts) == 1:
             return parts[0]
@@ -142,9 +143,9 @@ class MaskedRows:
         own.cells[np.arange(width) >= len(ring) - indices[:, None] * width] = 0
         if not self._has_pairs:
             return [own]
-        return [own, ring.read(chance.below(len(ring), keys, 0), max(rows, ROWS_ELSEWHERE) * self._window)]
+        return [own, ring.read(prng.below(len(ring), keys, 0), max(rows, ROWS_ELSEWHERE) * self._window)]
 
-    def _cut(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, Span]:
+    def _cut(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, Ranges]:
         """The row, slot and cells of each part of a document."""
         row, column = np.nonzero(np.diff(cells > 0, axis=1, prepend=False, append=False))
         row, begin, end = row[::2], column[::2], column[1::2]
@@ -153,13 +154,13 @@ class MaskedRows:
         before = offsets_of(end - begin + self._specials)[:-1]
         length = np.minimum(end - begin, self._window - (before - before[np.arange(len(row)) - slot]))
         fits = length > 0
-        return row[fits], slot[fits], Span((row * self._window + begin)[fits], length[fits])
+        return row[fits], slot[fits], Ranges((row * self._window + begin)[fits], length[fits])
 
     def _build(self, keys: np.ndarray, own: Excerpt, elsewhere: Excerpt | None = None) -> Batch:
         row, slot, first = self._cut(own.cells)
-        cells, second = own.cells.ravel(), Span(first.start, np.zeros_like(first.length))
+        cells, second = own.cells.ravel(), Ranges(first.start, np.zeros_like(first.length))
         if elsewhere is not None:
-            pair_keys = chance.derive(chance.derive(keys[row], 0), slot)
+            pair_keys = prng.derive(prng.derive(keys[row], 0), slot)
             first, second, is_random = make_pairs(own, elsewhere, first, pair_keys)
             cells = np.concatenate([cells, elsewhere.cells.ravel()])
 
@@ -181,4 +182,18 @@ class MaskedRows:
                 targets={"next_sentence": by_slot(is_random.astype(np.int32), placement, shape)},
                 weights={"next_sentence": by_slot((second.length > 0).astype(np.float32), placement, shape)},
             )
-        return self._mask(batch, chance.derive(keys, 1))
+        return self._mask(batch, prng.derive(keys, 1))
+
+
+def _take_turns(serials: np.ndarray, weights: Sequence[float]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each corpus: which entries of `serials` are its turns, and how many turns it had before each.
+
+    Each corpus takes its share, evenly spaced, of the turns that those before it have left.
+    """
+    left = np.arange(len(serials))
+    for index, weight in enumerate(weights):
+        share = round(weight / sum(weights[index:]) * 2**_SHARE_BITS)
+        taken = serials * share >> _SHARE_BITS
+        is_own = (serials + 1) * share >> _SHARE_BITS > taken
+        yield left[is_own], taken[is_own]
+        left, serials = left[~is_own], (serials - taken)[~is_own]

@@ -32,8 +32,10 @@ class ShardFile:
     fingerprint: str
     size: int
     readers: int
+    """How many reads it takes at once to hide the storage's latency"""
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, int]:
+        """These cells, and how many gap cells the shard has before them."""
         pages, size = range(start // _PAGE, -(-stop // _PAGE)), _HEADER_BYTES + _PAGE * self.dtype.itemsize
         with file_errors("read", self.path):
             content = storage.read_range(self.path, pages.start * size, pages.stop * size)

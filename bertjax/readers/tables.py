@@ -19,7 +19,7 @@ from bertjax.readers.layouts.json_values import read_json
 from bertjax.readers.sources import Source
 
 Layout = Literal["listed", "parquet", "xlsx", "json", "delimited", "text"]
-Shape = Callable[[Sequence[Any], bool], Mapping[str, Any]]
+TupleFields = Callable[[Sequence[Any], bool], Mapping[str, Any]]
 """Names the parts of a Python tuple, given whether it ends with a label"""
 
 _LAYOUTS: dict[str, Layout] = {
@@ -51,7 +51,7 @@ def find_layout(source: Source, data: DataConfig) -> Layout:
     return "delimited" if source.path.name != "seq.in" and _is_table(source, data) else "text"
 
 
-def read_rows(source: Source, data: DataConfig, labelled: bool, shape: Shape) -> Iterator[Row]:
+def read_rows(source: Source, data: DataConfig, labelled: bool, shape: TupleFields) -> Iterator[Row]:
     match find_layout(source, data):
         case "listed":
             assert source.listed is not None
@@ -143,7 +143,7 @@ def _object_rows(items: Iterable[tuple[str, Any]], data: DataConfig, expected: s
             raise BertjaxError(f"{origin} must be a string or {expected}, not {shown(item)}")
 
 
-def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: Shape) -> Iterator[Row]:
+def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: TupleFields) -> Iterator[Row]:
     items = by_rows(listed.items)
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise BertjaxError(f"expected a list of texts, not one {type(items).__name__}; write [text] for a single one")

@@ -93,7 +93,7 @@ def test_models_are_read_from_buckets_and_written_to_them(machines, bucket):
     script = f"""
 import bertjax, numpy as np, pytest
 from bertjax.base.storage import as_path
-from bertjax.training.lock import locked
+from bertjax.training.output import locked
 
 model = bertjax.load("{REFERENCE}/hf-safetensors/model")
 for _ in "new", "replaced":

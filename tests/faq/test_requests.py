@@ -7,7 +7,7 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError, FaqPipeline, FaqPreprocessor
-from bertjax.faq import matching
+from bertjax.faq.pipeline import _mgimn, _mgimn_support, _relation
 from tests.faq.samples import BERT, COSINE, MGIMN, RELATION, REQUEST, TEXTS, assert_same_response, random_request
 from tests.formats.samples import public
 
@@ -83,7 +83,7 @@ def test_labels_keep_their_types_and_numbers_sort_first(model, capsys):
 
 @pytest.mark.parametrize("case", [COSINE, RELATION, MGIMN], ids=lambda case: case.name)
 def test_requests_of_any_size_share_shapes_and_no_state(case):
-    pipeline, programs = FaqPipeline(case / "model"), (matching._relation, matching._mgimn, matching._mgimn_support)
+    pipeline, programs = FaqPipeline(case / "model"), (_relation, _mgimn, _mgimn_support)
     compiled = sum(one._cache_size() for one in programs)
     sizes = [[1], [1, 1], [3, 1, 2], [2] * 5, [4] * 8]
     requests = [random_request(seed + 1, counts, seed) for seed, counts in enumerate(sizes)]

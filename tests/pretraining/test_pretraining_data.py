@@ -5,7 +5,7 @@ import pytest
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig
 from bertjax.core.task import Grid
-from bertjax.pretraining import chance
+from bertjax.pretraining import prng
 from bertjax.pretraining.config import CorpusConfig, PretrainConfig
 from bertjax.pretraining.corpus import Line, read_lines, token_ids, tokenize
 from bertjax.pretraining.rows import MaskedRows
@@ -64,7 +64,7 @@ def test_hosts_build_disjoint_parts_of_the_same_batch(rows_per_read):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 17, 1000, 1025])
 def test_the_shuffle_is_a_permutation(size):
-    orders = [chance.shuffled(np.arange(size), size, np.full(size, key, np.uint64)) for key in (1, 2)]
+    orders = [prng.shuffled(np.arange(size), size, np.full(size, key, np.uint64)) for key in (1, 2)]
     assert all(sorted(order) == list(range(size)) for order in orders)
     if size >= 1000:  # unrelated to the corpus's order, to the neighbour's place and to the other epoch
         series = [np.arange(size), orders[0], np.roll(orders[0], 1), orders[1]]

@@ -15,7 +15,7 @@ from bertjax.core.schema import flatten
 from bertjax.data.sequences import Sequences
 from bertjax.parallel.mesh import make_mesh
 from bertjax.run import setup
-from bertjax.training import lock
+from bertjax.training import output
 from bertjax.training.checkpoint_folder import CheckpointFolder, complete_steps
 from bertjax.training.checkpoints import Checkpoints, Progress, inspect
 from bertjax.training.reporting import FileReporter
@@ -134,13 +134,13 @@ def test_checkpoints_work_inside_a_running_event_loop(tmp_path):
 
 
 def test_a_lease_refuses_a_live_owner_and_outlasts_a_dead_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_ask_the_kernel", lambda *_: False)
-    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.03)
-    with lock.locked(tmp_path), pytest.raises(BertjaxError, match="another run"), lock.locked(tmp_path):
+    monkeypatch.setattr(output, "_ask_the_kernel", lambda *_: False)
+    monkeypatch.setattr(output, "_RENEWAL_SECONDS", 0.03)
+    with output.locked(tmp_path), pytest.raises(BertjaxError, match="another run"), output.locked(tmp_path):
         pass
-    monkeypatch.setattr(lock, "_EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(output, "_EXPIRY_SECONDS", 0.1)
     monkeypatch.setattr(threading.Thread, "run", lambda self: None)  # no renewals, as when the owner has stalled
-    with lock.locked(tmp_path) as check_stalled, lock.locked(tmp_path) as check:
+    with output.locked(tmp_path) as check_stalled, output.locked(tmp_path) as check:
         check()
         with pytest.raises(BertjaxError, match="another run"):
             check_stalled()

@@ -10,7 +10,7 @@ from bertjax.base.errors import reported_as, require
 from bertjax.core.data_config import DataConfig
 from bertjax.readers.columns import Columns, Row
 from bertjax.readers.decoding import notice_once
-from bertjax.readers.layouts.delimited import Line
+from bertjax.readers.layouts.delimited import RawRow
 from bertjax.readers.sources import Source
 
 
@@ -28,7 +28,7 @@ def read_parquet(source: Source, data: DataConfig) -> Iterator[Row]:
             yield Row(f"{source.name}, row {number}", columns, cells)
 
 
-def read_sheet(source: Source) -> Iterator[Line]:
+def read_sheet(source: Source) -> Iterator[RawRow]:
     """The first visible sheet, as text."""
     openpyxl = require("openpyxl", "openpyxl", f"reading {source.name}")
     damaged = f"{source.name} is damaged or is not an uncompressed xlsx file"

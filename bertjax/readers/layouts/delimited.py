@@ -14,7 +14,7 @@ from bertjax.readers.decoding import RECORD_LIMIT, notice_once, too_long
 from bertjax.readers.sources import Source
 
 T = TypeVar("T")
-Line = tuple[int, list[str]]
+RawRow = tuple[int, list[str]]
 """The number of the line that a row starts on, and its cells"""
 
 TITLE_LINES = 10
@@ -69,7 +69,7 @@ def find_delimiter(source: Source, data: DataConfig) -> str:
     return best if merit(best)[1] or merit(best) > merit(default) else default
 
 
-def split(source: Source, delimiter: str) -> Iterator[Line]:
+def split(source: Source, delimiter: str) -> Iterator[RawRow]:
     if delimiter == "\t" and source.suffix != ".csv":
         return _split_tabs(source)
     is_spaced = all(
@@ -78,7 +78,7 @@ def split(source: Source, delimiter: str) -> Iterator[Line]:
     return _split_quoted(source.lines(), source.name, delimiter, 1, is_spaced)  # spaced as in `text, label`
 
 
-def _split_quoted(lines: Iterable[str], name: str, delimiter: str, first: int, is_spaced: bool) -> Iterator[Line]:
+def _split_quoted(lines: Iterable[str], name: str, delimiter: str, first: int, is_spaced: bool) -> Iterator[RawRow]:
     start, size = first, 0
 
     def limited() -> Iterator[str]:
@@ -100,7 +100,7 @@ def _split_quoted(lines: Iterable[str], name: str, delimiter: str, first: int, i
         ) from None
 
 
-def _split_tabs(source: Source) -> Iterator[Line]:
+def _split_tabs(source: Source) -> Iterator[RawRow]:
     """Some TSV files quote cells and others, like GLUE's, hold stray quotes. Up to the first quote they are alike."""
     lines, previous = source.lines(), ""
     for number, line in enumerate(lines, 1):
@@ -121,7 +121,7 @@ def _split_tabs(source: Source) -> Iterator[Line]:
         yield number, _at_tabs(line)
 
 
-def _never_joined(rows: Iterator[Line], name: str, unseen: int) -> Iterator[Line]:
+def _never_joined(rows: Iterator[RawRow], name: str, unseen: int) -> Iterator[RawRow]:
     """Past the lines that settled the quoting, two stray quotes could still make one row of several."""
     for number, cells in rows:
         lines = "\t".join(cells).split("\n") if number >= unseen and len(cells) > 1 else []

@@ -10,7 +10,7 @@ from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig
 from bertjax.readers.columns import Columns, Row, given_columns, is_column_name
 from bertjax.readers.decoding import notice_once
-from bertjax.readers.layouts.delimited import TITLE_LINES, Line, look_ahead, usual_width
+from bertjax.readers.layouts.delimited import TITLE_LINES, RawRow, look_ahead, usual_width
 
 SAMPLE_ROWS = 1000
 _NUMERIC = re.compile(r"[+-]?\d[\d.,;| ]*")
@@ -35,7 +35,7 @@ class BadRows:
             notice(f"skipped {self._count} bad rows, the first at {self._first}")
 
 
-def named_rows(name: str, lines: Iterator[Line], data: DataConfig, delimiter: str | None) -> Iterator[Row]:
+def named_rows(name: str, lines: Iterator[RawRow], data: DataConfig, delimiter: str | None) -> Iterator[Row]:
     """The rows below the header, if there is one. A spreadsheet has no delimiter, and its rows may end early."""
     sample = look_ahead(itertools.islice(lines, SAMPLE_ROWS), lambda line: sum(map(len, line[1])))
     rows = [cells for _, cells in sample]
