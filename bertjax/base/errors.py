@@ -8,7 +8,15 @@ from typing import Any
 
 
 class BertjaxError(Exception):
-    """A problem with the user's input or machine. The message names the cause and, where there is one, the remedy."""
+    """A problem with the user's input or machine. The message names the cause and, where there is one, the remedy.
+
+    Example:
+        >>> try:
+        ...     bertjax.load(folder, {"train.epoch": 1})
+        ... except bertjax.BertjaxError as error:
+        ...     print("did you mean 'train.epochs'?" in str(error))
+        True
+    """
 
 
 @contextmanager

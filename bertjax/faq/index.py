@@ -33,8 +33,22 @@ _MANIFEST = "faq.json"
 class FaqIndex:
     """Example questions, embedded once, that route new questions to their labels or turn them away.
 
-    `method` is `prototype`, `nearest` or `probe`; `auto` picks one by cross-validation on the examples. `out_of_scope`
-    are questions that should get no answer, to set the threshold by. A given `threshold` is used as it is.
+    Args:
+        model: A model, or what `bertjax.load` takes.
+        texts: The example questions.
+        labels: A string or a number for each text.
+        method: "prototype", "nearest" or "probe"; "auto" picks one by cross-validation on the examples.
+        out_of_scope: Questions that should get no answer, to set the threshold by.
+        threshold: The least score that gets an answer, in place of the one that would be chosen.
+        max_length: The most tokens in a text; by default the model's.
+
+    Example:
+        >>> index = bertjax.FaqIndex(model, ["my card", "a refund"], ["card", "money"])
+        >>> index.add("my password", "login")
+        >>> index.remove(labels="card")
+        >>> index.save("faq.index")
+        >>> bertjax.FaqIndex.load("faq.index", model).query("my password")[0]["label"]
+        'login'
     """
 
     def __init__(
@@ -80,9 +94,15 @@ class FaqIndex:
         return self._selection(self._set).accuracy
 
     def query(self, texts: str | Iterable[str], top_k: int = 3) -> list[dict[str, Any]]:
-        """For each text: the best `label`, or None below the threshold; its `score`; and a `ranking` of `top_k` labels.
+        """Route questions to labels.
 
-        Each entry of the ranking has a `label`, its `score`, and that label's nearest `example`.
+        Args:
+            texts: One question or several.
+            top_k: How many labels to rank.
+
+        Returns:
+            For each text: the best `label`, or None below the threshold; its `score`; and a `ranking`, whose entries
+            have a `label`, its `score`, and that label's nearest `example`.
         """
         if not isinstance(top_k, Integral) or top_k < 1:
             raise BertjaxError(f"top_k must be a whole number of at least 1, not {top_k!r}")
@@ -91,7 +111,11 @@ class FaqIndex:
         return [answer for block in blocks for answer in self._answers(self._embed(block), top_k)]
 
     def add(self, texts: str | Iterable[str], labels: Label | Iterable[Label]) -> None:
-        """Only the new texts are embedded. The method and threshold are chosen again when next needed."""
+        """Add examples. Only they are embedded, and the method and threshold are chosen again when next needed.
+
+        Args:
+            texts, labels: One example or several.
+        """
         old, (texts, labels) = self._set, _checked(texts, labels)
         if texts:
             support_sets.report_conflicts(old.texts + texts, old.labels + labels)
@@ -100,7 +124,11 @@ class FaqIndex:
             )
 
     def remove(self, texts: str | Iterable[str] = (), *, labels: Label | Iterable[Label] = ()) -> None:
-        """Drop every example that has one of these texts, or one of these labels."""
+        """Drop examples.
+
+        Args:
+            texts, labels: Every example that has one of these texts, or one of these labels, goes.
+        """
         old, unwanted = self._set, set(support_sets.as_texts(texts, "texts"))
         names = set(map(name_of, support_sets.as_labels(labels, "labels")))
         if absent := sorted(unwanted - set(old.texts)) + sorted(names - set(map(name_of, old.names))):
@@ -113,7 +141,11 @@ class FaqIndex:
         self._set = _SupportSet([old.texts[at] for at in kept], [old.labels[at] for at in kept], old.vectors[kept])
 
     def save(self, path: PathName) -> None:
-        """Write one file, whole or not at all. It has the examples, their vectors and the fit, but not the model."""
+        """Write the examples, their vectors and the fit, but not the model.
+
+        Args:
+            path: The file, which appears whole or not at all. Only an earlier index is ever replaced.
+        """
         support = self._set
         ranker, threshold, accuracy = self._selection(support)
         manifest = {
@@ -130,7 +162,15 @@ class FaqIndex:
 
     @classmethod
     def load(cls, path: PathName, model: Model | PathName) -> Self:
-        """A saved index, with the model that built it."""
+        """Read a saved index.
+
+        Args:
+            path: The file that `save` wrote.
+            model: The model that built it, or what `bertjax.load` takes.
+
+        Returns:
+            The index, with the method and threshold that it had.
+        """
         path, index = Path(path).expanduser(), cls.__new__(cls)
         manifest, arrays = _read_file(path)
         with parsing(path, KIND):
@@ -209,7 +249,6 @@ def _checked(texts: Any, labels: Any) -> tuple[list[str], list[Label]]:
 
 
 def _write_file(path: Path, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    """Only an earlier index is ever replaced."""
     with file_errors("write", path):
         if path.is_dir() or (path.exists() and path.stat().st_size and not _is_index(path)):
             raise BertjaxError(f"{path} exists and is not a {KIND}; choose another file name")

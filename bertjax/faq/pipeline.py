@@ -55,10 +55,22 @@ class ParsedRequest(NamedTuple):
 
 
 class FaqPreprocessor:
-    """Tokenizes requests for a model. It keeps nothing from one request to the next.
+    """Tokenizes ModelScope's requests for a model. It keeps nothing from one request to the next.
 
-    `keys` are `query_set`, `support_set`, `query_label`, `text_in_support_set` and `label_in_support_set`, which
-    rename the request's keys, and `pad_support`. Their defaults, and that of `max_length`, are the model's.
+    Args:
+        model: A model, or what `bertjax.load` takes.
+        max_length: The most tokens in a text. It defaults to the model's, as do `keys`.
+        **keys: `pad_support`, and other names for the request's keys: `query_set`, `support_set`, `query_label`,
+            `text_in_support_set` and `label_in_support_set`.
+
+    Returns:
+        For a request, the arrays `query`, `support`, the `_attention_mask` of each, `support_labels` and, if the
+        request has any, `labels`.
+
+    Example:
+        >>> request = {"query_set": ["my card"], "support_set": [{"text": "a refund", "label": "money"}]}
+        >>> bertjax.FaqPreprocessor(model)(request)["query"].shape
+        (1, 4)
     """
 
     def __init__(self, model: Model | PathName, *, max_length: int | None = None, **keys: str | bool) -> None:
@@ -67,7 +79,6 @@ class FaqPreprocessor:
         self._keys = settings.build(RequestConfig, own | keys)
 
     def __call__(self, request: Mapping[str, Any]) -> FaqInputs:
-        """`query`, `support`, the `_attention_mask` of each, `support_labels` and, if the request has any, `labels`."""
         read = self._read(request)
         ids, mask = self._padded(read.sequences)
         arrays = {
@@ -149,13 +160,24 @@ class FaqPreprocessor:
 
 
 class FaqPipeline:
-    """Scores each request's queries against its own support set. The arguments are `FaqPreprocessor`'s."""
+    """Scores each request's queries against its own support set, as ModelScope's pipeline does.
+
+    Args:
+        model, max_length, **keys: As for `FaqPreprocessor`.
+
+    Returns:
+        For a request, `{"output": [[{"label": ..., "score": ...}, ...], ...]}`: each query's labels, best first.
+
+    Example:
+        >>> support = [{"text": "my card", "label": "card"}, {"text": "a refund", "label": "money"}]
+        >>> bertjax.FaqPipeline(model)({"query_set": ["a refund"], "support_set": support})["output"][0][0]["label"]
+        'money'
+    """
 
     def __init__(self, model: Model | PathName, *, max_length: int | None = None, **keys: str | bool) -> None:
         self.preprocessor = FaqPreprocessor(model, max_length=max_length, **keys)
 
     def __call__(self, request: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
-        """`{"output": [[{"label": ..., "score": ...}, ...], ...]}`: for each query, every label, best first."""
         read = self.preprocessor._read(request)
         return {
             "output": [

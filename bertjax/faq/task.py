@@ -149,7 +149,8 @@ class Faq(FaqConfig, Task):
         hidden = outputs.last_hidden_state
         if self.attention_pooling and self.network != "mgimn":  # MGIMN pools its own features instead
             members = jax.nn.one_hot(batch.sequence_ids - 1, batch.starts.shape[1], dtype=bool, axis=1)
-            return {"vector": AttentionPooling().apply({"params": heads["attention_pooling"]}, hidden, members)}
+            vectors: Any = AttentionPooling().apply({"params": heads["attention_pooling"]}, hidden, members)
+            return {"vector": vectors}
         return {"vector": pool(hidden, batch, "mean") if self.network == "relation" else outputs.sentence_embedding}
 
     def metrics(self, readout: Readout, dataset: Episodes) -> dict[str, float]:

@@ -6,15 +6,17 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Integer
 
 from bertjax.base.errors import BertjaxError, suggest
 
-Size = int | tuple[int, int]
+Size = int | Sequence[int]
 DataFormat = Literal["NCHW", "NHWC"]
 Act = str | Callable[[Array], Array] | None
+Input = Float[Array | np.ndarray, "..."]
 Images = Float[Array, "_ _ _ _"]
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -24,7 +26,22 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Conv2D(nn.Module):
-    """It is depthwise when `groups` is the number of input channels."""
+    """A convolution over images. Each size is one number, or a height and a width.
+
+    Args:
+        num_filters: The output channels.
+        filter_size, stride, padding, dilation: The window's size, its step, the zeros on each side, and its spacing.
+        groups: How many parts the channels are split into. It is depthwise when that is the number of input channels.
+        use_bias, act: Whether to add a bias; and an activation after it, by name or as a function.
+        data_format, dtype: "NCHW" or "NHWC"; and the type to compute in.
+
+    Returns:
+        Images in the same format, with `num_filters` channels.
+
+    Example:
+        >>> bertjax.nn.Conv2D(8, 3, act="relu").init_with_output(jax.random.key(0), jnp.ones((2, 3, 5, 5)))[0].shape
+        (2, 8, 3, 3)
+    """
 
     num_filters: int
     filter_size: Size
@@ -38,7 +55,7 @@ class Conv2D(nn.Module):
     dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, x: Images) -> Images:
+    def __call__(self, x: Input) -> Images:
         axis = _channel_axis(x, self.data_format, ranks=(4,))
         if x.shape[axis] % self.groups or self.num_filters % self.groups:
             sizes = f"the {x.shape[axis]} input channels and the {self.num_filters} filters"
@@ -61,19 +78,34 @@ class Conv2D(nn.Module):
 
 
 class Pool2D(nn.Module):
-    """With `ceil_mode` a last window may lie wholly in the padding. As in Paddle it stays, and means nothing."""
+    """The maximum or mean of each window of an image. Each size is one number, or a height and a width.
+
+    Args:
+        pool_size, pool_stride, pool_padding: The window's size, its step, and the padding on each side.
+        pool_type: "max" or "avg".
+        global_pooling: Whether the window is the whole image.
+        ceil_mode: Whether a last window may overhang. As in Paddle, one wholly in the padding stays, and means nothing.
+        exclusive: Whether an average leaves the padding out of its count.
+        data_format: "NCHW" or "NHWC".
+
+    Returns:
+        Images in the same format, with a value for each window and channel.
+
+    Example:
+        >>> bertjax.nn.Pool2D(2, pool_stride=2).apply({}, jnp.arange(8.0).reshape(1, 1, 2, 4)).tolist()
+        [[[[5.0, 7.0]]]]
+    """
 
     pool_size: Size = 1
-    pool_type: Literal["max", "avg"] = "max"
+    pool_type: str = "max"
     pool_stride: Size = 1
     pool_padding: Size = 0
     global_pooling: bool = False
     ceil_mode: bool = False
     exclusive: bool = True
-    """Whether an average leaves the padding out of its count"""
     data_format: DataFormat = "NCHW"
 
-    def __call__(self, x: Images) -> Images:
+    def __call__(self, x: Input) -> Images:
         if self.pool_type not in ("max", "avg"):
             raise BertjaxError(f"pool_type must be 'max' or 'avg', not {self.pool_type!r}")
         axis = _channel_axis(x, self.data_format, ranks=(4,))
@@ -100,7 +132,20 @@ class Pool2D(nn.Module):
 
 
 class FC(nn.Module):
-    """A dense layer over all axes but the first `num_flatten_dims`."""
+    """A dense layer over the input's last axes, flattened.
+
+    Args:
+        size: The output's width.
+        num_flatten_dims: How many leading axes are kept.
+        use_bias, act, dtype: As for `Conv2D`.
+
+    Returns:
+        The kept axes, and then one of `size`.
+
+    Example:
+        >>> bertjax.nn.FC(7).init_with_output(jax.random.key(0), jnp.ones((2, 3, 4)))[0].shape
+        (2, 7)
+    """
 
     size: int
     num_flatten_dims: int = 1
@@ -109,7 +154,7 @@ class FC(nn.Module):
     dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, x: Float[Array, "..."]) -> Float[Array, "... size"]:
+    def __call__(self, x: Input) -> Float[Array, "... size"]:
         kept = self.num_flatten_dims
         if not 0 < abs(kept) < x.ndim:
             raise BertjaxError(f"num_flatten_dims is {kept}, and the input has {x.ndim} axes")
@@ -119,22 +164,33 @@ class FC(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """The running statistics are in the `batch_stats` collection, which must be mutable while they are updated."""
+    """Batch normalization. The running statistics are in `batch_stats`, which must be mutable while they are updated.
+
+    Args:
+        momentum, epsilon: The share of the running statistics that a step keeps; and what is added to the variance.
+        data_layout, act, dtype: As `data_format`, `act` and `dtype` for `Conv2D`.
+        use_global_stats: Normalize by the running statistics in training too, and leave them as they are.
+        axis_name: The `pmap` or `shard_map` axes to take the batch's statistics over.
+
+    Returns:
+        The input with each channel normalized, scaled and shifted.
+
+    Example:
+        >>> norm, x = bertjax.nn.BatchNorm(epsilon=0.0), jnp.array([[1.0], [3.0]])
+        >>> norm.apply(norm.init(jax.random.key(0), x), x, mutable="batch_stats")[0].round(3).tolist()
+        [[-1.0], [1.0]]
+    """
 
     momentum: float = 0.9
     epsilon: float = 1e-5
     data_layout: DataFormat = "NCHW"
     use_global_stats: bool = False
-    """Normalize by the running statistics in training too, and leave them as they are"""
     act: Act = None
     axis_name: str | tuple[str, ...] | None = None
-    """The `pmap` or `shard_map` axes to take the batch's statistics over"""
     dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(
-        self, x: Float[Array, "..."], is_test: bool = False, mask: Bool[Array, "..."] | None = None
-    ) -> Float[Array, "..."]:
+    def __call__(self, x: Input, is_test: bool = False, mask: Bool[Array | np.ndarray, "..."] | None = None) -> Array:
         """Where `mask` is false, as on padding, `x` adds nothing to the statistics."""
         norm = nn.BatchNorm(
             use_running_average=is_test or self.use_global_stats,
@@ -148,18 +204,31 @@ class BatchNorm(nn.Module):
         if mask is not None and self.axis_name is not None:  # Flax would weigh devices equally, whatever their masks
             raise BertjaxError("BatchNorm takes a mask or an axis_name, not both; under jit it needs no axis_name")
         nn.share_scope(self, norm)
-        return _activate(norm(x, mask=mask), self.act)
+        return _activate(norm(x, mask=mask), self.act)  # type: ignore[arg-type]
 
 
 class Embedding(nn.Module):
-    """`size` is rows and width. Row `padding_idx`, from the end if negative, reads as zeros and gets no gradient."""
+    """A table of vectors, looked up by id.
 
-    size: tuple[int, int]
+    Args:
+        size: The table's rows and width.
+        padding_idx: A row, from the end if negative, that reads as zeros and gets no gradient.
+        dtype: The type of the result.
+
+    Returns:
+        A vector for each id.
+
+    Example:
+        >>> bertjax.nn.Embedding((9, 2), padding_idx=0).init_with_output(jax.random.key(0), jnp.array([0]))[0].tolist()
+        [[0.0, 0.0]]
+    """
+
+    size: Sequence[int]
     padding_idx: int | None = None
     dtype: DTypeLike | None = None
 
     @nn.compact
-    def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... width"]:
+    def __call__(self, ids: Integer[Array | np.ndarray, "*ids"]) -> Float[Array, "*ids width"]:
         rows, width = self.size
         if self.padding_idx is not None and not -rows <= self.padding_idx < rows:
             raise BertjaxError(f"padding_idx is {self.padding_idx}, and the table has {rows} rows")
@@ -183,7 +252,7 @@ def _padded_size(x: Images, window: Sequence[int], padding: Size) -> list[int]:
     return padded
 
 
-def _channel_axis(x: Array, layout: DataFormat, ranks: tuple[int, ...]) -> int:
+def _channel_axis(x: Input, layout: DataFormat, ranks: tuple[int, ...]) -> int:
     if layout not in ("NCHW", "NHWC"):
         raise BertjaxError(f"the layout must be 'NCHW' or 'NHWC', not {layout!r}")
     if x.ndim not in ranks:

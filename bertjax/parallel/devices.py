@@ -11,7 +11,18 @@ _EXTRAS = {"tpu": ("libtpu", "jax[tpu]"), "gpu": ("jax_plugins", "jax[cuda12]")}
 
 
 def devices(kind: str = "auto") -> list[jax.Device]:
-    """JAX's devices. JAX falls back to the CPU without a word, so any `kind` but "auto" insists: tpu, gpu or cpu."""
+    """JAX's devices, checked to be of the kind wanted, since JAX falls back to the CPU without a word.
+
+    Args:
+        kind: "tpu", "gpu" or "cpu" to insist on that kind, or "auto" for whatever there is.
+
+    Returns:
+        The devices of all hosts.
+
+    Example:
+        >>> bertjax.devices() == jax.devices()
+        True
+    """
     if kind not in ("auto", "cpu", *_EXTRAS):
         raise BertjaxError(f"the kind of device must be auto, tpu, gpu or cpu, not {kind!r}")
     try:
