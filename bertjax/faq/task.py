@@ -9,35 +9,27 @@ from typing import Any, ClassVar, NoReturn, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Bool, Float, Shaped
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
 from bertjax.base.settings import Natural
-from bertjax.core.batch import Batch, Outputs
+from bertjax.core.batch import Array, Batch, Outputs
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import ATTENTION_POOLING, MGIMN, RELATION, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.ragged import ranges
 from bertjax.data.sequences import Sequences
-from bertjax.faq import ranking, selection
+from bertjax.faq import losses, ranking, selection
 from bertjax.faq.config import FaqConfig
 from bertjax.faq.episodes import Episodes, EpisodeShape
-from bertjax.faq.heads import AttentionPooling, Relation, Texts, apply_mgimn
+from bertjax.faq.heads import AttentionPooling
 from bertjax.faq.support_sets import read_questions, without_conflicts
 from bertjax.formats.modelscope import RequestConfig
-from bertjax.nn.layers import gather
-from bertjax.nn.pooling import normalize, pool
-from bertjax.parallel.sharding import all_rows
+from bertjax.nn.pooling import pool
 from bertjax.tasks.base import Task, made_up
-from bertjax.tasks.losses import cross_entropy
 
 _INHERITED = ("network", "attention_pooling", "projection", *vars(RequestConfig()))
-Vectors = Float[Array, "ways examples width"]
-Present = Bool[Array, "ways examples"]
-Losses = Float[Array, "ways examples"]
 
 
 @dataclass(frozen=True)
@@ -133,24 +125,23 @@ class Faq(FaqConfig, Task):
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         cells = batch.targets["cell"]
         if self.network == "mgimn":
-            tokens = _token_table(outputs.last_hidden_state, batch, self._shape)
-            return {"faq": _by_mgimn(heads, tokens, self.shots).ravel()[cells]}
-        vectors = _as_table(self.readout(outputs, batch, heads)["vector"], batch, self._shape)
-        present = _as_table(jnp.ones_like(cells), batch, self._shape) > 0
+            tokens = losses.token_table(outputs.last_hidden_state, batch, self._shape)
+            return {"faq": losses.by_mgimn(heads, tokens, self.shots).ravel()[cells]}
+        vectors = losses.as_table(self.readout(outputs, batch, heads)["vector"], batch, self._shape)
+        present = losses.as_table(jnp.ones_like(cells), batch, self._shape) > 0
         if self.network == "relation":
-            losses = _by_relation(heads, vectors, present, self.shots)
+            table = losses.by_relation(heads, vectors, present, self.shots)
         elif self.loss == "episodes":
-            losses = _by_cosine(vectors, present, self.shots, self.temperature)
+            table = losses.by_cosine(vectors, present, self.shots, self.temperature)
         else:
-            losses = _contrastive(vectors, present, self.temperature)
-        return {"faq": losses.ravel()[cells]}
+            table = losses.contrastive(vectors, present, self.temperature)
+        return {"faq": table.ravel()[cells]}
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         hidden = outputs.last_hidden_state
         if self.attention_pooling and self.network != "mgimn":  # MGIMN pools its own features instead
             members = jax.nn.one_hot(batch.sequence_ids - 1, batch.starts.shape[1], dtype=bool, axis=1)
-            vectors: Any = AttentionPooling().apply({"params": heads["attention_pooling"]}, hidden, members)
-            return {"vector": vectors}
+            return {"vector": AttentionPooling().apply({"params": heads["attention_pooling"]}, hidden, members)}
         return {"vector": pool(hidden, batch, "mean") if self.network == "relation" else outputs.sentence_embedding}
 
     def metrics(self, readout: Readout, dataset: Episodes) -> dict[str, float]:
@@ -175,60 +166,3 @@ def _check_known(held_out: set[str], known: set[str]) -> None:
         raise BertjaxError(f"no example in data.eval has a label of data.train: they have {some(sorted(held_out))}")
     if unseen := sorted(held_out - known):
         notice(f"data.train has no example of {some(unseen)}, so evaluation leaves those labels out")
-
-
-def _as_table(values: Shaped[Array, "rows slots ..."], batch: Batch, shape: EpisodeShape) -> Array:
-    """On each device: every device's values, as `[ways, shots + queries, ...]`, with zeros in the empty cells."""
-    cells = shape.ways * (shape.shots + shape.queries)
-    own = jax.ops.segment_sum(values.reshape(-1, *values.shape[2:]), batch.targets["cell"].ravel(), cells)
-    return all_rows(own[None]).sum(0).reshape(shape.ways, -1, *values.shape[2:])
-
-
-def _token_table(hidden: Float[Array, "rows length hidden"], batch: Batch, shape: EpisodeShape) -> Texts:
-    columns = batch.targets["columns"]
-    is_token = _as_table((columns >= 0).astype(jnp.int32), batch, shape) > 0
-    return Texts(_as_table(gather(hidden, columns), batch, shape), is_token)
-
-
-def _contrastive(vectors: Vectors, present: Present, temperature: float) -> Losses:
-    """Each example picks each other of its label from among all the rest (Khosla et al. 2020)."""
-    ways, examples, width = vectors.shape
-    units, labels = normalize(vectors).reshape(-1, width), jnp.arange(ways).repeat(examples)
-    is_other = present.ravel() & ~jnp.eye(len(units), dtype=bool)
-    log_probs = jax.nn.log_softmax(jnp.where(is_other, units @ units.T / temperature, -1e9))
-    is_alike = is_other & (labels[:, None] == labels)
-    return (-jnp.where(is_alike, log_probs, 0).sum(-1) / jnp.maximum(is_alike.sum(-1), 1)).reshape(ways, examples)
-
-
-def _by_cosine(vectors: Vectors, present: Present, shots: int, temperature: float) -> Losses:
-    logits = normalize(vectors[:, shots:]) @ normalize(_prototypes(vectors, present, shots)).T / temperature
-    return _after_support(cross_entropy(logits, jnp.arange(len(logits))[:, None]), shots)
-
-
-def _by_relation(heads: Params, vectors: Vectors, present: Present, shots: int) -> Losses:
-    prototypes = _prototypes(vectors, present, shots)
-    logits: Any = Relation().apply({"params": heads["relation"]}, vectors[:, shots:], prototypes)
-    return _binary(logits, shots)
-
-
-def _by_mgimn(heads: Params, tokens: Texts, shots: int) -> Losses:
-    # A short label repeats its first example, as in a request.
-    source = jnp.where(tokens.mask[:, :shots].any(-1), jnp.arange(shots), 0)
-    support = jax.tree.map(lambda x: jax.vmap(lambda row, at: row[at])(x, source), tokens)
-    fused = apply_mgimn(heads, support, method="fuse_support")
-    queries = jax.tree.map(lambda x: x[:, shots:], tokens)
-    return _binary(jax.vmap(jax.vmap(lambda query: apply_mgimn(heads, query, support, fused)))(queries), shots)
-
-
-def _prototypes(vectors: Vectors, present: Present, shots: int) -> Float[Array, "ways width"]:
-    return vectors[:, :shots].sum(1) / present[:, :shots].sum(1, keepdims=True)
-
-
-def _binary(logits: Float[Array, "ways queries ways"], shots: int) -> Losses:
-    """These heads answer with a sigmoid for each label, so that is what is trained."""
-    truth = jnp.eye(len(logits))[:, None]
-    return _after_support(optax.sigmoid_binary_cross_entropy(logits, truth).mean(-1), shots)
-
-
-def _after_support(losses: Float[Array, "ways queries"], shots: int) -> Losses:
-    return jnp.pad(losses, ((0, 0), (shots, 0)))
