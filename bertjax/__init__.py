@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from bertjax.core.schema import Head as Head
     from bertjax.faq.index import FaqIndex as FaqIndex
     from bertjax.faq.pipeline import FaqPipeline as FaqPipeline
-    from bertjax.faq.preprocessor import FaqPreprocessor as FaqPreprocessor
+    from bertjax.faq.pipeline import FaqPreprocessor as FaqPreprocessor
     from bertjax.formats.conversion import convert as convert
     from bertjax.formats.conversion import inspect as inspect
     from bertjax.inference.model import Model as Model
@@ -35,7 +35,7 @@ _HOMES = {
     "Event": "training.callbacks",
     "FaqIndex": "faq.index",
     "FaqPipeline": "faq.pipeline",
-    "FaqPreprocessor": "faq.preprocessor",
+    "FaqPreprocessor": "faq.pipeline",
     "FlaxHead": "core.schema",
     "Head": "core.schema",
     "Model": "inference.model",

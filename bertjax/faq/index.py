@@ -1,6 +1,8 @@
-"""`bertjax.FaqIndex`."""
+"""`bertjax.FaqIndex` and its file, which docs/faq.md specifies."""
 
+import json
 import math
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -10,25 +12,43 @@ from typing import Any, Self
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some, suggest
-from bertjax.faq import index_file as faq_index
+from bertjax.base.files import check_version, file_errors, staged
+from bertjax.base.storage import PathName
 from bertjax.faq import support_sets
 from bertjax.faq.encoder import FaqEncoder
 from bertjax.faq.ranking import METHODS, Examples, Method, Ranker, unit
-from bertjax.faq.selection import Choice, choose
+from bertjax.faq.selection import Selection, choose
 from bertjax.faq.support_sets import Label, name_of
 from bertjax.formats.containers.stored import parsing
-from bertjax.inference.model import Model, PathName
+from bertjax.inference.model import Model
 
 _TEXTS_AT_ONCE, _QUERIES_AT_ONCE = 8192, 1024
 # To tell whether a saved index goes with a model. bfloat16 moves a unit vector by about 0.01.
 _TEXTS_COMPARED, _SAME_MODEL = 8, 0.05
+VERSION = 1
+KIND = "bertjax FAQ index"
+_MANIFEST = "faq.json"
 
 
 class FaqIndex:
     """Example questions, embedded once, that route new questions to their labels or turn them away.
 
-    `method` is `prototype`, `nearest` or `probe`; `auto` picks one by cross-validation on the examples. `out_of_scope`
-    are questions that should get no answer, to set the threshold by. A given `threshold` is used as it is.
+    Args:
+        model: A model, or what `bertjax.load` takes.
+        texts: The example questions.
+        labels: A string or a number for each text.
+        method: "prototype", "nearest" or "probe"; "auto" picks one by cross-validation on the examples.
+        out_of_scope: Questions that should get no answer, to set the threshold by.
+        threshold: The least score that gets an answer, in place of the one that would be chosen.
+        max_length: The most tokens in a text; by default the model's.
+
+    Example:
+        >>> index = bertjax.FaqIndex(model, ["my card", "a refund"], ["card", "money"])
+        >>> index.add("my password", "login")
+        >>> index.remove(labels="card")
+        >>> index.save("faq.index")
+        >>> bertjax.FaqIndex.load("faq.index", model).query("my password")[0]["label"]
+        'login'
     """
 
     def __init__(
@@ -61,22 +81,28 @@ class FaqIndex:
     @property
     def method(self) -> str:
         """The one in use."""
-        return self._choice(self._set).ranker.method.name
+        return self._selection(self._set).ranker.method.name
 
     @property
     def threshold(self) -> float | None:
         """The least score that gets an answer. None if there was nothing to set it by."""
-        return self._choice(self._set).threshold if self._threshold is None else self._threshold
+        return self._selection(self._set).threshold if self._threshold is None else self._threshold
 
     @property
     def validation_accuracy(self) -> float | None:
         """On examples held out of the support set. None if no label has two."""
-        return self._choice(self._set).accuracy
+        return self._selection(self._set).accuracy
 
     def query(self, texts: str | Iterable[str], top_k: int = 3) -> list[dict[str, Any]]:
-        """For each text: the best `label`, or None below the threshold; its `score`; and a `ranking` of `top_k` labels.
+        """Route questions to labels.
 
-        Each entry of the ranking has a `label`, its `score`, and that label's nearest `example`.
+        Args:
+            texts: One question or several.
+            top_k: How many labels to rank.
+
+        Returns:
+            For each text: the best `label`, or None below the threshold; its `score`; and a `ranking`, whose entries
+            have a `label`, its `score`, and that label's nearest `example`.
         """
         if not isinstance(top_k, Integral) or top_k < 1:
             raise BertjaxError(f"top_k must be a whole number of at least 1, not {top_k!r}")
@@ -85,7 +111,11 @@ class FaqIndex:
         return [answer for block in blocks for answer in self._answers(self._embed(block), top_k)]
 
     def add(self, texts: str | Iterable[str], labels: Label | Iterable[Label]) -> None:
-        """Only the new texts are embedded. The method and threshold are chosen again when next needed."""
+        """Add examples. Only they are embedded, and the method and threshold are chosen again when next needed.
+
+        Args:
+            texts, labels: One example or several.
+        """
         old, (texts, labels) = self._set, _checked(texts, labels)
         if texts:
             support_sets.report_conflicts(old.texts + texts, old.labels + labels)
@@ -94,7 +124,11 @@ class FaqIndex:
             )
 
     def remove(self, texts: str | Iterable[str] = (), *, labels: Label | Iterable[Label] = ()) -> None:
-        """Drop every example that has one of these texts, or one of these labels."""
+        """Drop examples.
+
+        Args:
+            texts, labels: Every example that has one of these texts, or one of these labels, goes.
+        """
         old, unwanted = self._set, set(support_sets.as_texts(texts, "texts"))
         names = set(map(name_of, support_sets.as_labels(labels, "labels")))
         if absent := sorted(unwanted - set(old.texts)) + sorted(names - set(map(name_of, old.names))):
@@ -107,9 +141,13 @@ class FaqIndex:
         self._set = _SupportSet([old.texts[at] for at in kept], [old.labels[at] for at in kept], old.vectors[kept])
 
     def save(self, path: PathName) -> None:
-        """Write one file, whole or not at all. It has the examples, their vectors and the fit, but not the model."""
+        """Write the examples, their vectors and the fit, but not the model.
+
+        Args:
+            path: The file, which appears whole or not at all. Only an earlier index is ever replaced.
+        """
         support = self._set
-        ranker, threshold, accuracy = self._choice(support)
+        ranker, threshold, accuracy = self._selection(support)
         manifest = {
             "texts": support.texts,
             "labels": support.labels,
@@ -118,21 +156,31 @@ class FaqIndex:
             "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
         }
         arrays = {"vectors": support.vectors, "out_of_scope": self._outside}
-        faq_index.write(
+        _write_file(
             Path(path).expanduser(), manifest, arrays | ({} if ranker.probe is None else {"probe": ranker.probe})
         )
 
     @classmethod
     def load(cls, path: PathName, model: Model | PathName) -> Self:
-        """A saved index, with the model that built it."""
+        """Read a saved index.
+
+        Args:
+            path: The file that `save` wrote.
+            model: The model that built it, or what `bertjax.load` takes.
+
+        Returns:
+            The index, with the method and threshold that it had.
+        """
         path, index = Path(path).expanduser(), cls.__new__(cls)
-        manifest, arrays = faq_index.read(path)
-        with parsing(path, faq_index.KIND):
+        manifest, arrays = _read_file(path)
+        with parsing(path, KIND):
             (texts, labels), chosen = _checked(manifest["texts"], manifest["labels"]), manifest["chosen"]
             support = _SupportSet(texts, labels, arrays["vectors"].reshape(len(texts), -1))
             width, method = support.vectors.shape[1], Method(**chosen["method"])
             probe = arrays["probe"].reshape(width + 1, len(support.names)) if method.name == "probe" else None
-            support.choice = Choice(Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"])
+            support.selection = Selection(
+                Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"]
+            )
             index._set, index._outside = support, arrays["out_of_scope"].reshape(-1, width)
             asked, limit = (manifest["asked"]["method"], manifest["asked"]["threshold"]), manifest["max_length"]
         encoder = FaqEncoder(model)
@@ -154,14 +202,14 @@ class FaqIndex:
         blocks = (texts[first : first + _TEXTS_AT_ONCE] for first in range(0, len(texts), _TEXTS_AT_ONCE))
         return np.concatenate([self._encoder.vectors(self._encoder.tokenize(block)) for block in blocks])
 
-    def _choice(self, support: "_SupportSet") -> Choice:
-        if support.choice is None:
-            support.choice = choose(support.examples, self._method, self._outside, tuned=self._encoder.task.is_tuned)
-        return support.choice
+    def _selection(self, support: "_SupportSet") -> Selection:
+        if support.selection is None:
+            support.selection = choose(support.examples, self._method, self._outside, tuned=self._encoder.task.is_tuned)
+        return support.selection
 
     def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:
         support, threshold = self._set, self.threshold
-        ranker = self._choice(support).ranker
+        ranker = self._selection(support).ranker
         for vector, scores in zip(vectors, ranker.scores(vectors), strict=True):
             ranking = [
                 {
@@ -186,7 +234,7 @@ class _SupportSet:
     texts: list[str]
     labels: list[Label]
     vectors: np.ndarray
-    choice: Choice | None = field(default=None, init=False)
+    selection: Selection | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.names, classes = support_sets.number_labels(self.labels)
@@ -198,3 +246,31 @@ def _checked(texts: Any, labels: Any) -> tuple[list[str], list[Label]]:
     if len(texts) != len(labels):
         raise BertjaxError(f"there are {len(texts)} texts and {len(labels)} labels; give one label for each text")
     return texts, labels
+
+
+def _write_file(path: Path, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    with file_errors("write", path):
+        if path.is_dir() or (path.exists() and path.stat().st_size and not _is_index(path)):
+            raise BertjaxError(f"{path} exists and is not a {KIND}; choose another file name")
+    with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr(_MANIFEST, json.dumps({"version": VERSION, **manifest}, ensure_ascii=False))
+        for name, array in arrays.items():
+            archive.writestr(name, array.astype("<f4").tobytes())
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The manifest, and each array flat. The zip format's checksums cover them all."""
+    with parsing(path, KIND), zipfile.ZipFile(path) as archive:
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+            raise ValueError("it is compressed")
+        manifest = json.loads(archive.read(_MANIFEST))
+        check_version(path, manifest.pop("version", None), VERSION)
+        names = set(archive.namelist()) - {_MANIFEST}
+        return manifest, {name: np.frombuffer(archive.read(name), "<f4") for name in names}
+
+
+def _is_index(path: Path) -> bool:
+    """By the first entry's name, which even a file that was cut short has."""
+    with path.open("rb") as file:
+        start = file.read(30 + len(_MANIFEST))
+    return start.startswith(b"PK") and start.endswith(_MANIFEST.encode())

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, about
-from bertjax.base.storage import as_path
+from bertjax.base.storage import PathName, as_path
 from bertjax.core.batch import Array, Batch
 from bertjax.core.checkpoint import Checkpoint, length_limit
 from bertjax.core.data_config import DataConfig, Inputs, Listed
@@ -51,8 +51,6 @@ from bertjax.parallel.sharding import row_axes
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.stored import choose_task, store_task
-
-PathName = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,20 +5,30 @@ import os
 
 import jax
 
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import BertjaxError, first_line
 
 _EXTRAS = {"tpu": ("libtpu", "jax[tpu]"), "gpu": ("jax_plugins", "jax[cuda12]")}
 
 
 def devices(kind: str = "auto") -> list[jax.Device]:
-    """JAX's devices. JAX falls back to the CPU without a word, so any `kind` but "auto" insists: tpu, gpu or cpu."""
+    """JAX's devices, checked to be of the kind wanted, since JAX falls back to the CPU without a word.
+
+    Args:
+        kind: "tpu", "gpu" or "cpu" to insist on that kind, or "auto" for whatever there is.
+
+    Returns:
+        The devices of all hosts.
+
+    Example:
+        >>> bertjax.devices() == jax.devices()
+        True
+    """
     if kind not in ("auto", "cpu", *_EXTRAS):
         raise BertjaxError(f"the kind of device must be auto, tpu, gpu or cpu, not {kind!r}")
     try:
         found = jax.devices()
     except RuntimeError as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise BertjaxError(f"JAX cannot start its devices ({reason:.300}); {_remedy(kind)}") from None
+        raise BertjaxError(f"JAX cannot start its devices ({first_line(error):.300}); {_remedy(kind)}") from None
     if kind not in ("auto", found[0].platform):
         raise BertjaxError(
             f"a {kind.upper()} was asked for, and JAX found a {found[0].platform.upper()}; {_remedy(kind)}"

@@ -9,7 +9,7 @@ import numpy as np
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import check_version, file_errors, read_json, write_json
+from bertjax.base.files import check_version, file_errors, read_json
 from bertjax.core.data_config import Listed
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.ragged import digest, offsets_of
@@ -32,8 +32,10 @@ class ShardFile:
     fingerprint: str
     size: int
     readers: int
+    """How many reads it takes at once to hide the storage's latency"""
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, int]:
+        """These cells, and how many gap cells the shard has before them."""
         pages, size = range(start // _PAGE, -(-stop // _PAGE)), _HEADER_BYTES + _PAGE * self.dtype.itemsize
         with file_errors("read", self.path):
             content = storage.read_range(self.path, pages.start * size, pages.stop * size)
@@ -58,10 +60,6 @@ def write_shard(path: Path, cells: np.ndarray) -> dict[str, Any]:
     with file_errors("write", path):
         storage.write_bytes(path, bytes(content))
     return {"file": path.name, "bytes": len(content), "fingerprint": fingerprint, **Counts.of(cells)._asdict()}
-
-
-def write_manifest(folder: Path, entries: list[dict[str, Any]]) -> None:
-    write_json(folder / MANIFEST, {"version": VERSION, "shards": entries})
 
 
 def counts_in(entry: dict[str, Any]) -> Counts:
