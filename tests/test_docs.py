@@ -45,6 +45,13 @@ def test_the_tour_runs(cli, clone):
     assert names["answer"]["ranking"][0]["label"] == "delivery" and (clone / "runs/tour_onnx/model.onnx").exists()
 
 
+@pytest.mark.hub
+def test_the_library_page_runs(cli, clone):
+    names = run_snippets("docs/library.md", cli)
+    assert names["outputs"].attentions[0].shape == (2, 2, 7, 7) and names["state"].step == 3
+    assert names["tuned"].evaluate("sample:support_test.csv")["accuracy"] > 0.5
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())):

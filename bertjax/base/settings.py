@@ -32,7 +32,7 @@ class Parser(NamedTuple):
 
 Count = Annotated[int, Limit("of at least 1", lambda value: value >= 1)]
 Natural = Annotated[int, Limit("of at least 0", lambda value: value >= 0)]
-Seed = Annotated[int, Limit("from 0 to 4294967295", lambda value: 0 <= value < 2**32)]
+Uint32 = Annotated[int, Limit("from 0 to 4294967295", lambda value: 0 <= value < 2**32)]
 Positive = Annotated[float, Limit("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Limit("of at least 0", lambda value: value >= 0)]
 Rate = Annotated[float, Limit("from 0 to below 1", lambda value: 0 <= value < 1)]

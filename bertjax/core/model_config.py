@@ -11,7 +11,7 @@ from bertjax.base.settings import Count, Natural, Positive, Rate
 Activation = Literal["gelu_erf", "gelu_tanh", "relu"]
 NormPosition = Literal["post", "pre"]
 PooledActivation = Literal["tanh", "relu", "none"]
-Pooler = Literal["cls", "textcnn"]
+PoolerKind = Literal["cls", "textcnn"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class ModelConfig:
     init_std: Positive = 0.02
     masked_lm_activation: Activation | None = None  # None: the layers' own. Megatron mixes the two GELUs.
     pooler_activation: PooledActivation = "tanh"  # DistilBERT's is ReLU
-    pooler: Pooler = "cls"
+    pooler: PoolerKind = "cls"
     cnn_filters: Count = 128
     cnn_widths: tuple[Count, ...] = (1, 2, 3)
     position_offset: Natural = 0  # what `position_ids` call the table's first row: RoBERTa's padding id plus 1

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import read_text
-from bertjax.base.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Seed, Share
+from bertjax.base.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Share, Uint32
 from bertjax.core import registry
 from bertjax.core.data_config import DataConfig
 from bertjax.core.model_config import ModelConfig
@@ -43,7 +43,7 @@ class TrainConfig:
     freeze_layers: Natural = 0
     keep_start: Rate = 0.0
     init: InitScheme = "plain"
-    seed: Seed = 0
+    seed: Uint32 = 0
     parallel: Literal["shard_map", "pmap"] = "shard_map"
     sharding: Literal["auto", "replicated", "optimizer", "fsdp"] = "auto"
     shards: Count | None = None

@@ -1,7 +1,7 @@
 """The one parameter tree: each tensor's name, shape and role.
 
 The tree is `{"encoder": ..., "heads": {name: ...}}`, the same on disk, in memory and in the optimizer. Kernels are
-`[in, out]`. Validation, fresh weights, weight decay and sharding are all driven from here.
+`[in, out]`. Validation and fresh weights are driven from here.
 """
 
 from collections.abc import Mapping

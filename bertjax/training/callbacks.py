@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from bertjax.parallel import hosts
 
-Kind = Literal["log", "eval", "checkpoint"]
+EventKind = Literal["log", "eval", "checkpoint"]
 
 
 class Event(NamedTuple):
@@ -21,7 +21,7 @@ class Event(NamedTuple):
         ...     return event.kind == "eval" and event.metrics["accuracy"] > 0.9
     """
 
-    kind: Kind
+    kind: EventKind
     step: int
     metrics: dict[str, float]
 
@@ -37,7 +37,7 @@ class Callbacks:
         self.exist = any(hosts.exchange("counting callbacks", bool(own)))
         self.ask_to_stop = False
 
-    def send(self, kind: Kind, step: int, metrics: Mapping[str, float]) -> None:
+    def send(self, kind: EventKind, step: int, metrics: Mapping[str, float]) -> None:
         if self.exist:
             answers = [callback(Event(kind, step, dict(metrics))) for callback in self._own]
             # Only a boolean counts: a logger may return anything, such as how many bytes it wrote.

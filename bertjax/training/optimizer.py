@@ -77,7 +77,9 @@ def _direction(train: TrainConfig) -> optax.GradientTransformation:
         return adam
     # Scaled to the size of Adam's updates, so that one learning rate and decay serve both (Liu et al. 2025).
     rescale = _by_name(lambda _, x: x * _RMS_OF_ADAM * jax.lax.rsqrt(jnp.square(x).mean() + 1e-30))
-    muon = optax.chain(optax.contrib.scale_by_muon(), optax.stateless(lambda updates, _: rescale(updates)))
+    axes = _by_name(lambda *_: optax.contrib.MuonDimensionNumbers(reduction_axis=0, output_axis=1))
+    orthogonalize = optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
+    muon = optax.chain(orthogonalize, optax.stateless(lambda updates, _: rescale(updates)))
     kinds = _by_name(lambda name, x: "muon" if name.startswith("encoder/layer_") and x.ndim == 2 else "adam")
     return optax.partition({"muon": muon, "adam": adam}, kinds)
 

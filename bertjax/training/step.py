@@ -18,7 +18,7 @@ from bertjax.core.batch import Array, Batch
 from bertjax.core.run_config import TrainConfig
 from bertjax.nn.dropout import derive
 from bertjax.parallel import cpu, sharding, transfer
-from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, host_count, make_mesh, mesh_of, on
+from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, first_device, host_count, make_mesh, mesh_of, on
 from bertjax.training.objective import LossFn, Metrics, accumulate, shares_of, total_weights
 
 Tree = Any
@@ -118,6 +118,8 @@ class Step:
         return batch if self.config.parallel == "pmap" else transfer.place_rows(batch, self.mesh)
 
     def __call__(self, state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
+        if self.mesh.size > 1 and first_device(self.mesh).platform == "cpu":
+            jax.block_until_ready(state.step)  # with many steps queued, simulated devices deadlock in a collective
         return self.compiled_for(state)(state, self.place(batch))
 
     def compiled_for(self, state: TrainState) -> Any:

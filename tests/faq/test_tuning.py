@@ -33,7 +33,7 @@ def first_step(config, devices):
     trainer = setup.trainer(batch.token_ids.shape[1], 1, mesh)
     state, metrics = trainer.step(trainer.step.init(setup.initial_params()), trainer.step.place(batch))
     episode = [[TEXTS[index] if index >= 0 else None for index in row] for row in data.draw(0, 0)]
-    return episode, float(metrics["loss"]), flatten(jax.device_get(state.mu))
+    return episode, float(metrics["loss"]), flatten(jax.device_get(state.opt_state["direction"].mu))
 
 
 @pytest.mark.parametrize("seed", range(5))

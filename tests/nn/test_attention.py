@@ -19,7 +19,7 @@ each_rule = pytest.mark.parametrize("rule", [keeps, keeps_by_floats])
 def both_passes(attend, query, key, value, out_grad, ids, **options):
     def run(*qkv):
         out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, ids, **options), *qkv)
-        return out, *pull_back(out_grad)
+        return out, *pull_back(jnp.asarray(out_grad))
 
     return [np.asarray(x, np.float32) for x in jax.jit(run)(query, key, value)]
 
@@ -75,7 +75,7 @@ def test_both_passes_use_the_same_mask(rule):
 
 @each_rule
 def test_the_kernel_draws_the_references_mask(rule):
-    identity = np.tile(np.eye(128, dtype=np.float32), (4, 1, 3))
+    identity = jnp.tile(jnp.eye(128), (4, 1, 3))
     options = {"heads": 3, "rate": 0.1, "seed": derive(SEED, 0), "mask_rule": rule}
     out = attention_reference.attend(0 * identity, 0 * identity, identity, np.ones((4, 128), int), **options)
     np.testing.assert_array_equal(out.reshape(4, 128, 3, 128).transpose(0, 2, 1, 3) > 0, masks_at(0, rule)[0])

@@ -1,6 +1,7 @@
 """Enforce the jaxtyping annotations. Call `enforce` before bertjax's modules are imported."""
 
 from pathlib import Path
+from typing import get_args
 
 import beartype
 import jaxtyping
@@ -9,8 +10,13 @@ PACKAGE = Path(__file__).parents[2] / "bertjax"
 
 
 def check(function):
-    """A module's arguments are left to bertjax, whose own errors for them are tested."""
-    return function if function.__name__ == "__init__" else beartype.beartype(function)
+    """Other annotations are mypy's to check."""
+    function.__annotations__ = {name: hint for name, hint in function.__annotations__.items() if has_shape(hint)}
+    return beartype.beartype(function) if function.__annotations__ else function
+
+
+def has_shape(hint):
+    return (isinstance(hint, type) and issubclass(hint, jaxtyping.AbstractArray)) or any(map(has_shape, get_args(hint)))
 
 
 def enforce():

@@ -69,7 +69,7 @@ def test_it_trains_resumes_saves_and_loads(config, tmp_path):
     inputs = loaded.tokenize(["my card"])
     by_head = loaded(**inputs).head_outputs
     assert {name: x.shape for name, x in by_head.items()} == {"classifier": (1, 3), "tagger": (1, 4, 2), "words": (1,)}
-    assert loaded.predict(["my card"]) == [{"words": pytest.approx(by_head["words"][0], abs=1e-5)}]
+    assert loaded.predict(["my card"]) == [{"words": pytest.approx(float(by_head["words"][0]), abs=1e-5)}]
 
     for width, is_kept in (5, True), (6, False):
         again = Setup.read(read_run_config(config, {"model": tmp_path / "run/model", "count.width": width}))
@@ -97,6 +97,6 @@ def test_it_does_not_inherit_another_tasks_classifier(config):
 def test_a_head_that_cannot_be_kept_is_refused(config, monkeypatch):
     with pytest.raises(BertjaxError, match="an identifier of its own"):
         FlaxHead("pooler", Scaled(1))
-    monkeypatch.setattr(nn, "Dense", lambda _: nn.BatchNorm(False))
+    monkeypatch.setattr(nn, "Dropout", lambda *_, **__: nn.BatchNorm(False))
     with pytest.raises(BertjaxError, match=r"'words' has .*'batch_stats'"):
         bertjax.train(config)

@@ -45,7 +45,7 @@ def step_and_scores(kind, devices, keys):
     assert (batch.sequence_ids.max() > 1) == setup.run.data.pack
     trainer = setup.trainer(batch.token_ids.shape[1], 1, mesh)
     state, metrics = trainer.step(trainer.step.init(params), trainer.step.place(batch))
-    assert metrics["grad_norm"] > 0.01
+    assert metrics["grad_norm"] > 0.01 and metrics.pop("capacity") == batch.token_ids.size
     return jax.device_get({"params": state.params, "step": metrics, "eval": setup.evaluate(params, data, mesh)})
 
 

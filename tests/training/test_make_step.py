@@ -84,8 +84,8 @@ def test_named_losses_add_up_and_other_metrics_are_averaged():
 
     state, metrics = by_step(optimizer := optax.sgd(0.1), loss_fn, accumulation=2)
     assert_same(state, metrics, optimizer)
-    expected = {"a_loss": metrics["loss"] / 4, "first": BATCH["x"][:, 0].mean(), "rows": 8}
-    assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    expected = {"a_loss": float(metrics["loss"]) / 4, "first": BATCH["x"][:, 0].mean(), "rows": 8}
+    assert {name: float(metrics[name]) for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_batch_that_does_not_split_is_refused():

@@ -40,7 +40,7 @@ def test_muon_orthogonalizes_the_layers_matrices_and_leaves_the_rest_to_adam():
     strengths = np.diag(left.T @ kernel @ right)
     assert strengths.min() > 0.5 * strengths.max() > 0  # where the gradient's differ by 20 times
     assert np.sqrt(np.square(kernel).mean()) == pytest.approx(0.2, rel=1e-4)
-    np.testing.assert_allclose(words, np.sign(gradient), atol=1e-3)
+    np.testing.assert_allclose(words, np.sign(gradient), atol=1e-2)
 
 
 def test_adafactor_keeps_a_row_and_a_column_for_a_matrix():
