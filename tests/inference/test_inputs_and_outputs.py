@@ -130,3 +130,8 @@ def test_masked_lm_logits_are_computed_only_when_they_are_read():
     ):
         np.testing.assert_allclose(logits, traced.logits, atol=1e-5)
     assert jax.tree.structure(model(ids)) == jax.tree.structure(traced)
+
+
+def test_a_masked_lm_head_that_was_left_beside_a_classifier_does_not_run():
+    outputs = Model(TINY, random_params(TINY, (POOLER, Head("classifier", 3), MASKED_LM)))([[2, 9, 3]])
+    assert outputs.logits.shape == (1, 3) and outputs.head_outputs is None

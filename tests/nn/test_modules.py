@@ -12,7 +12,8 @@ from flax import linen as nn
 import bertjax
 from bertjax.core.run_config import ComputeConfig
 from bertjax.core.schema import MASKED_LM, POOLER, Head, flatten
-from bertjax.nn import Classifier, Compute, Encoder, Layer, MaskedLm, Pooler, compute
+from bertjax.nn import Classifier, Compute, Encoder, Layer, MaskedLm, Pooler, compute, encoder
+from bertjax.nn.dropout import dropout
 from tests.support.helpers import TINY, TOKENIZER, random_params
 
 PARAMS = random_params(TINY, (POOLER, Head("classifier", 3), MASKED_LM))
@@ -60,6 +61,16 @@ def test_an_interceptor_sees_and_changes_each_layer():
         hidden = Encoder(TINY).apply(VARIABLES, IDS, MASK)
     np.testing.assert_allclose(hidden, MODEL(IDS, MASK, output_hidden_states=True).hidden_states[1], atol=1e-5)
     assert "layer_0/attention/query" in seen
+
+
+@pytest.mark.parametrize("norm_position", ["post", "pre"])
+def test_each_dropout_has_a_mask_of_its_own(norm_position, monkeypatch):
+    config, seeds = dataclasses.replace(TINY, norm_position=norm_position), []
+    variables = {"params": random_params(config)["encoder"]}
+    once = jax.jit(Encoder(config, trace_once=True).apply)(variables, IDS, seed=jnp.uint32(7))
+    monkeypatch.setattr(encoder, "dropout", lambda x, rate, seed: seeds.append(int(seed)) or dropout(x, rate, seed))
+    np.testing.assert_allclose(Encoder(config).apply(variables, IDS, seed=jnp.uint32(7)), once, atol=1e-5)
+    assert len(set(seeds)) == len(seeds) == 1 + 2 * config.num_layers
 
 
 def test_tabulate_lists_the_submodules():

@@ -11,7 +11,10 @@ import bertjax
 from bertjax import BertjaxError, FlaxHead, Head
 from bertjax.core import registry
 from bertjax.core.run_config import read_run_config
+from bertjax.core.task import Grid
+from bertjax.parallel.mesh import make_mesh
 from bertjax.run.setup import Setup
+from tests.support.corpora import NO_LAYERS
 from tests.support.helpers import assert_trees_close, results
 
 
@@ -53,6 +56,7 @@ def config(classify, monkeypatch):
 
 
 def test_it_trains_resumes_saves_and_loads(config, tmp_path):
+    config |= NO_LAYERS
     start = Setup.read(read_run_config(config)).initial_params()["heads"]
     whole = bertjax.train(config, {"output": tmp_path / "whole"})
     assert whole.params["heads"]["words"]["Dense_0"]["kernel"].shape == (16, 5)
@@ -78,6 +82,14 @@ def test_it_trains_resumes_saves_and_loads(config, tmp_path):
     del registry.TASKS["count"]  # as in another process
     bertjax.load(tmp_path / "run/model").save(tmp_path / "copy")
     assert_trees_close(bertjax.load(tmp_path / "copy").params, whole.params)
+
+
+def test_its_dropout_is_on_in_training(config):
+    setup = Setup.read(read_run_config(config | NO_LAYERS, {"train.dropout": 0}))
+    batch, params = setup.training_data().stream(0, 8, 1, Grid())(0), setup.initial_params()
+    loss_fn = jax.jit(setup.trainer(batch.token_ids.shape[1], 1, make_mesh()).step.loss_fn)
+    first, again, other = (loss_fn(params, batch, jax.random.key(seed))["words"] for seed in (0, 0, 1))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
 
 
 def test_its_keys_are_checked_as_ours_are(config):

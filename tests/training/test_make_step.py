@@ -113,6 +113,15 @@ def test_a_packed_batch_is_filled_up_and_counts_each_text_once():
         step(step.init(model.params), model.pack(texts, {"score": scores}, rows=4)._replace(weights={}))
 
 
+def test_weights_scale_each_loss_and_padding_never_counts():
+    ids, weights = np.ones((4, 2), np.int32), np.float32([[3, 0], [1, 0], [0, 0], [0.5, 0.5]])
+    losses = np.float32([[1, np.nan], [2, np.inf], [np.nan, 7], [4, 6]])
+    batch = bertjax.Batch(ids, ids, ids, ids, ids, targets={"a": losses}, weights={"a": weights})
+    step = bertjax.make_step(lambda params, batch, _: batch.targets["a"] + params, optax.sgd(1.0))
+    state, metrics = step(step.init(np.float32(0)), batch)
+    assert (float(metrics["loss"]), float(state.params)) == pytest.approx(((3 + 2 + 2 + 3) / 5, -1))
+
+
 def test_the_model_may_choose_the_kernel_within_a_step_alone(monkeypatch):
     asked = []
     monkeypatch.setattr("bertjax.nn.bert.choose_compute", lambda *given: asked.append(given[0]) or bertjax.nn.Compute())
