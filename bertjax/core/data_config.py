@@ -3,7 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Annotated, Any
+
+import numpy as np
 
 from bertjax.base.settings import Limit, Parser
 
@@ -27,9 +30,32 @@ class Listed:
 Inputs = Sequence[str | Listed]
 
 
+class ClassId(int):
+    """A cell of a `datasets` ClassLabel: a number to most tasks, and one of `names` to those that have classes."""
+
+    names: Sequence[str]
+
+
 def by_rows(items: Any) -> Any:
-    """A pandas table iterates over its column names, which would pass for texts or files."""
-    return items.to_dict("records") if hasattr(items, "iloc") and hasattr(items, "columns") else items
+    """A pandas table iterates over its column names, which would pass for texts. A data set's rows lack its classes."""
+    if hasattr(items, "iloc") and hasattr(items, "columns"):
+        return items.to_dict("records")
+    if isinstance(features := getattr(items, "features", None), Mapping):
+        return ({key: with_classes(cell, features.get(key)) for key, cell in row.items()} for row in items)
+    return items
+
+
+def with_classes(cell: Any, feature: Any) -> Any:
+    """`feature` describes the cell's column, as an object of `datasets` or as the JSON that it puts in Parquet."""
+    if isinstance(feature, list):
+        feature = {"feature": feature[0]}
+    fields = feature if isinstance(feature, Mapping) else getattr(feature, "__dict__", {})
+    if fields.get("feature") and isinstance(cell, list | np.ndarray):
+        return [with_classes(item, fields["feature"]) for item in cell]
+    if isinstance(names := fields.get("names"), list) and isinstance(cell, Integral):
+        cell = ClassId(cell)
+        cell.names = names
+    return cell
 
 
 def _inputs(key: str) -> Parser:
@@ -51,6 +77,15 @@ def _column(value: Any) -> str:
     raise TypeError
 
 
+def _encoding(value: Any) -> str:
+    try:
+        "".encode(value)
+    except (LookupError, ValueError):
+        raise TypeError from None
+    return str(value)
+
+
+Encoding = Annotated[str, Parser("the name of a text encoding, such as utf-8, cp1252 or gbk", _encoding)]
 Column = Annotated[str, Parser("a column's name, or its number from 1", _column)]
 
 
@@ -65,3 +100,4 @@ class DataConfig:
     skip_bad_rows: bool = False
     max_length: SequenceLength | None = None
     pack: bool = True
+    encoding: Encoding | None = None

@@ -1,25 +1,42 @@
 """Texts and pairs of texts, with a label, a set of labels or a score."""
 
+import contextlib
 import functools
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from bertjax.base.errors import BertjaxError, about
-from bertjax.core.data_config import DataConfig, Inputs, Listed
+from bertjax.base.errors import BertjaxError
+from bertjax.core.data_config import ClassId, DataConfig, Inputs, Listed
 from bertjax.core.task import Record
+from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
 from bertjax.readers.columns import LABELS, MATCHES, NEGATIVE, SCORES, Columns, Row
 from bertjax.readers.decoding import notice_once
 from bertjax.readers.sources import Source, find_sources
-from bertjax.readers.tables import find_layout, read_rows, sample_of, to_records
+from bertjax.readers.tables import find_layout, read_rows
 
+_MATCH_SCORES = (*SCORES, "is_duplicate")
 _LabelReader = Callable[[Row], Any]
+
+
+class ClassName(str):
+    """A label that the data gave as a number, beside the names of its classes."""
+
+    id: ClassId
+
+
+def class_label(cell: Any) -> str:
+    if not isinstance(cell, ClassId) or not 0 <= cell < len(cell.names):
+        return cells.label(cell)
+    name = ClassName(cells.label(cell.names[cell]))
+    name.id = cell
+    return name
 
 
 def read_records(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """Every record of these files in order. Labels are required if `labelled`, and not looked at otherwise."""
-    for source in find_sources(files):
+    for source in find_sources(files, data.encoding):
         yield from records_in(source, data, labelled=labelled)
 
 
@@ -30,14 +47,14 @@ def read_scored(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[
 
 def read_matches(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """An anchor, its positive and any hard negatives. The label is a score if there is a column of them."""
-    for source in find_sources(files):
+    for source in find_sources(files, data.encoding):
         yield from _matches_in(source, data, labelled)
 
 
 def records_in(source: Source, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     rows = read_rows(source, data, labelled, _name_texts)
-    records = to_records(rows, lambda row: (_texts(row), cells.label(row.label(LABELS)) if labelled else None))
-    return _noting_lookalikes(records) if labelled else records
+    records = to_records(source, rows, data, labelled, lambda row: (_texts(row), _label(row) if labelled else None))
+    return noting_lookalikes(records, lambda label: (label,)) if labelled else records
 
 
 def records_from(texts: Iterable[Any]) -> Iterator[Record]:
@@ -53,21 +70,31 @@ def read_by_column(
     files: Inputs, data: DataConfig, reader: Callable[[Source, list[Row]], _LabelReader]
 ) -> Iterator[Record]:
     """For labels whose reading depends on the rest of their column."""
-    for source in find_sources(files):
+    for source in find_sources(files, data.encoding):
         sample, rows = sample_of(read_rows(source, data, True, _name_texts))
         label = reader(source, sample)
-        yield from to_records(rows, lambda row: (_texts(row), label(row)))  # noqa: B023
+        yield from to_records(source, rows, data, True, lambda row: (_texts(row), label(row)))  # noqa: B023
 
 
-def _noting_lookalikes(records: Iterator[Record]) -> Iterator[Record]:
+def noting_lookalikes(records: Iterable[Record], names_in: Callable[[Any], Iterable[str]]) -> Iterator[Record]:
     """Labels that differ only in how they were typed stay apart, which may not be what was meant."""
     seen, spellings = set(), dict[str, str]()
     for record in records:
-        if (label := record.label) not in seen:
-            seen.add(label)
-            if (other := spellings.setdefault(_folded(label), label)) != label:
-                notice_once(f"{record.origin}: the labels {label!r} and {other!r} are taken as different classes")
+        for label in names_in(record.label):
+            if label not in seen:
+                seen.add(label)
+                if (other := spellings.setdefault(_folded(label), label)) != label:
+                    notice_once(f"{record.origin}: the labels {label!r} and {other!r} are taken as different classes")
         yield record
+
+
+def _label(row: Row) -> str:
+    cell = row.label(LABELS)
+    if not isinstance(cell, list | tuple):
+        return class_label(cell)
+    if len(cell) != 1:  # annotation tools write one label as a list too
+        raise BertjaxError(f"the label is {cells.shown(cell)}; for any number of labels a text, set task=multilabel")
+    return class_label(cell[0])
 
 
 def _folded(label: str) -> str:
@@ -91,28 +118,38 @@ def _name_match(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
     texts = item[:-1] if has_score else item
     if len(texts) < 2:
         raise BertjaxError("two texts or more, and then a score or none")
-    return {"anchor": texts[0], "positive": texts[1], "negatives": texts[2:]} | (
-        {"score": item[-1]} if has_score else {}
-    )
+    fields = {"anchor": texts[0], "positive": texts[1], "negatives": texts[2:]}
+    return fields | {"score": item[-1]} if has_score else fields
 
 
 def _matches_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
-    rows = read_rows(source, data, False, _name_match)
-    if not labelled:
-        return to_records(rows, lambda row: (_match(row), None))
-    sample, rows = sample_of(rows)
-    score = _score_reader(source, sample)
-    return to_records(rows, lambda row: (_match(row), None if _score_column(row) is None else score(row)))
+    """A score ranks pairs and has no use for negatives. Given both, the negatives count, unless `data.label` is set."""
+    sample, rows = sample_of(read_rows(source, data, False, _name_match))
+    score, is_scored = _score_reader(source, sample, _MATCH_SCORES), labelled
+    for row in sample:
+        with contextlib.suppress(BertjaxError):  # the row's own turn will come
+            if not data.label and row.columns.find(_MATCH_SCORES) is not None and _negatives(row):
+                is_scored = False
+
+    def convert(row: Row) -> tuple[tuple[str, ...], float | None]:
+        pair = tuple(map(row.text, _match_columns(row.columns)[0]))
+        if not is_scored or row.columns.find(_MATCH_SCORES, data.label) is None:
+            return (*pair, *_negatives(row)), None
+        if _negatives(row):
+            notice_once(f"{source.name}: the pairs are ranked by their scores, so their negatives are not used")
+        return pair, score(row)
+
+    return to_records(source, rows, data, labelled, convert)
 
 
-def _match(row: Row) -> tuple[str, ...]:
-    pair, negative_columns = _match_columns(row.columns)
-    texts = [row.text(index) for index in pair]
-    for index in negative_columns:
-        cell = cells.nested(row.cells[index]) if row.columns.canonical[index].endswith("s") else row.cells[index]
+def _negatives(row: Row) -> list[str]:
+    texts = []
+    for index in _match_columns(row.columns)[1]:
+        cell = row.cells[index]
+        cell = cells.nested(cell) if row.columns.canonical[index].endswith("s") else cell
         negatives = cell if isinstance(cell, list) else [cell]
         texts += [cells.text(negative, "negative") for negative in negatives if not cells.is_empty(negative)]
-    return tuple(texts)
+    return texts
 
 
 @functools.lru_cache
@@ -122,15 +159,10 @@ def _match_columns(columns: Columns) -> tuple[tuple[int, ...], list[int]]:
     return pair, [index for index in columns.numbered(NEGATIVE) if index not in pair]
 
 
-def _score_column(row: Row) -> int | None:
-    return row.columns.find(SCORES, row.columns.data.label)
-
-
-def _score_reader(source: Source, sample: list[Row]) -> _LabelReader:
+def _score_reader(source: Source, sample: list[Row], names: Sequence[str] = SCORES) -> _LabelReader:
     written = []
     for row in sample:
-        with about(row.origin):
-            if (index := _score_column(row)) is not None:
-                written.append(row.cells[index])
+        with contextlib.suppress(BertjaxError):
+            written.append(row.label(names))
     mark = cells.decimal_mark(written)
-    return lambda row: cells.number(row.label(SCORES, "score"), mark)
+    return lambda row: cells.number(row.label(names, "score"), mark)

@@ -103,12 +103,13 @@ def without_conflicts(records: Sequence[Record], *, quietly: bool = False) -> li
 
 def read_questions(files: Inputs, data: DataConfig, *, labelled: bool | None) -> Iterator[Record]:
     """Single texts. A table with no label column has its `answer` column read as one. None reads labels if any."""
-    for source in find_sources(files):
+    for source in find_sources(files, data.encoding):
         has_labels, keys = True, data
         if is_plain_text(source, data):
             has_labels = source.path.name == "seq.in" and source.path.with_name("label").is_file()
         elif labelled is not False and source.listed is None and data.label is None:
-            for row in itertools.islice(read_rows(source, data, False, lambda *_: {}), 1):
+            rows = (row for row in read_rows(source, data, False, lambda *_: {}) if not row.problem)
+            for row in itertools.islice(rows, 1):
                 if row.columns.find(LABELS) is None and (has_labels := row.columns.find(("answer",)) is not None):
                     keys = dataclasses.replace(data, label="answer")
         labelled = has_labels if labelled is None else labelled  # the first file decides for all

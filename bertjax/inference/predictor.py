@@ -1,15 +1,18 @@
 """Metrics, answers and embeddings."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from bertjax.base.errors import BertjaxError, about
 from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch
 from bertjax.core.schema import Heads, Params, heads_in
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
+from bertjax.data.rows import Skipped, with_skipped
 from bertjax.data.sequences import Sequences
 from bertjax.inference.runner import Runner
 from bertjax.nn.outputs import Outputs
@@ -27,18 +30,50 @@ def evaluate(runner: Runner, params: Params, task: Task, dataset: Dataset) -> di
 
 
 def predict(
-    runner: Runner, params: Params, task: Task, records: Iterable[Record], featurizer: Featurizer
+    runner: Runner,
+    params: Params,
+    task: Task,
+    records: Iterable[Record],
+    featurizer: Featurizer,
+    skip_bad_rows: bool = False,
 ) -> Iterator[Mapping[str, Any]]:
+    """One answer for every row. That of a skipped row has only an `error`."""
     truncated = 0.0
     for chunk in _chunks(records):
-        dataset = task.featurize(chunk, featurizer)
-        truncated += dataset.summary().get("truncated", 0)
-        yield from task.decode(runner.sweep(params, task, dataset).readout, dataset, featurizer)
+        try:
+            dataset = _featurize(task, chunk, featurizer)
+        except BertjaxError:
+            if not skip_bad_rows:
+                raise
+            chunk = [_tried(task, row, featurizer) for row in chunk]
+            dataset = _featurize(task, chunk, featurizer)
+        answers: Iterator[Mapping[str, Any]] = iter(())
+        if dataset is not None:
+            truncated += dataset.summary().get("truncated", 0)
+            answers = iter(task.decode(runner.sweep(params, task, dataset).readout, dataset, featurizer))
+        for row in chunk:
+            yield from [row._asdict()] if isinstance(row, Skipped) else itertools.islice(answers, 1)
+        yield from answers
     report_truncation(truncated, "texts", featurizer)
 
 
+def _featurize(task: Task, rows: Iterable[Record | Skipped], featurizer: Featurizer) -> Sequences | None:
+    records = [row for row in rows if not isinstance(row, Skipped)]
+    return task.featurize(records, featurizer) if records else None
+
+
+def _tried(task: Task, row: Record | Skipped, featurizer: Featurizer) -> Record | Skipped:
+    if not isinstance(row, Skipped):
+        try:
+            with about(row.origin):
+                task.featurize([row], featurizer)
+        except BertjaxError as error:
+            return Skipped(str(error))
+    return row
+
+
 def embed(runner: Runner, params: Params, records: Iterable[Record], featurizer: Featurizer) -> Iterator[np.ndarray]:
-    """Blocks of vectors, in the records' order."""
+    """Blocks of vectors, in the rows' order. That of a skipped row is all NaN."""
     embedder = Output("sentence_embedding", tuple(head for head in heads_in(params) if head.name == "projection"))
     return outputs(runner, params, embedder, records, featurizer)
 
@@ -63,11 +98,19 @@ class Output(Task):
 def outputs(
     runner: Runner, params: Params, output: Output, records: Iterable[Record], featurizer: Featurizer
 ) -> Iterator[np.ndarray]:
-    truncated = 0
+    truncated = skipped = 0
     for chunk in _chunks(records):
-        sequences = Sequences.encode(chunk, featurizer)
-        truncated += sequences.truncated
-        yield runner.sweep(params, output, sequences).readout[output.field]
+        is_good = np.array([not isinstance(row, Skipped) for row in chunk])
+        good = [row for row in chunk if not isinstance(row, Skipped)]
+        sequences = Sequences.encode(good or [Record("", None, "")], featurizer)  # which at least gives the width
+        truncated, skipped = truncated + sequences.truncated, skipped + len(chunk) - len(good)
+        values = runner.sweep(params, output, sequences).readout[output.field]
+        if not is_good.all():
+            values, found = np.full((len(chunk), *values.shape[1:]), np.nan, values.dtype), values
+            values[is_good] = found
+        yield values
+    if skipped:
+        notice(f"the {skipped} skipped rows keep their places, as vectors of NaN")
     report_truncation(truncated, "texts", featurizer)
 
 
@@ -78,11 +121,11 @@ def report_truncation(count: float, what: str, featurizer: Featurizer) -> None:
         notice(f"{count:.0f} {what} were cut to {featurizer.max_length} tokens{remedy}")
 
 
-def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record | Skipped]]:
     chunk, characters = [], 0
-    for record in records:
-        chunk.append(record)
-        characters += len(str(record.text))
+    for row in with_skipped(records):
+        chunk.append(row)
+        characters += len(str(row[0]))
         if len(chunk) == _CHUNK_RECORDS or characters >= _CHUNK_CHARACTERS:
             yield chunk
             chunk, characters = [], 0

@@ -54,7 +54,7 @@ def read_lines(files: Inputs, data: DataConfig, document_start: str | None) -> I
         pattern = None if document_start is None else re.compile(document_start)
     except re.error as error:
         raise BertjaxError(f"pretrain.document_start is not a regular expression: {error}") from None
-    for source in find_sources(files):
+    for source in find_sources(files, data.encoding):
         is_new = True
         for begins, text in (
             _text_lines(source, pattern) if is_plain_text(source, data) else _record_lines(source, data)

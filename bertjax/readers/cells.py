@@ -65,7 +65,7 @@ def nested(cell: Any) -> Any:
         return cell.tolist()
     if isinstance(cell, tuple | set | frozenset):
         return list(cell) if isinstance(cell, tuple) else sorted(cell, key=str)
-    if not isinstance(cell, str) or (written := cell.strip())[:1] + written[-1:] not in ("[]", "{}"):
+    if not isinstance(cell, str) or (written := cell.strip())[:1] + written[-1:] not in ("[]", "{}", "()"):
         return cell
     try:
         return json.loads(written)
@@ -74,11 +74,13 @@ def nested(cell: Any) -> Any:
     try:
         if re.fullmatch(r"\[[\s,]*\]", _QUOTED.sub("", written)):  # NumPy leaves the commas out
             return [ast.literal_eval(item) for item in _QUOTED.findall(written)]
-        if re.fullmatch(r"\[[\d\s]*\]", written):
+        if re.fullmatch(r"\[([\d.\s]|True|False)*+\]", written):
             return written[1:-1].split()
-        return ast.literal_eval(written)
+        value = ast.literal_eval(re.sub(r"\bnp\.\w+(?=\()", "", written))  # NumPy 2 prints 1 as np.int64(1)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
+    is_prose = written[0] == "(" and (not isinstance(value, tuple) or written[1] == " ")
+    return cell if is_prose else nested(value)
 
 
 def decimal_mark(cells: Iterable[Any]) -> str:

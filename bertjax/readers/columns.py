@@ -37,9 +37,12 @@ PROMPTS = ("context", "premise", "question")
 OPTIONS = ("choices", "options", "endings")
 CORRECT = ("label", "answer", "answer_key", "correct")
 WORDS = ("tokens", "words")
+SENTENCE_IDS = ("sentence_id", "sentence_idx", "sent_id", "sentence #", "sentence")
 TAGS = ("ner_tags", "tags", "labels", "label", "entities", "spans")
-CONTEXTS = ("context", "passage", "paragraph")
+CONTEXTS = ("context", "passage", "paragraph", "context_text")
 ANSWERS = ("answers", "answer", "answer_text")
+
+EMPTY, REPEATED = "the row is empty", "the row repeats the header"  # problems that are no errors
 
 OPTION = re.compile(r"(?:choice|option|ending|answer)(\d+|[a-h])")
 NEGATIVE = re.compile(r"(?:hard)?negatives?(\d*)")
@@ -52,7 +55,7 @@ def canonical(name: str) -> str:
 
 _USUAL = frozenset(
     canonical(name)
-    for names in (TEXTS, *MATCHES, LABEL_SETS, SCORES, PROMPTS, OPTIONS, WORDS, TAGS, CONTEXTS, ANSWERS)
+    for names in (TEXTS, *MATCHES, LABEL_SETS, SCORES, PROMPTS, OPTIONS, WORDS, TAGS, CONTEXTS, ANSWERS, SENTENCE_IDS)
     for name in names
 )
 
@@ -66,6 +69,10 @@ def is_column_name(cell: str, data: DataConfig) -> bool:
     name = canonical(cell[:200])
     is_given = not name.isdecimal() and name in map(canonical, given_columns(data))
     return is_given or name in _USUAL or bool(OPTION.fullmatch(name))
+
+
+class MissingColumn(BertjaxError):
+    """Which is the fault of the settings and not of a row, if no row has the column."""
 
 
 class Columns:
@@ -82,7 +89,7 @@ class Columns:
             return self.names.index(given)
         for wanted in map(canonical, usual if given is None else [given]):
             if self.canonical.count(wanted) > 1:
-                raise BertjaxError(f"more than one column is called {wanted!r}")
+                raise MissingColumn(f"more than one column is called {wanted!r}")
             if wanted in self.canonical:
                 return self.canonical.index(wanted)
         if given is None:
@@ -101,9 +108,9 @@ class Columns:
 
     def missing(self, what: str, remedy: str) -> BertjaxError:
         if self._first_row is None:
-            return BertjaxError(f"no {what} among {some(self.names, 12)}; {remedy}")
+            return MissingColumn(f"no {what} among {some(self.names, 12)}; {remedy}")
         row = some((cell[:40] for cell in self._first_row), 12)
-        return BertjaxError(f"no {what} is evident in a table with no header, which starts {row}; {remedy}")
+        return MissingColumn(f"no {what} is evident in a table with no header, which starts {row}; {remedy}")
 
     def pair(self, usual: Sequence[tuple[str, str]]) -> tuple[int, ...]:
         """The columns of a text, and of a second one if there is any."""
@@ -129,8 +136,10 @@ columns_of = functools.lru_cache(Columns)
 
 class Row(NamedTuple):
     origin: str
-    columns: Columns
-    cells: Sequence[Any]
+    columns: Columns = Columns((), DataConfig())
+    cells: Sequence[Any] = ()
+    problem: str = ""
+    """Why it cannot be read. It stays among the others, so that answers can line up with the rows."""
 
     def text(self, index: int) -> str:
         return cells.text(self.cells[index], self.columns.names[index])

@@ -5,11 +5,14 @@ import codecs
 import functools
 import gzip
 import io
+import itertools
 import lzma
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+import charset_normalizer
 
 from bertjax.base.errors import BertjaxError, reported_as, require
 from bertjax.base.notices import notice
@@ -18,14 +21,9 @@ RECORD_LIMIT = 16_000_000
 """Characters in one line, row, sentence or JSON record"""
 
 _BLOCK = 1 << 16
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNMARKED = {"utf-16-le": re.compile(rb"([^\0]\0){4}"), "utf-16-be": re.compile(rb"(\0[^\0]){4}")}
-_OTHER_SCRIPT = re.compile(rb"[\xa1-\xff]{4}")  # Western words never have four accented letters in a row
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+_CODE_PAGES = ["cp1252", "gb18030", "cp932", "cp949", "cp950", "cp1251"]  # that Excel saves in, the likeliest first
 
 notice_once = functools.lru_cache(notice)  # a run reads each file several times
 
@@ -35,35 +33,38 @@ def too_long(origin: str, remedy: str = "split it") -> BertjaxError:
 
 
 def is_unicode(text: str) -> bool:
-    try:
-        text.isascii() or text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+    return text.isascii() or not _SURROGATE.search(text)
 
 
-def decode(raw: io.BufferedReader, name: str) -> Iterator[str]:
-    """The text, with "\\n" for every line ending. Blocks end with a line, unless it is a long one."""
-    stream = _decompressed(raw, name)
-    line = 1
-    # Undecodable bytes are let through as surrogates, so that their line can be mended or named.
-    with (
-        reported_as(f"{name} is damaged or cut short"),
-        io.TextIOWrapper(stream, _encoding(stream.peek()), "surrogateescape") as text,
-    ):
-        while block := text.read(_BLOCK) + text.readline(_BLOCK):
-            if "\0" in block or not is_unicode(block):
-                lines = enumerate(block.split("\n"), line)
-                block = "\n".join(_as_windows_1252(one, f"{name}:{number}") for number, one in lines)
-                notice_once(f"{name} is not UTF-8; reading it as Windows-1252")
-            line += block.count("\n")
-            yield block
+def check_unpacked(name: str, size: int, packed: int, is_streamed: bool) -> None:
+    """No real data set shrinks a hundredfold. What is held in memory whole gets less grace than what streams past."""
+    if size > 100 * packed + (16 if is_streamed else 4) * RECORD_LIMIT:
+        raise BertjaxError(f"{name} unpacks from {packed:,} bytes to {size:,}, over the limit; save it as plain CSV")
+
+
+def decode(raw: io.BufferedReader, name: str, encoding: str | None, keep_ends: bool) -> Iterator[str]:
+    """The text, with "\\n" for every line ending unless `keep_ends`. The first block that is not ASCII settles it."""
+    stream, line, decoder = _decompressed(raw, name), 1, None
+    newlines = io.IncrementalNewlineDecoder(None, translate=not keep_ends)
+    with reported_as(f"{name} is damaged or cut short"):
+        for block in itertools.chain(iter(lambda: stream.read(_BLOCK) + stream.readline(_BLOCK), b""), [b""]):
+            check_unpacked(name, stream.tell(), raw.tell(), is_streamed=True)
+            if not decoder and (encoding or not block.isascii() or b"\0" in block):
+                encoding = encoding or _find_encoding(block, name)
+                decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")  # so that the line can be named
+            text = decoder.decode(block, final=not block) if decoder else block.decode()
+            text = text.removeprefix("\ufeff") if line == 1 else text
+            if "\0" in text or not is_unicode(text):
+                line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
+                raise BertjaxError(f"{name}:{line}: this is not {encoding} text; save as UTF-8, or set data.encoding")
+            line += text.count("\n")
+            yield newlines.decode(text, final=not block)
 
 
 def _decompressed(raw: io.BufferedReader, name: str) -> Any:
     start = raw.peek()
     if start.startswith(b"\x1f\x8b"):
-        return io.BufferedReader(gzip.GzipFile(fileobj=raw))
+        return gzip.open(raw)
     if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
         return bz2.open(raw)
     if start.startswith(b"\xfd7zXZ"):
@@ -74,22 +75,20 @@ def _decompressed(raw: io.BufferedReader, name: str) -> Any:
     return raw
 
 
-def _encoding(start: bytes) -> str:
-    marked = (encoding for mark, encoding in _ENCODINGS.items() if start.startswith(mark))
-    unmarked = (encoding for encoding, pattern in _UNMARKED.items() if pattern.match(start))
-    return next(marked, None) or next(unmarked, "utf-8-sig")
-
-
-def _as_windows_1252(line: str, origin: str) -> str:
-    if "\0" in line:
-        raise BertjaxError(f"{origin}: this holds a NUL byte, so it is not UTF-8 text; save it as UTF-8")
-    if is_unicode(line):
-        return line
-    raw = line.encode(errors="surrogateescape")
-    strays = len(raw) - len(line.encode(errors="ignore"))
-    decoded = re.sub("[\0-\x7f\udc80-\udcff]", "", line)
-    is_damaged_utf8 = len(decoded) > strays or decoded.encode("cp1252", "ignore")
-    mended = raw.decode("cp1252", "replace")
-    if is_damaged_utf8 or _OTHER_SCRIPT.search(raw) or "\ufffd" in mended:
-        raise BertjaxError(f"{origin}: this is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8")
-    return mended
+def _find_encoding(block: bytes, name: str) -> str:
+    """Only the lines that are not ASCII are judged, as a few of them would be lost among the rest."""
+    if marked := [encoding for encoding, marks in _MARKS.items() if block.startswith(marks)]:
+        return marked[0]
+    whole = block if len(block) < 2 * _BLOCK else block.rstrip(bytes(range(128, 256)))  # it may end in mid-character
+    lines = [line for line in whole.splitlines() if not line.isascii()]
+    sample, usual = b"\n".join(lines), _CODE_PAGES
+    if block[:64].count(0) > 1:
+        sample, usual = block[: len(block) // 2 * 2], ["utf_16_le", "utf_16_be"]
+    elif 2 * sum(is_unicode(line.decode(errors="surrogateescape")) for line in lines) >= len(lines):
+        return "UTF-8"
+    found = charset_normalizer.from_bytes(sample, threshold=0.6, cp_isolation=usual, preemptive_behaviour=False)
+    # A short file fits many. Its own order then favours two bytes a character even for a lone accent.
+    ranks = {one: m.chaos if m.multi_byte_usage > 0.25 else 1 for m in found for one in m.could_be_from_charset}
+    if best := min((one for one in usual if one in ranks), key=ranks.__getitem__, default=None):
+        notice_once(f"{name} is not UTF-8, and seems to be {best}; if it is not, set data.encoding")
+    return best or "UTF-8"

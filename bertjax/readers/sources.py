@@ -8,9 +8,9 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +31,7 @@ class Source:
     """Examples from Python, which stand in for the file's content"""
     pipe: IO[bytes] | None = None
     """Where the rest comes from, if `path` has only what has been read so far"""
+    encoding: str | None = None
 
     @property
     def suffix(self) -> str:
@@ -54,23 +55,22 @@ class Source:
                 shutil.copyfileobj(self.pipe, copy)
         return self.path
 
-    def blocks(self) -> Generator[str, None, None]:
+    def blocks(self, keep_ends: bool = False) -> Generator[str, None, None]:
         with self._open() as raw:
             check_not_pointer(Path(self.name), raw.peek())
-            yield from decode(raw, self.name)
+            yield from filter(None, decode(raw, self.name, self.encoding, keep_ends))
 
-    def lines(self) -> Iterator[str]:
-        """Decoded lines, each ending in "\\n" whatever the file uses."""
+    def lines(self, keep_ends: bool = False) -> Iterator[str]:
+        """Decoded lines, each ending in "\\n" whatever the file uses, unless `keep_ends`."""
         number, rest = 1, ""
-        for block in self.blocks():
-            lines = block.split("\n")
+        for block in self.blocks(keep_ends):
+            lines = io.StringIO(block, newline="").readlines()
             lines[0] = rest + lines[0]
-            if len(lines[0]) > RECORD_LIMIT:
+            if len(lines[0].rstrip("\r\n")) > RECORD_LIMIT:
                 raise too_long(f"{self.name}:{number}")
-            rest = lines.pop()
+            rest = "" if block.endswith(("\r", "\n")) else lines.pop()
             number += len(lines)
-            for line in lines:
-                yield line + "\n"
+            yield from lines
         if rest:
             yield rest + "\n"
 
@@ -96,28 +96,26 @@ class _Replay(io.FileIO):
         return super().readinto(buffer)
 
 
-def find_sources(names: Inputs) -> Iterator[Source]:
+def find_sources(names: Inputs, encoding: str | None = None) -> Iterator[Source]:
     """What paths, globs, URLs, `sample:NAME`, `-` (standard input) and Python lists stand for.
 
     A pipe or a file in a bucket is copied to a path that lasts until the next source is asked for.
     """
     for given in names:
-        name = str(given)
-        if isinstance(given, Listed):
-            yield Source(name, Path(os.devnull), given)
-        elif name == "-":
-            yield from _piped("standard input", sys.stdin.buffer)
-        elif name.startswith("sample:"):
-            samples = {f"sample:{file.name}": file for file in sorted(_SAMPLES.iterdir()) if file.suffix != ".md"}
-            if name not in samples:
-                raise BertjaxError(f"{name} does not exist; {suggest(name, samples)}")
-            yield Source(name, samples[name])
-        elif name.startswith("hf://"):
-            yield from _on_hub(name)
-        elif name.startswith("gs://"):
-            yield from _in_bucket(name)
-        else:
-            yield from _local(name)
+        yield from (replace(source, encoding=encoding) for source in _find(given, str(given)))
+
+
+def _find(given: str | Listed, name: str) -> Iterable[Source]:
+    if isinstance(given, Listed):
+        return [Source(name, Path(os.devnull), given)]
+    if name.startswith("sample:"):
+        samples = {f"sample:{file.name}": file for file in sorted(_SAMPLES.iterdir()) if file.suffix != ".md"}
+        if name not in samples:
+            raise BertjaxError(f"{name} does not exist; {suggest(name, samples)}")
+        return [Source(name, samples[name])]
+    if name.startswith(("hf://", "gs://")):
+        return _on_hub(name) if name.startswith("hf") else _in_bucket(name)
+    return _piped("standard input", sys.stdin.buffer) if name == "-" else _local(name)
 
 
 def _local(name: str) -> Iterator[Source]:

@@ -8,12 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig, Listed, by_rows
-from bertjax.core.task import Record
 from bertjax.readers.cells import shown
-from bertjax.readers.columns import Columns, Row, columns_of, given_columns, is_column_name
-from bertjax.readers.decoding import notice_once
+from bertjax.readers.columns import EMPTY, Columns, Row, columns_of, given_columns, is_column_name
 from bertjax.readers.layouts import binary, delimited, headers
 from bertjax.readers.layouts.json_values import read_json
 from bertjax.readers.sources import Source
@@ -22,15 +19,7 @@ Layout = Literal["listed", "parquet", "xlsx", "json", "delimited", "text"]
 TupleFields = Callable[[Sequence[Any], bool], Mapping[str, Any]]
 """Names the parts of a Python tuple, given whether it ends with a label"""
 
-_LAYOUTS: dict[str, Layout] = {
-    ".csv": "delimited",
-    ".tsv": "delimited",
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".parquet": "parquet",
-    ".xlsx": "xlsx",
-}
+_LAYOUTS: dict[str, Layout] = {".csv": "delimited", ".tsv": "delimited", ".parquet": "parquet", ".xlsx": "xlsx"}
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[ *\n\s*"')
 _NO_CHOICES = DataConfig()  # for cells that have no names in the input, and get theirs here
 _TEXT, _LABELLED_TEXT = Columns(("text",), _NO_CHOICES), Columns(("text", "label"), _NO_CHOICES)
@@ -46,7 +35,7 @@ def find_layout(source: Source, data: DataConfig) -> Layout:
         raise BertjaxError(f"{source.name} is an old or encrypted Excel file; save it as xlsx or CSV")
     if source.suffix in _LAYOUTS:
         return _LAYOUTS[source.suffix]
-    if _JSON.match(source.head):
+    if source.suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(source.head):
         return "json"
     return "delimited" if source.path.name != "seq.in" and _is_table(source, data) else "text"
 
@@ -59,35 +48,14 @@ def read_rows(source: Source, data: DataConfig, labelled: bool, shape: TupleFiel
         case "parquet":
             return binary.read_parquet(source, data)
         case "xlsx":
-            return headers.named_rows(source.name, binary.read_sheet(source), data, None)
+            return headers.named_rows(source.name, binary.read_sheet(source, data), data, None)
         case "json":
-            return _object_rows(read_json(source, data), data, "a JSON object")
+            return _object_rows(read_json(source), data, "a JSON object")
         case "delimited":
             delimiter = delimited.find_delimiter(source, data)
             return headers.named_rows(source.name, delimited.split(source, delimiter), data, delimiter)
         case "text":
             return _text_rows(source, labelled)
-
-
-def to_records(rows: Iterable[Row], convert: Callable[[Row], tuple[Any, Any]]) -> Iterator[Record]:
-    """`convert` gives a row's text and label. Its errors get the row's origin."""
-    empty, first = 0, ""
-    for row in rows:
-        try:
-            text, label = convert(row)
-        except BertjaxError as error:
-            raise BertjaxError(f"{row.origin}: {error}") from None
-        if label is not None and (not text or (isinstance(text, tuple) and "" in text)):
-            empty, first = empty + 1, first or row.origin
-        yield Record(text, label, row.origin)
-    if empty:  # valid, but as often the row of totals or units in a spreadsheet
-        notice_once(f"{empty} examples have an empty text, the first at {first}")
-
-
-def sample_of(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
-    """The first rows, and all of them."""
-    sample = list(itertools.islice(rows, headers.SAMPLE_ROWS))
-    return sample, itertools.chain(sample, rows)
 
 
 def _is_table(source: Source, data: DataConfig) -> bool:
@@ -106,15 +74,10 @@ def _is_table(source: Source, data: DataConfig) -> bool:
 
 
 def _text_rows(source: Source, labelled: bool) -> Iterator[Row]:
-    columns, blank = _LABELLED_TEXT if labelled else _TEXT, 0
+    columns = _LABELLED_TEXT if labelled else _TEXT
     lines = _with_labels(source) if labelled else ((line[:-1],) for line in source.lines())
     for number, cells in enumerate(lines, 1):
-        if cells[0].strip():
-            yield Row(f"{source.name}:{number}", columns, cells)
-        else:
-            blank += 1
-    if blank:
-        notice(f"{source.name}: skipped {blank} blank lines")
+        yield Row(f"{source.name}:{number}", columns, cells, "" if cells[0].strip() else EMPTY)
 
 
 def _with_labels(source: Source) -> Iterator[tuple[str, ...]]:
@@ -122,7 +85,8 @@ def _with_labels(source: Source) -> Iterator[tuple[str, ...]]:
     path = source.path.with_name("label")
     if source.path.name != "seq.in" or not path.is_file():
         raise BertjaxError(f"{source.name} is plain text and has no labels; give a table with a header, or JSON Lines")
-    for text, label in itertools.zip_longest(source.lines(), Source(str(path), path).lines(), fillvalue="\n"):
+    labels = Source(str(path), path, encoding=source.encoding)
+    for text, label in itertools.zip_longest(source.lines(), labels.lines(), fillvalue="\n"):
         if label.strip() and not text.strip():
             raise BertjaxError(f"{path} has the label {label.strip()!r} where {source.name} has no text")
         yield text[:-1], label[:-1]
@@ -140,7 +104,7 @@ def _object_rows(items: Iterable[tuple[str, Any]], data: DataConfig, expected: s
         elif isinstance(item, Row):
             yield item
         else:
-            raise BertjaxError(f"{origin} must be a string or {expected}, not {shown(item)}")
+            yield Row(origin, problem=f"this must be a string or {expected}, not {shown(item)}")
 
 
 def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: TupleFields) -> Iterator[Row]:
@@ -155,7 +119,7 @@ def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: TupleF
         try:
             fields = shape(list(item), labelled or listed.labelled)
         except BertjaxError as error:
-            raise BertjaxError(f"{origin} must be {error}, not {shown(item)}") from None
+            return origin, Row(origin, problem=f"this must be {error}, not {shown(item)}")
         return origin, Row(origin, columns_of(tuple(fields), _NO_CHOICES), tuple(fields.values()))
 
     return _object_rows(itertools.starmap(named, enumerate(items)), data, "a pair, tuple or dict")

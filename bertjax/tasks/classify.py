@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
@@ -18,7 +19,7 @@ from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
-from bertjax.tasks.labels import choose_labels, given_labels, match_labels, with_names
+from bertjax.tasks.labels import UNLABELLED, choose_labels, given_labels, match_labels, unlabelled_marks, with_names
 from bertjax.tasks.losses import cross_entropy
 
 
@@ -30,6 +31,8 @@ class Classify(Task):
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
         found = {record.label for record in cls().examples(run.data.train, run.data)}
+        if not run.data.labels:
+            found -= unlabelled_marks(found) - set(previous.labels)
         labels = choose_labels(found, run.data, previous.labels)
         if len(labels) < 2:
             raise BertjaxError(f"a classifier needs two labels or more, and data.train has only {some(labels)}")
@@ -47,6 +50,21 @@ class Classify(Task):
 
     def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
         return with_names(read_records(files, data, labelled=labelled), data)
+
+    def examples(self, files: Inputs, data: DataConfig) -> list[Record]:
+        """Without the rows that are marked as having no label, once the classes are known."""
+        records = super().examples(files, data)
+        marks = UNLABELLED - set(self.labels)
+        left_out = [record for record in records if record.label in marks]
+        is_by_sign = {record.label for record in records} in ({"-1", "1"}, {"-", "+"})
+        if not self.labels or not left_out or is_by_sign:
+            return records
+        _, mark, origin = left_out[0]
+        if len(left_out) == len(records):
+            raise BertjaxError(f"{origin}: every label is {mark}, which marks a row that has none; use predict")
+        remedy = "to train on it as a class, list it in data.labels"
+        notice(f"left out {len(left_out)} rows whose label, {mark}, means none, the first at {origin}; {remedy}")
+        return [record for record in records if record.label not in marks]
 
     def targets(self, records: Sequence[Record]) -> dict[str, np.ndarray]:
         classes = match_labels(self.labels, ((record.label, record.origin) for record in records))

@@ -33,6 +33,14 @@ from bertjax.tasks.losses import IMPOSSIBLE
 
 _ANCHOR, _POSITIVE = 1, 2  # a sequence's role; hard negatives come after, and padding is 0
 _EVALUATED_TOGETHER = 1024
+_MOST_LINKS = 64
+
+
+class _Matches(Sequences):
+    def fingerprint(self) -> str:
+        """The links follow from the texts, and stored runs were fingerprinted without them."""
+        targets = {name: values for name, values in self.targets.items() if name != "links"}
+        return Sequences.fingerprint(dataclasses.replace(self, targets=targets))
 
 
 @dataclass(frozen=True)
@@ -64,14 +72,14 @@ class Embed(Task):
         return read_matches(files, data, labelled=labelled)
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
-        return Sequences.encode(records, featurizer, split=list)
+        return _Matches.encode(records, featurizer, split=list)
 
     def with_targets(self, dataset: Sequences) -> Sequences:
         records = dataset.records
         if odd := [record for record in records if (record.label is None) != (records[0].label is None)]:
             raise BertjaxError(f"{odd[0].origin}: some records have a score and others have none")
         if records[0].label is None:
-            return _with_roles(dataset, {"meaning": _paraphrase_groups(records)})
+            return _with_roles(dataset, _paraphrases(records))
         scores = np.array([record.label for record in records], np.float32)
         if scores.min() == scores.max() and len(scores) > 1:
             raise BertjaxError("all pairs have the same score, so none ranks above another; leave the column out")
@@ -113,7 +121,11 @@ def _contrast(vectors: Array, own: Mapping[str, Array], temperature: float) -> t
         is_negative = (others["role"] == _ANCHOR) & (others["score"] < own["score"][:, None])
         logits = all_rows(positive)
     else:
-        is_negative = (others["role"] >= _POSITIVE) & ~is_positive & (others["meaning"] != own["meaning"][:, None])
+        is_paraphrase = others["meaning"] == own["meaning"][:, None]
+        if "links" in own:
+            mine, theirs = own["links"][:, None], others["links"]
+            is_paraphrase &= ((mine == theirs[:, :1]) | (mine[..., :1] == theirs)).any(-1)
+        is_negative = (others["role"] >= _POSITIVE) & ~is_positive & ~is_paraphrase
     negatives = jnp.where(is_negative, logits, IMPOSSIBLE)
     return jax.nn.softplus(jax.nn.logsumexp(negatives, -1) - positive), positive > negatives.max(-1)
 
@@ -125,14 +137,38 @@ def _with_roles(dataset: Sequences, more: Mapping[str, np.ndarray]) -> Sequences
     return dataclasses.replace(dataset, targets=targets, weights={"example": roles == _ANCHOR})
 
 
-def _paraphrase_groups(records: Sequence[Record]) -> np.ndarray:
-    """A number for each text, shared by all that pairs link. Those are paraphrases, and must not be negatives.
+def _paraphrases(records: Sequence[Record]) -> dict[str, np.ndarray]:
+    """What tells the texts that are paired with an anchor anywhere in the data, which must not be its negatives.
 
-    A run's fingerprint digests these numbers, and SciPy's `connected_components` would give others.
+    Texts that pairs connect share a `meaning`. Where that joins more than two, `links` has each text's own number and
+    then its partners'. A pair is listed at the end that has fewer, so a positive that thousands share takes no room.
     """
     numbers: dict[str, int] = {}
     texts = [[numbers.setdefault(text, len(numbers)) for text in record.text] for record in records]
-    parents = list(range(len(numbers)))
+    partners = [{number} for number in numbers.values()]
+    for anchor, positive, *_ in texts:
+        partners[anchor].add(positive)
+        partners[positive].add(anchor)
+    candidates = {number for own in texts for number in own[1:]}
+    if all(candidates <= partners[own[0]] for own in texts):
+        raise BertjaxError("every anchor is paired with every positive, so there are no negatives")
+    order = [number for own in texts for number in own]
+    targets = {"meaning": _components(texts, len(numbers))[order]}
+    if max(map(len, partners)) > 2:
+        listed = [
+            sorted(other for other in own if (len(partners[other]), other) > (len(own), number))[:_MOST_LINKS]
+            for number, own in enumerate(partners)
+        ]
+        links = np.arange(len(numbers), dtype=np.int32)[:, None].repeat(1 + max(map(len, listed)), 1)
+        for row, others in zip(links, listed, strict=True):
+            row[1 : 1 + len(others)] = others
+        targets["links"] = links[order]
+    return targets
+
+
+def _components(texts: Sequence[Sequence[int]], count: int) -> np.ndarray:
+    """A run's fingerprint digests these numbers, and SciPy's `connected_components` would give others."""
+    parents = list(range(count))
 
     def root(number: int) -> int:
         while parents[number] != number:
@@ -141,10 +177,7 @@ def _paraphrase_groups(records: Sequence[Record]) -> np.ndarray:
 
     for anchor, positive, *_ in texts:
         parents[root(positive)] = root(anchor)
-    groups = np.array([root(number) for own in texts for number in own], np.int32)
-    if groups.min() == groups.max():
-        raise BertjaxError("every text is linked to every other through the pairs, so there are no negatives")
-    return groups
+    return np.array([root(number) for number in range(count)], np.int32)
 
 
 def _cosines(readout: Readout, dataset: Sequences) -> np.ndarray:

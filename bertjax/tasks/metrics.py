@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ import numpy as np
 from bertjax.tasks.tag_entities import entities_in
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f]")  # Thai, Lao, Japanese, Chinese
 
 
 def classification(predicted: np.ndarray, actual: np.ndarray, classes: int) -> dict[str, float]:
@@ -81,6 +83,9 @@ def _answer_scores(guess: str, truths: Sequence[str]) -> tuple[float, float]:
 
 
 def _answer_words(text: str) -> list[str]:
+    """In a script without spaces each character is a word, as in MLQA and CMRC, and all punctuation goes."""
+    if _UNSPACED.search(text):
+        text = _UNSPACED.sub(r" \g<0> ", "".join(one for one in text if unicodedata.category(one)[0] != "P"))
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 

@@ -1,5 +1,6 @@
 """Several labels a row: a list in one cell, or a column of 0 and 1 for each label."""
 
+import contextlib
 import functools
 import re
 from collections import defaultdict
@@ -9,7 +10,7 @@ from typing import Any
 from bertjax.base.errors import BertjaxError, some
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
-from bertjax.data.records import read_by_column, read_records
+from bertjax.data.records import class_label, noting_lookalikes, read_by_column, read_records
 from bertjax.readers import cells
 from bertjax.readers.columns import LABEL_SETS, Columns, Row
 from bertjax.readers.decoding import notice_once
@@ -21,7 +22,9 @@ _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed:\d+")
 
 def read_label_sets(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """Each label is a tuple of names, which may be empty."""
-    return read_by_column(files, data, label_set_reader) if labelled else read_records(files, data, labelled=False)
+    if not labelled:
+        return read_records(files, data, labelled=False)
+    return noting_lookalikes(read_by_column(files, data, label_set_reader), tuple)
 
 
 def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple[str, ...]]:
@@ -33,6 +36,7 @@ def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple
                 seen[name].append(_flag(cell) is not None)
     others = {name for name, are_flags in seen.items() if 2 * sum(are_flags) < len(are_flags)}
     flagged = seen.keys() - others
+    has_two_flags = _has_two_flags(source, sample)
 
     @functools.lru_cache
     def flag_columns(columns: Columns) -> list[int]:
@@ -57,7 +61,12 @@ def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple
         for name, cell in flags.items():
             if _flag(cell) is None:
                 raise BertjaxError(f"{name!r} is {cells.shown(cell)}, not 0 or 1; data.labels can list the columns")
-        return tuple(name for name, cell in flags.items() if _flag(cell)) if flags else _listed(row.label(LABEL_SETS))
+        if flags:
+            return tuple(name for name, cell in flags.items() if _flag(cell))
+        names = _listed(row.label(LABEL_SETS))
+        if _are_flags(names) and len(names) > (1 if has_two_flags else 2):  # no set repeats a name
+            return tuple(str(index) for index, name in enumerate(names) if _flag(name))
+        return tuple(dict.fromkeys(names))
 
     return read
 
@@ -67,13 +76,27 @@ def _flag(cell: Any) -> bool | None:
     return _FLAGS[written] if written in _FLAGS else {0: False, 1: True, None: None}.get(cells.whole_number(written))
 
 
-def _listed(cell: Any) -> tuple[str, ...]:
+def _has_two_flags(source: Source, sample: list[Row]) -> bool:
+    """One [1, 0] may be the set of both classes. A column of nothing but such pairs is flags."""
+    lists = set()
+    for row in sample:
+        with contextlib.suppress(BertjaxError):  # the row's own turn will come
+            if names := _listed(row.label(LABEL_SETS)):
+                lists.add(tuple(names) if _are_flags(names) else ())
+    if lists == {("0", "1")}:
+        notice_once(f"{source.name}: every label is [0, 1], which is taken for a flag a class and not for both classes")
+    return all(len(names) == 2 for names in lists)
+
+
+def _are_flags(names: list[str]) -> bool:
+    return all(type(name) is str and name in ("0", "1", "true", "false") for name in names)
+
+
+def _listed(cell: Any) -> list[str]:
     items = cells.nested(cell)
     if not isinstance(items, list):
         written = cells.text(cell, "label").strip()
         written = written[1:-1] if written[:1] + written[-1:] == "[]" else written
-        items = written.split(next((mark for mark in "|;" if mark in written), ","))
-    names = [cells.label(item) for item in items if item is None or not cells.is_empty(item)]
-    if len(names) > 2 and set(names) <= {"0", "1"}:  # one flag a class, as no set repeats a name
-        return tuple(str(index) for index, name in enumerate(names) if name == "1")
-    return tuple(dict.fromkeys(names))
+        marks = "|;," + " " * bool(re.fullmatch("[01]( [01])+", written))
+        items = written.split(next((mark for mark in marks if mark in written), ","))
+    return [class_label(item) for item in items if item is None or not cells.is_empty(item)]

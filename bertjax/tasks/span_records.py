@@ -7,10 +7,11 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
+from bertjax.data.rows import to_records
 from bertjax.readers import cells
-from bertjax.readers.columns import ANSWERS, CONTEXTS, Row, columns_of
+from bertjax.readers.columns import ANSWERS, CONTEXTS, Row, canonical, columns_of
 from bertjax.readers.sources import Source, find_sources
-from bertjax.readers.tables import read_rows, to_records
+from bertjax.readers.tables import read_rows
 
 
 class Question(NamedTuple):
@@ -22,33 +23,41 @@ class Question(NamedTuple):
 class Answer(NamedTuple):
     text: str
     start: int
-    """`context[start:]` starts with `text`"""
+    """`context[start:]` starts with `text`; or -1, for another wording of the answer, which only scoring uses"""
 
 
 def read_questions(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """Each label is a tuple of the right answers. It is empty if the context has none."""
-    for source in find_sources(files):
+    for source in find_sources(files, data.encoding):
         yield from _questions_in(source, data, labelled)
 
 
 def _questions_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
-    looked_up = 0
+    looked_up = absent = 0
 
     def convert(row: Row) -> tuple[Question, tuple[Answer, ...] | None]:
-        nonlocal looked_up
-        question = row.text(row.columns.need("text", ("question", "query"), "question"))
+        nonlocal looked_up, absent
+        question = row.text(row.columns.need("text", ("question", "query", "query_text"), "question"))
         context = row.text(row.columns.need("text_pair", CONTEXTS, "context"))
-        key = row.get("id", "qid", "question_id")
+        key = row.get("id", "qid", "question_id", "query_id")
         asked = Question(question, context, None if cells.is_empty(key) else cells.text(key, "id"))
         if not labelled:
             return asked, None
-        stated = [(cells.text(text, "answer"), start) for text, start in _stated_answers(row)]
+        stated = [(cells.text(text, "answer"), start) for text, start in _stated_answers(row, context)]
         given = [(text, _start(start)) for text, start in stated if text.strip()]
         answers = tuple(_locate(text, start, context) for text, start in given)
-        looked_up += sum(answer.start != start for answer, (_, start) in zip(answers, given, strict=True))
-        return asked, answers
+        if answers and all(answer.start < 0 for answer in answers):
+            raise BertjaxError(
+                f"the answer {cells.shown(given[0][0])} is not in its context; copy it from there exactly"
+            )
+        looked_up += sum(0 <= answer.start != start for answer, (_, start) in zip(answers, given, strict=True))
+        absent += sum(answer.start < 0 for answer in answers)
+        return asked, tuple(sorted(answers, key=lambda answer: answer.start < 0))
 
-    yield from to_records(_one_question_a_row(read_rows(source, data, labelled, _name_parts)), convert)
+    rows = _one_question_a_row(read_rows(source, data, labelled, _name_parts), data)
+    yield from to_records(source, rows, data, labelled, convert)
+    if absent:
+        notice(f"{source.name}: {absent} further answers are not in their contexts, and count only in the scores")
     if looked_up:
         notice(f"{source.name}: {looked_up} answers had no start or a wrong one, and were looked up in their contexts")
 
@@ -59,7 +68,7 @@ def _name_parts(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
     return dict(zip(("question", "context", "answer"), item, strict=False))
 
 
-def _one_question_a_row(rows: Iterable[Row]) -> Iterator[Row]:
+def _one_question_a_row(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
     """SQuAD's articles have paragraphs, and those have questions."""
     for row in rows:
         fields = dict(zip(row.columns.names, row.cells, strict=False))
@@ -69,21 +78,26 @@ def _one_question_a_row(rows: Iterable[Row]) -> Iterator[Row]:
             continue
         parts = fields.pop(key)
         if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
-            raise BertjaxError(f"{row.origin}: {key!r} is {cells.shown(parts)}, not a list of objects")
+            yield Row(row.origin, problem=f"{key!r} is {cells.shown(parts)}, not a list of objects")
+            continue
+        contexts = set(map(canonical, (*CONTEXTS, data.text_pair or "context")))
+        shared = {name: cell for name, cell in fields.items() if canonical(name) in contexts}
         for number, part in enumerate(parts, 1):
-            inner = {"context": fields.get("context")} | part
+            inner = shared | part
             origin = f"{row.origin}, {'question' if key == 'qas' else 'paragraph'} {part.get('id', number)}"
-            yield from _one_question_a_row([Row(origin, columns_of(tuple(inner), DataConfig()), tuple(inner.values()))])
+            yield from _one_question_a_row([Row(origin, columns_of(tuple(inner), data), tuple(inner.values()))], data)
 
 
-def _stated_answers(row: Row) -> list[tuple[Any, Any]]:
+def _stated_answers(row: Row, context: str) -> list[tuple[Any, Any]]:
     """Each answer's text and start, as the input has them."""
     if str(row.get("is_impossible")).lower() in ("true", "1"):
+        row.get(*ANSWERS)  # or it would be reported as not read
         return []
     index = row.columns.need("label", ANSWERS, "answer")
     answers = row.cells[index]
-    if not isinstance(answers, str) or row.columns.canonical[index] != "answer":  # "[1]" is a fair answer
-        answers = cells.nested(answers)
+    is_span = isinstance(answers, str) and answers != "[]" and answers in context
+    if not isinstance(answers, str) or (row.columns.canonical[index] != "answer" and not is_span):
+        answers = cells.nested(answers)  # "[1]" is a fair answer
     if isinstance(row.cells[index], Answer):
         return [row.cells[index]]
     if isinstance(answers, dict):
@@ -113,4 +127,4 @@ def _locate(text: str, start: int | None, context: str) -> Answer:
         around = context.rfind(wanted, 0, near + len(wanted)), context.find(wanted, near)
         if found := [place for place in around if place >= 0]:
             return Answer(wanted, min(found, key=lambda place: abs(place - near)))
-    raise BertjaxError(f"the answer {cells.shown(text)} is not in its context; copy it from there exactly")
+    return Answer(text, -1)

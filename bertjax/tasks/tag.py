@@ -18,6 +18,7 @@ from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows, tokenize
 from bertjax.nn.outputs import Outputs
+from bertjax.readers.decoding import notice_once
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
 from bertjax.tasks.config import TagConfig
@@ -58,6 +59,9 @@ class Tag(TagConfig, Task):
         return with_names(read_tagged(files, data, labelled=labelled), data)
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Windows:
+        if all(label.removeprefix("LABEL_").isdecimal() for label in self.labels):
+            guess = "each is taken for a type of entity, but for a bare 0"
+            notice_once(f"the tags {some(self.labels)} are mere numbers, so {guess}; name them in data.labels")
         passages = tokenize((record.text.text for record in records), featurizer)
         aligned = [align(one, record.text, featurizer.tokenizer) for one, record in zip(passages, records, strict=True)]
         return Windows.cut(records, aligned, featurizer, self.overlap)
@@ -68,7 +72,7 @@ class Tag(TagConfig, Task):
         # A file in another scheme has tags that the model lacks, and its entities can be scored all the same.
         kinds = {split_tag(label)[1] for label in self.labels}
         found = {tag: record.origin for record in reversed(records) for tag in record.label}
-        foreign = sorted(tag for tag in found if tag not in self.labels and split_tag(tag)[1] in kinds)
+        foreign = sorted(tag for tag in found if tag not in self.labels and split_tag(tag)[1] in kinds and tag != "0")
         if foreign:
             notice(f"the model lacks the tags {some(foreign)}, so they count in the scores but not in the loss")
         classes = match_labels(self.labels, (pair for pair in found.items() if pair[0] not in foreign))

@@ -10,15 +10,22 @@ from bertjax.base.errors import BertjaxError
 from bertjax.tasks.tag_records import Entity
 
 OUTSIDE = "O"
+_PLACES = {"L": "E", "M": "I", "U": "S", "W": "S"}
+_SPELLINGS = (
+    re.compile(r"(?P<place>[BIESLMUWbi])(?:[-_](?P<type>.+))?"),
+    re.compile(r"(?P<type>.+)[-_](?P<place>[BIESM])"),
+)
 
 
 @functools.cache
 def split_tag(tag: str) -> tuple[str, str]:
-    """One of B, I, E, S and O, and the type. BILOU is read as BIOES, and a tag with no prefix as an I."""
-    if tag == OUTSIDE:
+    """One of B, I, E, S and O, and the type. BILOU and BMES are read as BIOES, and a tag with no prefix as an I."""
+    if tag in (OUTSIDE, "o", "0"):
         return OUTSIDE, ""
-    if match := re.fullmatch(r"([BIESLU])(?:-(.+))?", tag):
-        return {"L": "E", "U": "S"}.get(match[1], match[1]), match[2] or "entity"
+    for pattern in _SPELLINGS:
+        if match := pattern.fullmatch(tag):
+            place = match["place"].upper()
+            return _PLACES.get(place, place), match["type"] or "entity"
     return "I", tag
 
 

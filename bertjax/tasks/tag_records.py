@@ -1,19 +1,24 @@
 """Words with a tag each, and texts with labelled ranges."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
+from bertjax.data.records import class_label, noting_lookalikes
+from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
-from bertjax.readers.columns import TAGS, TEXTS, WORDS, Row
+from bertjax.readers.columns import SENTENCE_IDS, TAGS, TEXTS, WORDS, Row, columns_of
+from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts.conll import is_conll, read_conll
 from bertjax.readers.sources import Source, find_sources
-from bertjax.readers.tables import find_layout, read_rows, to_records
+from bertjax.readers.tables import find_layout, read_rows
 
+_WORD, _TAG = (*WORDS, "word", "token"), (*TAGS[:4], "tag", "ner", "ner_tag")
 _ENTITY_KEYS = ("start", "start_offset"), ("end", "end_offset"), ("label", "type", "entity_group", "entity", "tag")
 
 
@@ -33,8 +38,14 @@ class Entity(NamedTuple):
 
 def read_tagged(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """Input that is split into words has a tuple of tags as its label. Other text has a tuple of entities."""
-    for source in find_sources(files):
-        yield from to_records(_rows(source, data, labelled), lambda row: _convert(row, labelled))
+    for source in find_sources(files, data.encoding):
+        records = to_records(source, _rows(source, data, labelled), data, labelled, lambda row: _convert(row, labelled))
+        yield from noting_lookalikes(records, _names) if labelled else records
+
+
+def _names(labels: Iterable[str | Entity]) -> Iterator[str]:
+    """Types are compared, as B-PER and I-per never make one entity."""
+    return (label.label if isinstance(label, Entity) else re.sub("^[BIESLMU][-_]", "B-", label) for label in labels)
 
 
 def _rows(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row]:
@@ -43,7 +54,41 @@ def _rows(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row]:
         return read_conll(source, data, labelled)
     if layout == "text" and labelled:
         raise BertjaxError(f"{source.name} is plain text and has no tags; if it has CoNLL columns, name it *.conll")
-    return read_rows(source, data, labelled, _name_parts)
+    sample, rows = sample_of(read_rows(source, data, labelled, _name_parts))
+    if len(sample) < 2 or not _has_a_word_a_row(sample):
+        return rows
+    if sample[0].columns.find(SENTENCE_IDS) is not None:
+        return _sentences(rows, labelled)
+    notice_once(f"{source.name}: each row has one word, and is a sentence; a sentence_id column would join them")
+    return rows
+
+
+def _has_a_word_a_row(sample: list[Row]) -> bool:
+    with contextlib.suppress(BertjaxError):
+        words = [row.cells[row.columns.need("text", _WORD)] for row in sample]
+        are_single = [not isinstance(cells.nested(word), list) and len(str(word).split()) < 2 for word in words]
+        return 10 * sum(are_single) >= 9 * len(words)
+    return False
+
+
+def _sentences(rows: Iterable[Row], labelled: bool) -> Iterator[Row]:
+    """Consecutive rows with one sentence id, which may be written only in the first. A bad row spoils its sentence."""
+    key = None
+
+    def sentence_of(row: Row) -> Any:
+        nonlocal key
+        key = key if cells.is_empty(own := row.get(*SENTENCE_IDS)) else own
+        return key
+
+    for _, group in itertools.groupby(rows, sentence_of):
+        words, tags, bad = [], [], None
+        for row in (own := list(group)):
+            try:
+                words.append(row.cells[row.columns.need("text", _WORD)])
+                tags.append(row.label(_TAG, "tags") if labelled else None)
+            except BertjaxError as error:
+                bad = bad or Row(row.origin, problem=row.problem or str(error))
+        yield bad or Row(own[0].origin, columns_of(("words", "tags"), DataConfig()), (words, tags))
 
 
 def _name_parts(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
@@ -67,11 +112,23 @@ def _convert(row: Row, labelled: bool) -> tuple[Words, tuple[Any, ...] | None]:
     text = row.text(index)
     if not labelled:
         return Words(text), None
-    labels = _items(row.label(TAGS[::-1], "entities"), "entities")
+    given = cells.nested(row.label(TAGS[::-1], "entities"))
+    labels = _by_mention(given, text) if isinstance(given, dict) else _items(given, "entities")
     if labels and all(isinstance(label, str | int) for label in labels):  # a tag for each word between spaces
         spans = tuple(word.span() for word in re.finditer(r"\S+", text))
         return Words(text, spans), _tags(labels, len(spans))
     return Words(text), tuple(_entity(entity, text) for entity in labels)
+
+
+def _by_mention(types: dict[str, Any], text: str) -> list[Any]:
+    """CLUENER's `{type: {mention: [[first, last]]}}`. The mention says whether `last` is part of it."""
+    try:
+        found = [(at, one, kind) for kind, own in types.items() for one, places in own.items() for at, _ in places]
+        if all(text.startswith(mention, start) for start, mention, _ in found):
+            return sorted((start, start + len(mention), kind) for start, mention, kind in found)
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise BertjaxError(f"the entities {cells.shown(types)} do not fit the text; give a list of [start, end, label]")
 
 
 def _items(cell: Any, what: str) -> list[Any]:
@@ -89,7 +146,7 @@ def _joined(words: list[str]) -> Words:
 def _tags(tags: list[Any], words: int) -> tuple[str, ...]:
     if len(tags) != words:
         raise BertjaxError(f"there are {words} words and {len(tags)} tags; give each word one tag")
-    return tuple(map(cells.label, tags))
+    return tuple(map(class_label, tags))
 
 
 def _entity(given: Any, text: str) -> Entity:

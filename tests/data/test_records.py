@@ -91,7 +91,7 @@ def test_plain_text_is_one_record_a_line(read, capsys):
         ("a.csv", 'text,label\n"a\nb",c\nd\n', r"a\.csv:4: the row has 1 cells and the header has 2"),
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', r"a\.csv:3: a quote is not closed"),
         ("a.csv", "text,label\na,\n", r"a\.csv:2: the label is empty"),
-        ("a.csv", b"text,label\na,b\n\xc4\xe3\xba\xc3,b\n", r"a\.csv:3: this is not UTF-8"),
+        ("a.csv", b"text,label\na,b\nc\0,b\n", r"a\.csv:3: this is not UTF-8"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": null, "label": 1}\n', r"a\.jsonl:2: 'text' is null"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": \n', r"a\.jsonl:3: not valid JSON"),
@@ -116,7 +116,7 @@ def test_errors_name_the_file_line_and_cause(read, name, content, message):
 
 def test_windows_1252_is_announced_and_keeps_bytes_that_look_like_utf8(read, capsys):
     assert read("a.csv", "text,label\n„Fuß“ für 5 €,a\n".encode("cp1252")) == [("„Fuß“ für 5 €", "a")]
-    assert capsys.readouterr().err.count("Windows-1252") == 1
+    assert capsys.readouterr().err.count("seems to be cp1252") == 1
 
 
 def test_a_tsv_is_quoted_or_not_as_a_whole(read):

@@ -8,7 +8,7 @@ from bertjax import BertjaxError
 from bertjax.core.model_config import Pooling
 from bertjax.core.schema import POOLER, Head
 from bertjax.core.task import Record
-from bertjax.tasks.embed import _paraphrase_groups
+from bertjax.tasks.embed import _paraphrases
 from bertjax.tasks.regress import Regress
 from tests.support.examples import examples
 from tests.support.helpers import TINY, TOKENIZER, random_params
@@ -65,4 +65,4 @@ def test_reranking_sorts_by_the_cross_encoders_score():
 
 def test_paraphrase_groups_keep_the_numbers_that_stored_runs_were_fingerprinted_with():
     records = [Record(tuple(pair), None, "") for pair in ("ab", "cd", "eb", "fg", "dg")]
-    assert _paraphrase_groups(records).tolist() == [4, 4, 2, 2, 4, 4, 2, 2, 2, 2]
+    assert _paraphrases(records)["meaning"].tolist() == [4, 4, 2, 2, 4, 4, 2, 2, 2, 2]

@@ -1,12 +1,13 @@
 """Sentences in CoNLL columns: a word a line, and a blank line after each sentence."""
 
+import itertools
 import re
 import statistics
 from collections.abc import Iterator
 
-from bertjax.base.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError, about, some
 from bertjax.core.data_config import DataConfig
-from bertjax.readers.columns import Columns, Row, canonical
+from bertjax.readers.columns import SENTENCE_IDS, Columns, Row, canonical
 from bertjax.readers.decoding import RECORD_LIMIT, too_long
 from bertjax.readers.layouts.delimited import usual_width
 from bertjax.readers.sources import Source
@@ -14,6 +15,7 @@ from bertjax.readers.sources import Source
 _ENDINGS = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
 _TAG = re.compile(r"O|[BIESLUM][-_]\S+|[BI]")
 _COMMENT = re.compile(r"# [\w.]+ ?[=:] |# (newdoc|newpar)\b")
+_ID = re.compile(r"\d+([-.]\d+)?")  # CoNLL-U adds ranges, for contractions, and decimals, for words left unsaid
 _HEADER = ("word", "token", "words", "tokens", "text"), ("tag", "label", "ner", "nertag", "tags", "labels", "nertags")
 _SENTENCE = Columns(("words", "tags"), DataConfig())
 
@@ -25,6 +27,8 @@ def is_conll(source: Source) -> bool:
     lines = [_split(line) for line in source.head.strip().split("\n")[:1000] if not _COMMENT.match(line)]
     rows = [row for row in lines if row]
     if not rows or 2 * sum(" " in row[0] or row[0].startswith("[") for row in rows[1:]) > len(rows) - 1:
+        return False
+    if len(rows[0]) > 2 and canonical(rows[0][0]) in map(canonical, SENTENCE_IDS):
         return False
     width = usual_width(rows)
     if width > 1 and 2 * sum(bool(_TAG.fullmatch(row[-1])) for row in rows) > len(rows):
@@ -40,44 +44,45 @@ def read_conll(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row
     """A row of words and tags for each sentence."""
     width = usual_width(_split(line) for line in source.head.split("\n") if not _COMMENT.match(line))
     columns = Columns([str(number + 1) for number in range(width)], data, first_row=())
-    for place, (origin, rows) in enumerate(_sentences(source, width)):
-        if place == 0 and canonical(rows[0][0]) in _HEADER[0] and canonical(rows[0][-1]) in _HEADER[1]:
-            columns = Columns(rows.pop(0), data)
-        if not rows:
+    for place, (origin, lines, problem) in enumerate(_sentences(source, width)):
+        if place == 0 and canonical(lines[0][0]) in _HEADER[0] and canonical(lines[0][-1]) in _HEADER[1]:
+            columns, lines = Columns(lines[0], data), lines[1:]
+        if problem:
+            yield Row(origin, problem=f"{problem}; give each word one line, with a blank line after each sentence")
+        if problem or not lines:
             continue
-        if width > 2 and data.text is None and [row[0] for row in rows[:4]] == ["1", "2", "3", "4"] and place == 0:
+        is_numbered = width > 2 and all(_ID.fullmatch(row[0]) for row in lines)
+        word, tag = (1, 3) if is_numbered and width == 10 else (0, -1)  # CoNLL-U's word and part of speech
+        with about(origin):
+            word = columns.need("text", ()) if data.text else word
+            tag = columns.need("label", ()) if data.label and labelled else tag
+        if is_numbered and word:
+            lines = [row for row in lines if row[0].isdecimal()]
+        elif is_numbered and not data.text and [row[0] for row in lines[:4]] == ["1", "2", "3", "4"] and place == 0:
             raise BertjaxError(f"{origin}: the first column counts the words; set data.text and data.label to numbers")
         if labelled and width < 2:
             raise BertjaxError(f"{origin}: the words have no tags; put each word's tag after it on its line")
-        try:
-            word = columns.find((), data.text) or 0
-            tag = columns.find((), data.label) if labelled else None
-        except BertjaxError as error:
-            raise BertjaxError(f"{origin}: {error}") from None
-        yield Row(origin, _SENTENCE, ([row[word] for row in rows], [row[-1 if tag is None else tag] for row in rows]))
+        yield Row(origin, _SENTENCE, ([row[word] for row in lines], [row[tag] for row in lines]))
 
 
-def _sentences(source: Source, width: int) -> Iterator[tuple[str, list[list[str]]]]:
+def _sentences(source: Source, width: int) -> Iterator[tuple[str, list[list[str]], str]]:
+    """Each one's origin, its lines, and what is wrong with them."""
     rows: list[list[str]] = []
-    origin, size = "", 0
-    for number, line in enumerate(source.lines(), 1):
+    origin, problem, size = "", "", 0
+    for number, line in enumerate(itertools.chain(source.lines(), "\n"), 1):
         row = _split(line)
         if not row or row[0].startswith("-DOCSTART-"):
             if rows:
-                yield origin, rows
-            rows, size = [], 0
+                yield origin, rows, problem
+            rows, problem, size = [], "", 0
         elif rows or not (_COMMENT.match(line) or (line.startswith("# ") and len(row) != width)):
-            if len(row) != width:
-                raise BertjaxError(
-                    f"{source.name}:{number}: the line has {len(row)} columns ({some(row)}) and the others have "
-                    f"{width}; give each word one line, with a blank line after each sentence"
-                )
             origin = origin if rows else f"{source.name}:{number}"
-            rows.append(row)
+            rows.append([" ", *row] if line[0] in " \t" and len(row) == width - 1 else row)  # a space may be a word
+            if len(rows[-1]) != width and not problem:
+                origin = f"{source.name}:{number}"
+                problem = f"the line has {len(row)} columns ({some(row)}) and the others have {width}"
             if (size := size + len(line)) > RECORD_LIMIT:
                 raise too_long(origin, "put a blank line after each sentence")
-    if rows:
-        yield origin, rows
 
 
 def _split(line: str) -> list[str]:

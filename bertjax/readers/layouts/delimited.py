@@ -19,7 +19,7 @@ RawRow = tuple[int, list[str]]
 
 TITLE_LINES = 10
 _AHEAD = 4_000_000
-_DOUBLED = re.compile(r'(^|\t)"[^"\t]*(""[^"\t]*)+"[\t\n]')
+_DOUBLED = re.compile(r'(^|\t)"[^"\t]*(""[^"\t]*)+"[\t\r\n]')
 
 # `csv`'s limit on a cell's length holds for the whole process. A second instance of its parser has a limit of its own.
 _SPEC: Any = importlib.util.find_spec("_csv")
@@ -72,10 +72,9 @@ def find_delimiter(source: Source, data: DataConfig) -> str:
 def split(source: Source, delimiter: str) -> Iterator[RawRow]:
     if delimiter == "\t" and source.suffix != ".csv":
         return _split_tabs(source)
-    is_spaced = all(
-        cell.startswith(" ") for cell in source.head.lstrip().partition("\n")[0].split(delimiter)[1:] or "-"
-    )
-    return _split_quoted(source.lines(), source.name, delimiter, 1, is_spaced)  # spaced as in `text, label`
+    first_line = source.head.lstrip().partition("\n")[0]
+    is_spaced = 0 < first_line.count(delimiter) == first_line.count(f"{delimiter} ")  # as in `text, label`
+    return _split_quoted(source.lines(keep_ends=True), source.name, delimiter, 1, is_spaced)
 
 
 def _split_quoted(lines: Iterable[str], name: str, delimiter: str, first: int, is_spaced: bool) -> Iterator[RawRow]:
@@ -84,7 +83,7 @@ def _split_quoted(lines: Iterable[str], name: str, delimiter: str, first: int, i
     def limited() -> Iterator[str]:
         nonlocal size
         for line in lines:
-            if (size := size + len(line)) > RECORD_LIMIT + 1:
+            if (size := size + len(line)) > RECORD_LIMIT + 2:
                 raise too_long(f"{name}:{start}", "close its quote, or split it")
             yield line
 
@@ -102,7 +101,7 @@ def _split_quoted(lines: Iterable[str], name: str, delimiter: str, first: int, i
 
 def _split_tabs(source: Source) -> Iterator[RawRow]:
     """Some TSV files quote cells and others, like GLUE's, hold stray quotes. Up to the first quote they are alike."""
-    lines, previous = source.lines(), ""
+    lines, previous = source.lines(keep_ends=True), ""
     for number, line in enumerate(lines, 1):
         if line.startswith('"') or '\t"' in line:
             ahead = [line, *look_ahead(lines, len)]
@@ -112,9 +111,7 @@ def _split_tabs(source: Source) -> Iterator[RawRow]:
                 yield from _never_joined(rows, source.name, number + len(ahead))
             else:
                 if sum(bool(_DOUBLED.search(line)) for line in ahead) > 2:
-                    notice_once(
-                        f"{source.name} has both quoted cells and stray quotes; all its quotes are kept as text"
-                    )
+                    notice_once(f"{source.name} has both quoted cells and stray quotes; all are kept as text")
                 yield from enumerate(map(_at_tabs, rest), number)
             return
         previous = line if line.strip() else previous
@@ -131,7 +128,7 @@ def _never_joined(rows: Iterator[RawRow], name: str, unseen: int) -> Iterator[Ra
 
 
 def _at_tabs(line: str) -> list[str]:
-    return line[:-1].split("\t") if len(line) > 1 else []
+    return cells.split("\t") if (cells := line.rstrip("\r\n")) else []
 
 
 def _uses_quotes(lines: list[str]) -> bool:

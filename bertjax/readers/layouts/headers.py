@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig
-from bertjax.readers.columns import Columns, Row, given_columns, is_column_name
+from bertjax.readers.columns import EMPTY, REPEATED, Columns, Row, given_columns, is_column_name
 from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts.delimited import TITLE_LINES, RawRow, look_ahead, usual_width
 
@@ -19,22 +18,6 @@ _CODE = re.compile(r"[^\W\d]\S*\d\S*")
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
 
 
-class BadRows:
-    """Rows of the wrong shape: an error, or skipped and counted if the user has asked for that."""
-
-    def __init__(self, data: DataConfig) -> None:
-        self._skip, self._count, self._first = data.skip_bad_rows, 0, ""
-
-    def add(self, problem: str) -> None:
-        if not self._skip:
-            raise BertjaxError(f"{problem}; mend it, or set data.skip_bad_rows=true") from None
-        self._count, self._first = self._count + 1, self._first or problem
-
-    def report(self) -> None:
-        if self._count:
-            notice(f"skipped {self._count} bad rows, the first at {self._first}")
-
-
 def named_rows(name: str, lines: Iterator[RawRow], data: DataConfig, delimiter: str | None) -> Iterator[Row]:
     """The rows below the header, if there is one. A spreadsheet has no delimiter, and its rows may end early."""
     sample = look_ahead(itertools.islice(lines, SAMPLE_ROWS), lambda line: sum(map(len, line[1])))
@@ -43,26 +26,25 @@ def named_rows(name: str, lines: Iterator[RawRow], data: DataConfig, delimiter: 
         widest = max(map(len, rows), default=0)
         rows = [cells + [""] * (widest - len(cells)) for cells in rows]
     columns, start, has_header = _find_columns(name, rows, data)
-    width = len(columns.names)
+    width, longer = len(columns.names), 0
     named = max((index + 1 for index, name in enumerate(columns.names) if name.strip()), default=0)
-    bad, longer = BadRows(data), 0
+    empty = range(0)  # held back, as those at the end of the table are no rows
     for number, cells in itertools.chain(sample[start:], lines):
         if not _filled(cells) and not (width == 1 and cells == [""]):  # a quoted "" is an empty text
+            empty = range(number - len(empty), number + 1) if cells or width == 1 or not delimiter else empty
             continue
-        if has_header and width > 1 and cells == columns.names:
-            notice_once(f"{name}:{number} repeats the header, and is skipped")
-            continue
+        for at in empty:
+            yield Row(f"{name}:{at}", columns, [""], "" if width == 1 else EMPTY)
         if len(cells) < width and (delimiter is None or len(cells) >= named):
             cells += [""] * (width - len(cells))
-        elif len(cells) < width or (len(cells) > width and _filled(cells[width:])):
-            if len(cells) < width or has_header or delimiter != "\t":
-                hint = f" (a cell that holds {delimiter!r} must be quoted)" if delimiter and len(cells) > width else ""
-                others = "the header has" if has_header else "the others have"
-                bad.add(f"{name}:{number}: the row has {len(cells)} cells and {others} {width}{hint}")
-                continue
-            longer += 1
-        yield Row(f"{name}:{number}", columns, cells)
-    bad.report()
+        empty, problem = range(0), REPEATED if has_header and width > 1 and cells == columns.names else ""
+        is_long = len(cells) > width and _filled(cells[width:]) > 0
+        if len(cells) < width or (is_long and (has_header or delimiter != "\t")):
+            hint = f" (a cell that holds {delimiter!r} must be quoted)" if delimiter and is_long else ""
+            others = "the header has" if has_header else "the others have"
+            problem = f"the row has {len(cells)} cells and {others} {width}{hint}"
+        longer += is_long and not problem
+        yield Row(f"{name}:{number}", columns, cells, problem)
     if longer:
         notice_once(f"{name}: {longer} rows have cells past column {width}, which are not read")
 

@@ -2,37 +2,46 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bertjax.base.errors import BertjaxError
-from bertjax.core.data_config import DataConfig
+from bertjax.readers.columns import Row
 from bertjax.readers.decoding import RECORD_LIMIT, too_long
-from bertjax.readers.layouts.headers import BadRows
 from bertjax.readers.sources import Source
 
 _WRAPPERS = ("data", "paragraphs")  # {"data": [records]}, and SQuAD's {"data": [{"paragraphs": [records]}]}
 _SPACE = re.compile(r"\s*")
 _DOCUMENT = re.compile(r"\s*(\[|\{ *\n)")
+_AS_LINES = "split it, or if it is a whole table, write it as JSON Lines"
 _decode = json.JSONDecoder().raw_decode
 
 
-def read_json(source: Source, data: DataConfig) -> Iterator[tuple[str, Any]]:
+def read_json(source: Source) -> Iterator[tuple[str, Any]]:
     """Each record, after its origin."""
-    if source.suffix in (".jsonl", ".ndjson") and not _DOCUMENT.match(source.head):
-        return _lines(source, data)
-    return _Document(source).records()
+    has_lines = source.suffix in (".jsonl", ".ndjson") and not _DOCUMENT.match(source.head)
+    return _lines(source) if has_lines else _Document(source).records()
 
 
-def _lines(source: Source, data: DataConfig) -> Iterator[tuple[str, Any]]:
-    bad = BadRows(data)
+def _lines(source: Source) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(source.lines(), 1):
+        origin = f"{source.name}:{number}"
         try:
-            yield f"{source.name}:{number}", json.loads(line)
+            yield origin, json.loads(line)
         except (ValueError, RecursionError) as error:
             if line.strip():
-                bad.add(f"{source.name}:{number}: not valid JSON: {getattr(error, 'msg', error)}")
-    bad.report()
+                yield origin, Row(origin, problem=f"not valid JSON: {getattr(error, 'msg', error)}")
+
+
+def _unfolded(fields: dict[str, Any]) -> Iterable[Any]:
+    """The rows of a table that pandas wrote as one object, by "split", "index" or "columns"; or else the object."""
+    parts, names = list(fields.values()), fields.get("columns", ())
+    if fields.keys() - {"index"} == {"columns", "data"} and all(isinstance(part, list) for part in parts):
+        return (dict(zip(map(str, names), row, strict=False)) if type(row) is list else row for row in fields["data"])
+    if not parts or not all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        return [fields]
+    is_by_index = all(map(str.isdecimal, fields)) and not all(map(str.isdecimal, parts[0]))
+    return parts if is_by_index else ({name: column[key] for name, column in fields.items()} for key in parts[0])
 
 
 class _Document:
@@ -55,8 +64,7 @@ class _Document:
                 previous = origin
 
     def _array(self, wrappers: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-        for _ in self._members("]"):
-            yield from self._record(wrappers)
+        return (record for _ in self._members("]") for record in self._record(wrappers))
 
     def _record(self, wrappers: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         is_object, origin = self._peek() == "{", self._origin(self._at)
@@ -70,16 +78,16 @@ class _Document:
                 raise self._invalid(self._at, "Expecting a name in double quotes")
             key = self._value()
             self._expect(":")
-            if key == wrappers[0] and self._peek() == "[" and not fields.keys() & {"text", "context"}:
+            if key == wrappers[0] and self._peek() == "[" and not fields.keys() & {"text", "context", "columns"}:
                 is_wrapper = True
                 yield from self._array(wrappers[1:])
             else:
                 fields[key] = self._value()
                 if (size := size + len(key) + self._size) > RECORD_LIMIT:
-                    raise too_long(origin)
+                    raise too_long(origin, _AS_LINES)
         if not is_wrapper:
             self._wrappers = ()  # so the objects that follow are records too, and can be parsed whole
-            yield origin, fields
+            yield from ((origin, row) for row in _unfolded(fields))
 
     def _members(self, closing: str) -> Iterator[None]:
         self._at += 1
@@ -105,7 +113,7 @@ class _Document:
                 raise self._invalid(self._at, str(error)) from None
         self._size = end - self._at
         if self._size > RECORD_LIMIT:
-            raise too_long(self._origin(self._at))
+            raise too_long(self._origin(self._at), _AS_LINES)
         self._at = end
         return value
 
@@ -125,7 +133,7 @@ class _Document:
         """Double what is left to parse, so that a long record is parsed only a few times."""
         origin, left = self._origin(self._at), len(self._text) - self._at
         if left > RECORD_LIMIT + 2:
-            raise too_long(origin)
+            raise too_long(origin, _AS_LINES)
         more = ""
         while len(more) <= min(left, RECORD_LIMIT + 2 - left) and (block := next(self._blocks, "")):
             more += block
