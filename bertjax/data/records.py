@@ -25,6 +25,13 @@ class ClassName(str):
 
     id: ClassId
 
+    def __int__(self) -> int:
+        """For a user's task that takes the label as the number that it was."""
+        return int(self.id)
+
+    def __float__(self) -> float:
+        return float(self.id)
+
 
 def class_label(cell: Any) -> str:
     if not isinstance(cell, ClassId) or not 0 <= cell < len(cell.names):

@@ -75,7 +75,7 @@ def nested(cell: Any) -> Any:
         if re.fullmatch(r"\[[\s,]*\]", _QUOTED.sub("", written)):  # NumPy leaves the commas out
             return [ast.literal_eval(item) for item in _QUOTED.findall(written)]
         if re.fullmatch(r"\[([\d.\s]|True|False)*+\]", written):
-            return written[1:-1].split()
+            return [item.rstrip(".") for item in written[1:-1].split()]
         value = ast.literal_eval(re.sub(r"\bnp\.\w+(?=\()", "", written))  # NumPy 2 prints 1 as np.int64(1)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell

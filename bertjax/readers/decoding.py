@@ -56,7 +56,8 @@ def decode(raw: io.BufferedReader, name: str, encoding: str | None, keep_ends: b
             text = text.removeprefix("\ufeff") if line == 1 else text
             if "\0" in text or not is_unicode(text):
                 line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
-                raise BertjaxError(f"{name}:{line}: this is not {encoding} text; save as UTF-8, or set data.encoding")
+                cause = f"is not {encoding} text" + " (it holds a NUL byte)" * is_unicode(text)
+                raise BertjaxError(f"{name}:{line}: this {cause}; save it as UTF-8, or set data.encoding")
             line += text.count("\n")
             yield newlines.decode(text, final=not block)
 

@@ -12,7 +12,7 @@ from bertjax.core.task import Record
 from bertjax.data.records import class_label, noting_lookalikes
 from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
-from bertjax.readers.columns import SENTENCE_IDS, TAGS, TEXTS, WORDS, Row, columns_of
+from bertjax.readers.columns import EMPTY, REPEATED, SENTENCE_IDS, TAGS, TEXTS, WORDS, Row, columns_of
 from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts.conll import is_conll, read_conll
 from bertjax.readers.sources import Source, find_sources
@@ -57,9 +57,11 @@ def _rows(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row]:
     sample, rows = sample_of(read_rows(source, data, labelled, _name_parts))
     if len(sample) < 2 or not _has_a_word_a_row(sample):
         return rows
-    if sample[0].columns.find(SENTENCE_IDS) is not None:
-        return _sentences(rows, labelled)
-    notice_once(f"{source.name}: each row has one word, and is a sentence; a sentence_id column would join them")
+    ids = {str(key) for row in sample if not cells.is_empty(key := row.get(*SENTENCE_IDS))}
+    if 0 < len(ids) < len(sample):
+        return _sentences((row for row in rows if row.problem not in (EMPTY, REPEATED)), labelled)
+    if not data.text:
+        notice_once(f"{source.name}: each row has one word, and is a sentence; a sentence_id column would join them")
     return rows
 
 
@@ -77,17 +79,20 @@ def _sentences(rows: Iterable[Row], labelled: bool) -> Iterator[Row]:
 
     def sentence_of(row: Row) -> Any:
         nonlocal key
-        key = key if cells.is_empty(own := row.get(*SENTENCE_IDS)) else own
+        with contextlib.suppress(IndexError):  # a bad row may be too short
+            key = key if cells.is_empty(own := row.get(*SENTENCE_IDS)) else own
         return key
 
     for _, group in itertools.groupby(rows, sentence_of):
         words, tags, bad = [], [], None
         for row in (own := list(group)):
             try:
+                if row.problem:
+                    raise BertjaxError(row.problem)
                 words.append(row.cells[row.columns.need("text", _WORD)])
                 tags.append(row.label(_TAG, "tags") if labelled else None)
             except BertjaxError as error:
-                bad = bad or Row(row.origin, problem=row.problem or str(error))
+                bad = bad or Row(row.origin, problem=str(error))
         yield bad or Row(own[0].origin, columns_of(("words", "tags"), DataConfig()), (words, tags))
 
 

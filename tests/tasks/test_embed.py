@@ -7,8 +7,9 @@ import bertjax
 from bertjax import BertjaxError
 from bertjax.core.model_config import Pooling
 from bertjax.core.schema import POOLER, Head
-from bertjax.core.task import Record
-from bertjax.tasks.embed import _paraphrases
+from bertjax.core.task import Featurizer, Record
+from bertjax.data.sequences import Sequences
+from bertjax.tasks.embed import Embed, _paraphrases
 from bertjax.tasks.regress import Regress
 from tests.support.examples import examples
 from tests.support.helpers import TINY, TOKENIZER, random_params
@@ -38,6 +39,24 @@ def test_a_paraphrase_is_never_a_negative():
     assert MODEL.evaluate(pairs)["loss"] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(BertjaxError, match="no negatives"):
         MODEL.evaluate(pairs[:2])
+
+
+def test_a_chain_of_pairs_makes_no_paraphrases():
+    pairs = [("my card", "card"), ("a card", "card"), ("a card", "refund"), ("pay", "refund")]
+    anchors, positives = zip(*pairs, strict=True)
+    logits = cosines(MODEL, anchors, positives) / 0.05
+    is_paired = np.array([[(anchor, positive) in pairs for positive in positives] for anchor in anchors])
+    logits[is_paired & ~np.eye(4, dtype=bool)] = -np.inf
+    loss = MODEL.evaluate([{"anchor": anchor, "positive": positive} for anchor, positive in pairs])["loss"]
+    assert loss == pytest.approx((np.logaddexp.reduce(logits, 1) - logits.diagonal()).mean(), abs=1e-4)
+
+
+def test_links_take_little_room_and_leave_the_fingerprint_as_it_was():
+    records = [Record(pair, None, "") for pair in [("a", "b"), *((str(number), "card") for number in range(99))]]
+    dataset = Embed().with_targets(Embed().featurize(records, Featurizer(TOKENIZER, TINY, 16)))
+    targets = dict(dataset.targets)
+    assert targets.pop("links").shape == (200, 2)
+    assert dataset.fingerprint() == Sequences(**vars(dataclasses.replace(dataset, targets=targets))).fingerprint()
 
 
 def test_training_keeps_the_pooling_and_moves_the_projection(tmp_path):
