@@ -64,7 +64,8 @@ class Source:
         """Decoded lines, each ending in "\\n" whatever the file uses, unless `keep_ends`."""
         number, rest = 1, ""
         for block in self.blocks(keep_ends):
-            lines = io.StringIO(block, newline="").readlines()
+            is_doubled = 2 * block.count("\r\r\n") > block.count("\n")  # as Python's csv may write on Windows
+            lines = io.StringIO(block.replace("\r\r\n", "\r\n") if is_doubled else block, newline="").readlines()
             lines[0] = rest + lines[0]
             if len(lines[0].rstrip("\r\n")) > RECORD_LIMIT:
                 raise too_long(f"{self.name}:{number}")

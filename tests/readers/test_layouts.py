@@ -93,7 +93,8 @@ def test_a_formula_gives_its_saved_value(read, tmp_path):
 
 def test_a_blank_row_of_one_column_is_an_empty_text(read, tmp_path):
     workbook(tmp_path / "a.xlsx", [["text"], ["a"], [], [], ["b"]])
-    for name, content in ("a.csv", "text\r\na\r\n\r\n\r\nb\r\n\r\n"), ("a.xlsx", None):
+    table = "text\r\na\r\n\r\n\r\nb\r\n\r\n"
+    for name, content in ("a.csv", table), ("b.csv", table.replace("\r", "\r\r")), ("a.xlsx", None):
         assert [text for text, _ in read(name, content, labelled=False)] == ["a", "", "", "b"]
 
 
