@@ -63,7 +63,8 @@ def to_records(
                 raise BertjaxError(row.problem)
             text, label = convert(row if watched is None else row._replace(cells=watched))
         except BertjaxError as error:
-            problem, is_missing = f"{row.origin}: {error}", isinstance(error, MissingColumn)
+            problem = f"{row.origin} {error}" if row.problem.startswith("must be") else f"{row.origin}: {error}"
+            is_missing = isinstance(error, MissingColumn)
             if not data.skip_bad_rows:
                 hint = "" if is_missing or source.listed else "; to leave such rows out, set data.skip_bad_rows=true"
                 raise BertjaxError(problem + hint) from None
@@ -81,7 +82,8 @@ def to_records(
     if missing and last is None:
         raise BertjaxError(missing)
     for what, (count, first) in tally.items():
-        (notice_once if labelled else notice)(f"{what.format(count)}, the first at {first}")  # training reads twice
+        say = notice if data.skip_bad_rows or not labelled else notice_once  # as training reads a file twice
+        say(f"{what.format(count)}, the first at {first}")
 
 
 class _Tally(dict[str, tuple[int, str]]):

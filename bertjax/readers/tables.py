@@ -104,7 +104,7 @@ def _object_rows(items: Iterable[tuple[str, Any]], data: DataConfig, expected: s
         elif isinstance(item, Row):
             yield item
         else:
-            yield Row(origin, problem=f"this must be a string or {expected}, not {shown(item)}")
+            yield Row(origin, problem=f"must be a string or {expected}, not {shown(item)}")
 
 
 def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: TupleFields) -> Iterator[Row]:
@@ -119,7 +119,7 @@ def _listed_rows(listed: Listed, data: DataConfig, labelled: bool, shape: TupleF
         try:
             fields = shape(list(item), labelled or listed.labelled)
         except BertjaxError as error:
-            return origin, Row(origin, problem=f"this must be {error}, not {shown(item)}")
+            return origin, Row(origin, problem=f"must be {error}, not {shown(item)}")
         return origin, Row(origin, columns_of(tuple(fields), _NO_CHOICES), tuple(fields.values()))
 
     return _object_rows(itertools.starmap(named, enumerate(items)), data, "a pair, tuple or dict")
