@@ -59,6 +59,7 @@ def prepare(names: Sequence[str], destination: str, model: str, run: RunConfig, 
         "columns": [run.data.text, run.data.text_pair],
         "pretrain.document_start": run.pretrain.document_start,
     }
+    settings |= {"data.encoding": run.data.encoding} if run.data.encoding else {}
     claim(folder, files, settings)
     if not vocabulary.is_in(folder):
         if not given:

@@ -47,8 +47,8 @@ class Choice(Task):
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         """The packer may put an example's options in any rows, on any devices."""
         logits, example = outputs.logits[..., 0], batch.targets["example"]
-        rivals = jnp.where(example[..., None] == all_rows(example).ravel(), all_rows(logits).ravel(), IMPOSSIBLE)
-        return {"example": jax.nn.logsumexp(rivals, -1) - logits}
+        options = jnp.where(example[..., None] == all_rows(example).ravel(), all_rows(logits).ravel(), IMPOSSIBLE)
+        return {"example": jax.nn.logsumexp(options, -1) - logits}
 
     def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
         answers = [record.label for record in dataset.records]
