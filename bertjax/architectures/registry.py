@@ -1,5 +1,6 @@
 """The model families by `model_type`, and which of them a model is."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from bertjax.architectures.ernie import ErnieFamily
 from bertjax.architectures.megatron_bert import MegatronBertFamily
 from bertjax.architectures.roberta import RobertaFamily, XlmRobertaFamily
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 
 Family = TypeVar("Family", bound=type[Architecture])
@@ -57,7 +59,20 @@ def find_family(values: Mapping[str, Any], names: Collection[str] = ()) -> Archi
     if str(model_type) not in ARCHITECTURES:
         known = some(ARCHITECTURES, len(ARCHITECTURES))
         raise BertjaxError(f"model_type is {model_type!r}; bertjax reads {known}, and register_architecture adds more")
-    return ARCHITECTURES[model_type]
+    family = ARCHITECTURES[model_type]
+    return _family_that_saved(family, values, scopes) if names and model_type in _BUILT_IN else family
+
+
+def _family_that_saved(stated: Architecture, values: Mapping[str, Any], scopes: Collection[str]) -> Architecture:
+    """A config may be copied from another family. It is overruled only if its class and the tensors' names agree."""
+    classes = str(values.get("architectures"))
+    named = (one for one in _BUILT_IN.values() if re.search(rf"'{one.class_name}(For|Model)", classes))
+    if (other := next(named, stated)).scope == stated.scope or stated.scope in scopes:
+        return stated
+    family = other if other.scope in scopes else stated
+    conflict = f"the config's model_type is {stated.model_type!r}, and its architectures are {classes}"
+    notice(f"{conflict}; reading it as {family.model_type!r}, so correct model_type if that is wrong")
+    return family
 
 
 def stated_config(family: Architecture, values: Mapping[str, Any]) -> dict[str, Any]:

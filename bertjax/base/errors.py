@@ -2,9 +2,13 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+# What a terminal obeys or cannot encode: control codes, changes of direction, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class BertjaxError(Exception):
@@ -17,6 +21,14 @@ class BertjaxError(Exception):
         ...     print("did you mean 'train.epochs'?" in str(error))
         True
     """
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, super().__str__().split("\n")))
+
+
+def printable(text: str) -> str:
+    """One line that is safe for a terminal, with each control code spelt as in Python."""
+    return _UNPRINTABLE.sub(lambda code: ascii(code[0])[1:-1], text)
 
 
 @contextmanager

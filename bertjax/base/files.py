@@ -5,9 +5,8 @@ import json
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +83,7 @@ def check_version(path: object, found: Any, newest: int) -> None:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
-    """A path to create a file or folder at. It replaces `destination` only if the block succeeds."""
+    """A path to create a file or a new folder at. It becomes `destination` only if the block succeeds."""
     if storage.is_remote(destination):
         destination = storage.as_path(destination)
         with file_errors("write", destination), storage.scratch_for(destination) as draft:
@@ -93,39 +92,14 @@ def staged(destination: Path) -> Iterator[Path]:
         return
     target = destination.resolve()
     scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft, previous = scratch / "new", scratch / "old"
+    draft = scratch / "new"
     with file_errors("write", destination):
         scratch.mkdir(parents=True)
         try:
             yield draft
-            if draft.is_dir() and target.is_dir():  # a rename cannot replace a folder that has files
-                target.rename(previous)
             draft.replace(target)
         finally:
-            if previous.exists() and not target.exists():
-                previous.rename(target)
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def staged_folder(folder: Path, replaced: Collection[str]) -> Iterator[Path]:
-    """A staged copy of `folder`, without the entries that match a pattern in `replaced`."""
-    folder = storage.as_path(folder)
-    with staged(folder) as draft:
-        if storage.is_remote(folder):  # a bucket has no renames, so the old entries go just before the new ones come
-            draft.mkdir()
-            yield draft
-            for name in sorted(storage.names_in(folder), key=lambda name: not name.endswith(".json")):
-                if any(fnmatch(name, pattern) for pattern in replaced):
-                    storage.remove(folder / name)
-            return
-        if folder.exists():
-            ignore = shutil.ignore_patterns(*replaced)
-            shutil.copytree(
-                folder, draft, symlinks=True, ignore=lambda at, names: ignore(at, names) if Path(at) == folder else ()
-            )
-        draft.mkdir(exist_ok=True)
-        yield draft
 
 
 def remove_drafts(folder: Path) -> None:

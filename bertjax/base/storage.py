@@ -12,6 +12,7 @@ from typing import Any
 from bertjax.base.errors import BertjaxError, require
 
 PathName = str | os.PathLike[str]
+CONFIGS = ("bertjax.json", "config.json", "bert_config.json")
 _BUCKET = re.compile(r"gs://?")  # `pathlib` leaves one slash of the two
 
 
@@ -89,7 +90,7 @@ def upload(local: Path, remote: Any) -> None:
     if local.is_file():
         remote.fs.put_file(str(local), remote.path)
         return
-    for name in sorted(sizes_in(local), key=lambda name: name in ("bertjax.json", "config.json")):
+    for name in sorted(sizes_in(local), key=lambda name: name in CONFIGS):
         upload(local / name, remote / name)
 
 

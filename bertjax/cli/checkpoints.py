@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
+from bertjax.base.errors import printable
 from bertjax.base.notices import status
 
 
@@ -29,11 +30,11 @@ def inspect(options: Namespace) -> None:
     for tensor in tensors:
         used_as, note = ", ".join(tensor["used_as"]), tensor["note"]
         outcome = f"-> {used_as}" + (f" ({note})" if note else "") if used_as else f"ignored: {note}"
-        print(f"{tensor['name']:{width}}  {tensor['shape']!s:14}  {outcome}")
+        print(printable(f"{tensor['name']:{width}}  {tensor['shape']!s:14}  {outcome}"))
     used = sum(bool(tensor["used_as"]) for tensor in tensors)
     print()  # the summary comes last, where it stays on the screen
     for key, value in (report | {"tensors": f"{used} used, {len(tensors) - used} ignored"}).items():
-        print(f"{key:12}  {_plain(value)}")
+        print(printable(f"{key:12}  {_plain(value)}"))
 
 
 def _plain(value: Any) -> str:

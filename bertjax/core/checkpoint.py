@@ -49,6 +49,10 @@ class Checkpoint:
         """Where texts are cut by default."""
         return length_limit(self.config, self.max_length, None)
 
+    def check_vocabulary(self) -> None:
+        if self.tokenizer and (tokens := self.tokenizer.vocab_size) > self.config.vocab_size:
+            raise BertjaxError(f"the tokenizer has {tokens} tokens, but the model embeds only {self.config.vocab_size}")
+
     def with_tensors(self, tensors: Mapping[str, Any], **changes: Any) -> Self:
         return dataclasses.replace(self, params=unflatten(tensors), **changes)
 

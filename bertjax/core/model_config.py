@@ -1,17 +1,26 @@
 """What a model computes. How it is computed (dtype, kernels, mesh) belongs to the run."""
 
 import dataclasses
+import functools
+import typing
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
-from bertjax.base.settings import Count, Natural, Positive, Rate
+from bertjax.base.settings import Count, Limit, Positive, Rate
 
 # Never plain "gelu": frameworks disagree on which function that is.
 Activation = Literal["gelu_erf", "gelu_tanh", "relu"]
 NormPosition = Literal["post", "pre"]
 PooledActivation = Literal["tanh", "relu", "none"]
 PoolerKind = Literal["cls", "textcnn"]
+
+# Far beyond any published encoder, the largest of which has 48 layers and 11 billion parameters.
+_MOST_LAYERS, _LARGEST_SIZE, _MOST_PARAMETERS = 1000, 10_000_000, 20_000_000_000
+Layers = Annotated[int, Limit(f"from 0 to {_MOST_LAYERS:,}", lambda value: 0 <= value <= _MOST_LAYERS)]
+Size = Annotated[int, Limit(f"of at least 1 and at most {_LARGEST_SIZE:,}", lambda value: 1 <= value <= _LARGEST_SIZE)]
+SizeOrZero = Annotated[int, Limit(f"from 0 to {_LARGEST_SIZE:,}", lambda value: 0 <= value <= _LARGEST_SIZE)]
 
 
 @dataclass(frozen=True)
@@ -28,13 +37,13 @@ class ModelConfig:
         (64, 32)
     """
 
-    vocab_size: Count = 30522
-    hidden_size: Count = 768
-    num_layers: Natural = 12
-    num_heads: Count = 12
-    intermediate_size: Count = 3072
-    max_positions: Count = 512
-    type_vocab_size: Natural = 2  # 0: the model has no token types, and ignores them
+    vocab_size: Size = 30522
+    hidden_size: Size = 768
+    num_layers: Layers = 12
+    num_heads: Size = 12
+    intermediate_size: Size = 3072
+    max_positions: Size = 512
+    type_vocab_size: SizeOrZero = 2  # 0: the model has no token types, and ignores them
     activation: Activation = "gelu_erf"
     norm_epsilon: Positive = 1e-12
     # "pre" is Megatron's layout: no norm on the embeddings, one before each sublayer and one at the end.
@@ -46,16 +55,30 @@ class ModelConfig:
     masked_lm_activation: Activation | None = None  # None: the layers' own. Megatron mixes the two GELUs.
     pooler_activation: PooledActivation = "tanh"  # DistilBERT's is ReLU
     pooler: PoolerKind = "cls"
-    cnn_filters: Count = 128
-    cnn_widths: tuple[Count, ...] = (1, 2, 3)
-    position_offset: Natural = 0  # what `position_ids` call the table's first row: RoBERTa's padding id plus 1
+    cnn_filters: Size = 128
+    cnn_widths: tuple[Size, ...] = (1, 2, 3)
+    position_offset: SizeOrZero = 0  # RoBERTa's padding id plus 1. Positions count from it, and skip that id.
     family: str | None = None  # the `model_type` that it is written as. None: the built-in one that fits.
+    # What that id gets in place of a position's vector; empty for zeros. Transformers never trains it.
+    padding_position: tuple[float, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
+        _check_fields(self)
+        if len(self.padding_position) != self.hidden_size:  # it belonged to the model that this one was derived from
+            object.__setattr__(self, "padding_position", ())
         if self.hidden_size % self.num_heads:
             raise BertjaxError(f"hidden_size {self.hidden_size} is not a multiple of num_heads {self.num_heads}")
         if not self.cnn_widths:
             raise BertjaxError("cnn_widths needs at least one width")
+        if (count := self._large_tensors()) > _MOST_PARAMETERS:
+            raise BertjaxError(f"these sizes make over {count:,} parameters, and the limit is {_MOST_PARAMETERS:,}")
+
+    def _large_tensors(self) -> int:
+        hidden = self.hidden_size
+        tables = self.vocab_size + self.max_positions + self.type_vocab_size
+        layers = self.num_layers * (4 * hidden + 2 * self.intermediate_size)
+        filters = self.cnn_filters * sum(width + 1 for width in self.cnn_widths) if self.pooler == "textcnn" else 0
+        return hidden * (tables + layers + filters + hidden)
 
     @property
     def head_size(self) -> int:
@@ -76,6 +99,28 @@ class Pooling:
     mode: Literal["mean", "cls", "max"] = "mean"
     normalize: bool = False
     activation: PooledActivation = "none"  # after the projection head, if the model has one
+    truncate_dim: Count | None = None  # how many of the numbers are kept, after everything else
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
+    def width(self, full: int) -> int:
+        """Of the vectors, given that of the encoder or its projection head."""
+        return min(full, self.truncate_dim or full)
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+
+def _check_fields(config: Any) -> None:
+    """As a file's are checked, so that what can be made can be saved and read back. Lists become tuples."""
+    vars(config).update(vars(settings.build(_unchecked(config.__class__), vars(config))))
+
+
+@functools.cache
+def _unchecked(kind: Any) -> Any:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return dataclasses.make_dataclass(kind.__name__, [(one.name, hints[one.name]) for one in dataclasses.fields(kind)])
 
 
 def _preset(layers: int, hidden: int) -> ModelConfig:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import tokenizers
@@ -12,6 +13,10 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 
 Text = str | tuple[str, str]
+Side = Literal["right", "left"]
+_CHARACTERS_A_TOKEN = 8  # a generous guess
+_SPARE_WORDS = 16  # only this near a cut in a text can its tokens differ from the whole text's
+_WINDOW, _OVERLAP = 50_000, 1000  # characters
 _TEXTS_SAMPLED, _UNKNOWN_SHARE, _UNKNOWN_COUNT = 256, 0.1, 50
 
 
@@ -27,11 +32,12 @@ class SpecialTokens:
 class Tokenizer:
     """Text to token ids. It never pads, and cuts only when asked, whatever limits its file was saved with."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, special: SpecialTokens = SpecialTokens()) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special: SpecialTokens = SpecialTokens(), truncation_side: Side = "right"
+    ) -> None:
         backend.no_padding()
         backend.no_truncation()
-        self.backend, self.special = backend, special
-        self._truncating: dict[int, tokenizers.Tokenizer] = {}
+        self.backend, self.special, self.truncation_side = backend, special, truncation_side
         self._has_reported_unknown = False
 
     def encode(self, text: str, pair: str | None = None) -> tokenizers.Encoding:
@@ -39,16 +45,57 @@ class Tokenizer:
         return self.backend.encode(text, pair)
 
     def encode_batch(self, texts: Sequence[Text], max_length: int) -> list[tokenizers.Encoding]:
-        """Encodings cut to `max_length`, from the longer side of a pair first. The special tokens always stay."""
-        if max_length not in self._truncating:  # a copy for each limit, so that no caller sees another's
-            backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-            backend.enable_truncation(max_length)
-            self._truncating[max_length] = backend
-        return self._checked(self._truncating[max_length].encode_batch_fast(list(texts)))
+        """Encodings cut to `max_length`, from the longer side of a pair first. The special tokens always stay.
+
+        One that was cut has something in `.overflowing`, but not all that it lost.
+        """
+        short = [text if characters(text) <= _CHARACTERS_A_TOKEN * max_length else "" for text in texts]
+        encodings = self.backend.encode_batch_fast(short)
+        for index, text in enumerate(texts):
+            if text != short[index] or len(encodings[index]) > max_length:
+                encodings[index] = self._cut(text, max_length)
+        return self._checked(encodings)
 
     def encode_whole(self, texts: Sequence[Text]) -> list[tokenizers.Encoding]:
         """Encodings of any length, with offsets."""
         return self._checked(self.backend.encode_batch(list(texts)))
+
+    def _cut(self, text: Text, max_length: int) -> tokenizers.Encoding:
+        """The ids of the library's own truncation, which also builds every combination of the parts that it drops."""
+        sides = [text] if isinstance(text, str) else text
+        room = max(max_length - self.backend.num_special_tokens_to_add(len(sides) == 2), 0)
+        encodings, shares = [self._kept_end(side, room) for side in sides], [room]
+        if len(sides) == 2:
+            first, second = map(len, encodings)
+            shorter = min(first, second, room // 2)
+            if room % 2 and min(first, second) > room:  # the odd token goes to the longer text
+                first, second = map(self._count, sides)
+            shares = [room - shorter, shorter] if first > second else [shorter, room - shorter]
+        for encoding, share in zip(encodings, shares, strict=True):
+            for length in share + 1, share:  # a cut forgets what the one before it dropped
+                encoding.truncate(length, direction=self.truncation_side)
+        return self.backend.post_process(encodings[0], encodings[1] if len(sides) == 2 else None)
+
+    def _kept_end(self, text: str, tokens: int) -> tokenizers.Encoding:
+        """Of the whole text, or of enough of it to have more than this many of its tokens."""
+        is_left, size = self.truncation_side == "left", _CHARACTERS_A_TOKEN * (tokens + _SPARE_WORDS)
+        while size < len(text):
+            encoding = self.backend.encode(text[-size:] if is_left else text[:size], add_special_tokens=False)
+            words = encoding.word_ids[::-1] if is_left else encoding.word_ids
+            if len(set(words[tokens:])) > _SPARE_WORDS:
+                return encoding
+            size *= 4
+        return self.backend.encode(text, add_special_tokens=False)
+
+    def _count(self, text: str) -> int:
+        """The text's tokens, a window at a time. Taking away each overlap also takes away what the cuts changed."""
+        total = 0
+        for start in range(0, len(text), _WINDOW):
+            overlap = text[max(start - _OVERLAP, 0) : start]
+            parts = [overlap + text[start : start + _WINDOW], overlap]
+            window, repeated = self.backend.encode_batch_fast(parts, add_special_tokens=False)
+            total += len(window) - len(repeated)
+        return total
 
     def _checked(self, encodings: list[tokenizers.Encoding]) -> list[tokenizers.Encoding]:
         """A vocabulary of another language, or the wrong casing, shows in no other way than in unknown tokens."""
@@ -89,6 +136,10 @@ class Tokenizer:
         table = np.zeros(self.vocab_size, bool)
         table[[index for token, index in self.backend.get_vocab().items() if token.startswith(prefix)]] = True
         return table
+
+
+def characters(text: Text) -> int:
+    return len(text) if isinstance(text, str) else sum(map(len, text))
 
 
 def wordpiece(

@@ -30,7 +30,7 @@ from bertjax.data.ragged import digest, offsets_of, ranges, round_up
 
 _SHORTEST_ROW = 64  # anything less leaves the packer little choice
 _STEPS_SAMPLED = 1000  # to choose row buckets; the same on every host and after a resume
-_ENCODE_AT_ONCE = 8192
+_TOKENS_AT_ONCE = 1 << 17  # an encoding takes some 200 bytes a token, and our arrays 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,15 +65,16 @@ class Sequences:
         groups = [split(record.text) for record in records] if split else None
         texts = [text for group in groups for text in group] if groups else [record.text for record in records]
         tokens, types, lengths, truncated = [], [], [], 0
-        for first in range(0, len(texts), _ENCODE_AT_ONCE):
-            encodings = featurizer.tokenizer.encode_batch(texts[first : first + _ENCODE_AT_ONCE], featurizer.max_length)
+        count = max(_TOKENS_AT_ONCE // featurizer.max_length, 1)
+        for first in range(0, len(texts), count):
+            encodings = featurizer.tokenizer.encode_batch(texts[first : first + count], featurizer.max_length)
             tokens.append(_joined(encodings, "ids", np.int32))
             types.append(_joined(encodings, "type_ids", np.int8))
             lengths.append(np.array([len(one) for one in encodings]))
             truncated += sum(bool(one.overflowing) for one in encodings)
         return cls(
             np.concatenate(tokens),
-            checked_types(np.concatenate(types), featurizer),
+            model_types(np.concatenate(types), featurizer),
             np.concatenate(lengths),
             records=records,
             owners=np.repeat(np.arange(len(groups)), [len(group) for group in groups]) if groups else None,
@@ -231,7 +232,9 @@ def _joined(encodings: Sequence[Encoding], field: str, dtype: type) -> np.ndarra
     return np.fromiter(itertools.chain.from_iterable(getattr(one, field) for one in encodings), dtype)
 
 
-def checked_types(type_ids: np.ndarray, featurizer: Featurizer) -> np.ndarray:
-    if 0 < featurizer.config.type_vocab_size <= type_ids.max():
-        raise BertjaxError("the model has a single token type, so it cannot take pairs of texts")
-    return type_ids
+def model_types(type_ids: np.ndarray, featurizer: Featurizer) -> np.ndarray:
+    """A model with a single token type gives it to both texts of a pair, whatever its tokenizer says."""
+    count = featurizer.config.type_vocab_size
+    if 1 < count <= type_ids.max():
+        raise BertjaxError(f"the tokenizer gives the token type {type_ids.max()}, and the model has only {count} types")
+    return np.zeros_like(type_ids) if count == 1 else type_ids

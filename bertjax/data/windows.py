@@ -1,6 +1,5 @@
 """Texts of any length as overlapping windows, whose tokens know their characters in the original text."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,11 +8,11 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.task import Featurizer, Record
-from bertjax.core.tokenizer import Text
-from bertjax.data.sequences import Sequences, checked_types
+from bertjax.core.tokenizer import Text, characters
+from bertjax.data.sequences import Sequences, model_types
 
 _USUAL_OVERLAP = 128
-_ENCODE_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 1 << 18
 
 
 class Passage(NamedTuple):
@@ -40,8 +39,7 @@ class Window(NamedTuple):
 
 def tokenize(texts: Iterable[Text], featurizer: Featurizer) -> Iterator[Passage]:
     """The body is the text, or a pair's second text. The first is cut if it would take over half of a window."""
-    remaining = iter(texts)
-    while chunk := list(itertools.islice(remaining, _ENCODE_AT_ONCE)):
+    for chunk in _chunks(texts):
         for text, encoding in zip(chunk, featurizer.tokenizer.encode_whole(chunk), strict=True):
             is_pair = not isinstance(text, str)
             tokens = np.array([encoding.ids, encoding.type_ids], np.int32).T
@@ -52,7 +50,17 @@ def tokenize(texts: Iterable[Text], featurizer: Featurizer) -> Iterator[Passage]
             spans = np.array(encoding.offsets[first:end], np.int32).reshape(-1, 2)
             words = np.array(encoding.word_ids[first:end], np.int32)
             before = np.delete(tokens[:first], excess, 0)
-            yield Passage(before, tokens[first:end], tokens[end:], spans, words, bool(excess.size))
+            yield Passage(before, tokens[first:end].copy(), tokens[end:].copy(), spans, words, bool(excess.size))
+
+
+def _chunks(texts: Iterable[Text]) -> Iterator[list[Text]]:
+    chunk, size = [], 0
+    for text in texts:
+        chunk.append(text)
+        if (size := size + characters(text)) >= _CHARACTERS_AT_ONCE:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
 
 
 def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
@@ -89,7 +97,7 @@ class Windows(Sequences):
         token_ids, type_ids = np.concatenate(windows).T
         return cls(
             token_ids,
-            checked_types(type_ids, featurizer),
+            model_types(type_ids, featurizer),
             np.array([len(window) for window in windows]),
             records=records,
             owners=np.array(owners),

@@ -1,16 +1,19 @@
 """An export's README.md and serving.json. The card's snippets are what the export's check runs."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
+from bertjax.base import storage
 from bertjax.base.files import write_json
+from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.exports import signature
-from bertjax.exports.writers import ONNX, STABLEHLO, WEIGHTS, is_embedder
+from bertjax.exports.writers import ONNX, STABLEHLO, WEIGHTS
 from bertjax.formats import labels
+from bertjax.formats.sentence_transformers import is_embedder
 
-CARD, SETTINGS, VERSION = "README.md", "serving.json", 1
+CARD, SECOND_CARD, SETTINGS, VERSION = "README.md", "README.bertjax.md", "serving.json", 1
+_MARK = "Exported by bertjax"
 
 # By format: the runtime, its imports, how it opens the model and how it calls it.
 _RUNTIMES = {
@@ -53,15 +56,18 @@ def snippets(checkpoint: Checkpoint, format: str) -> dict[str, str]:
     if checkpoint.tokenizer is None:
         return {runtime: f"{imports}\n\n{code}"}
     pad, outer = checkpoint.tokenizer.backend.token_to_id(checkpoint.tokenizer.special.pad) or 0, _outer(checkpoint)
+    direction = ', direction="left"' if checkpoint.tokenizer.truncation_side == "left" else ""
+    one_type = 'inputs["token_type_ids"] = np.zeros_like(inputs["input_ids"])\n'
+    one_type = one_type if checkpoint.config.type_vocab_size == 1 else ""
     usage = f"""
 
 tokenizer = Tokenizer.from_file("tokenizer.json")
-tokenizer.enable_truncation({checkpoint.limit})
+tokenizer.enable_truncation({checkpoint.limit}{direction})
 tokenizer.enable_padding(pad_id={pad})
 encodings = tokenizer.encode_batch({_texts(checkpoint)})
 fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
 inputs = {{name: [getattr(one, field) for one in encodings] for name, field in fields.items()}}
-outputs = run({{name: np.{input_type(format)}(rows){outer} for name, rows in inputs.items()}})
+{one_type}outputs = run({{name: np.{input_type(format)}(rows){outer} for name, rows in inputs.items()}})
 print(outputs)
 """
     if (checkpoint.task or {}).get("name") == "classify":
@@ -74,17 +80,26 @@ print([labels[index] for index in outputs["logits"].argmax(-1)])
 
 
 def write_settings(checkpoint: Checkpoint, folder: Path, format: str) -> None:
-    task = {"task": checkpoint.task, "pooling": dataclasses.asdict(checkpoint.pooling)}
+    task = {"task": checkpoint.task, "pooling": checkpoint.pooling.stored()}
     write_json(folder / SETTINGS, {"version": VERSION, "format": format, **task, "max_length": checkpoint.limit})
 
 
-def write(checkpoint: Checkpoint, folder: Path, format: str, checks: Mapping[str, str]) -> None:
+def name_in(folder: Path) -> str:
+    """A README.md that the user wrote stays."""
+    path = storage.as_path(folder) / CARD
+    if not path.exists() or _MARK.encode() in path.read_bytes():
+        return CARD
+    notice(f"{path} is not bertjax's, so it stays, and the model's card is {SECOND_CARD}")
+    return SECOND_CARD
+
+
+def write(checkpoint: Checkpoint, path: Path, format: str, checks: Mapping[str, str]) -> None:
     """`checks` says, for each runtime, how its check went."""
     config, task, outputs = checkpoint.config, checkpoint.task or {}, signature.output_axes(checkpoint)
     kind = "TextCNN" if not config.num_layers else f"BERT of {config.num_layers} layers"
     lines = [
         f"# A {kind}, {config.hidden_size} wide, for {task.get('name', 'embed')}\n",
-        f"Exported by bertjax as {format}. It takes up to {checkpoint.limit} tokens, padded on the right. "
+        f"{_MARK} as {format}. It takes up to {checkpoint.limit} tokens, padded on the right. "
         f"`{SETTINGS}` has the task, its labels in the order of the logits, and the pooling.\n",
     ]
     if format != "hf":
@@ -97,7 +112,7 @@ def write(checkpoint: Checkpoint, folder: Path, format: str, checks: Mapping[str
     for runtime, code in snippets(checkpoint, format).items():
         lines += [f"## With {runtime}\n", "Run this in the model's folder.\n", f"```python\n{code}```\n"]
         lines += [f"{checks[runtime]}.\n"]
-    (folder / CARD).write_text("\n".join(lines), encoding="utf-8")
+    path.write_text("\n".join(lines), encoding="utf-8")
 
 
 def _transformers_snippets(checkpoint: Checkpoint) -> dict[str, str]:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import BertjaxError, some
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.exports import probe, signature
 
 PYTHON = sys.executable
 TOLERANCE = 1e-4
 """Of the largest output, or of 1 if that is more"""
-_SIZES = ({"batch": 3, "choices": 2, "length": 11}, {"batch": 1, "choices": 3, "length": 6})
+_SIZES = ({"batch": 3, "choices": 2, "length": 11}, {"batch": 1, "choices": 3, "length": 2048})
 # This process may hold the accelerator, and the check has no use for a network.
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true"}
 
@@ -41,7 +41,15 @@ def check(checkpoint: Checkpoint, folder: Path, runtime: str, snippet: str, dtyp
     serve, worst = signature.function(checkpoint), 0.0
     for inputs, theirs in zip(samples, results, strict=True):
         ours = serve(checkpoint.tensors, inputs)
-        for name in ours.keys() & theirs.keys():
+        # Transformers' classes have outputs of their own choosing. Every other export must give all of ours.
+        names = ours.keys() & theirs.keys()
+        if not names or (len(names) < len(ours) and "transformers" not in runtime):
+            found = some(theirs) or "no outputs"
+            raise BertjaxError(f"{runtime} gives {found}, and the model {some(ours)}, so nothing was written")
+        for name in sorted(names):
+            if theirs[name].shape != ours[name].shape:
+                shapes = f"the shape {theirs[name].shape} and not {ours[name].shape}"
+                raise BertjaxError(f"in {runtime} {version}, {name} has {shapes}, so nothing was written")
             # What a padding token computes differs between frameworks, and means nothing.
             real = inputs["attention_mask"] == 1 if "length" in signature.output_axes(checkpoint)[name] else ...
             expected = np.asarray(ours[name])[real]
@@ -58,6 +66,8 @@ def _sample(checkpoint: Checkpoint, sizes: dict[str, int], dtype: str) -> dict[s
     *outer, length = (sizes[axis] for axis in signature.input_axes(checkpoint))
     at = np.arange(min(length, config.max_positions))
     mask = at < len(at) - np.arange(np.prod(outer)).reshape(*outer, 1) % len(at)
-    ids = rng.integers(min(5, config.vocab_size - 1), config.vocab_size, mask.shape)  # RoBERTa skips its <pad>, id 1
+    ids = rng.integers(0, config.vocab_size, mask.shape)
+    if 0 < config.position_offset <= config.vocab_size and len(at) > 3:
+        ids[..., 1] = config.position_offset - 1  # RoBERTa's positions skip it
     types = (at >= 2) * mask * (config.type_vocab_size > 1)
     return {name: values.astype(dtype) for name, values in zip(signature.INPUTS, (ids, mask, types), strict=True)}

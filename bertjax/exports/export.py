@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from bertjax.base.errors import BertjaxError, some, suggest
-from bertjax.base.files import staged_folder
+from bertjax.base.folders import staged_folder
 from bertjax.base.notices import notice, status
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.exports import card, signature, writers
 from bertjax.exports.check import check
-from bertjax.formats import targets, tokenizer_files
+from bertjax.formats import hf, targets, tokenizer_files
 
 _WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "hf": writers.write_hf,
@@ -21,8 +21,8 @@ _WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
 }
 _EXTRAS = {"onnx": ("onnx", "onnxruntime"), "savedmodel": ("tensorflow",)}
 _FILES = (
-    *(card.CARD, card.SETTINGS, f"{writers.ONNX}*", writers.STABLEHLO, writers.WEIGHTS),
-    *("saved_model.pb", "fingerprint.pb", "variables", "assets"),
+    *(card.SECOND_CARD, card.SETTINGS, writers.ONNX, f"{writers.ONNX}.data", writers.STABLEHLO, writers.WEIGHTS),
+    *("saved_model.pb", "fingerprint.pb", "variables/variables.index", "variables/variables.data-*"),
 )
 
 
@@ -54,12 +54,13 @@ def export(
             served = writers.for_transformers(served)
         else:
             tokenizer_files.write_tokenizer(served, draft)
+            hf.describe(served, draft)
         (writers.write_onnx_int8 if quantize else _WRITERS[format])(served, draft)
         card.write_settings(served, draft, format)
         checks = {
             runtime: check(served, draft, runtime, snippet, card.input_type(format), is_exact=not quantize)
             for runtime, snippet in card.snippets(served, format).items()
         }
-        card.write(served, draft, format, checks)
+        card.write(served, draft / card.name_in(folder), format, checks)
     for sentence in checks.values():
         status(sentence)

@@ -83,9 +83,16 @@ class OnnxBert:
             # A negative index would count from the end. Past the end, it is an error.
             return g.Gather(self._weight(table), g.Where(g.Less(ids, 0), len(self.weights[table]), ids))
 
-        positions = g.Range(0, g.Gather(g.Shape(ids), 1), 1)
-        x = g.Add(look_up("encoder/embeddings/words", ids), look_up("encoder/embeddings/positions", positions))
+        x = g.Add(look_up("encoder/embeddings/words", ids), self._positions(ids))
         return g.Add(x, look_up("encoder/embeddings/types", types)) if self.config.type_vocab_size else x
+
+    def _positions(self, ids: str) -> str:
+        g, config, name = self.graph, self.config, "encoder/embeddings/positions"
+        if not config.position_offset:
+            return g.Gather(self._weight(name), g.Range(0, g.Gather(g.Shape(ids), 1), 1))
+        table = np.vstack([config.padding_position or np.zeros(config.hidden_size), self.weights[name]])
+        counts = g.Cast(g.Not(g.Equal(ids, config.position_offset - 1)), to=onnx.TensorProto.INT64)
+        return g.Gather(g.constant(table, name), g.Mul(g.CumSum(counts, 1), counts))
 
     def _encode(self, x: str, is_real: str, needs_first_only: bool) -> str:
         g, config = self.graph, self.config
@@ -164,7 +171,8 @@ class OnnxBert:
         x = self._pool(hidden, is_real, pooling.mode)
         if "projection" in self.heads:
             x = self._activate(self._dense(x, "heads/projection"), pooling.activation)
-        return g.Div(x, g.Max(g.ReduceL2(x, axes=[1]), 1e-12)) if pooling.normalize else x
+        x = g.Div(x, g.Max(g.ReduceL2(x, axes=[1]), 1e-12)) if pooling.normalize else x
+        return g.Slice(x, [0], [pooling.truncate_dim], [1]) if pooling.truncate_dim else x
 
     def _pool(self, hidden: str, is_real: str, mode: str) -> str:
         g = self.graph

@@ -23,7 +23,7 @@ def call(runtime: str, snippet: dict[str, Any], inputs: dict[str, np.ndarray]) -
         del tensors["token_type_ids"]
     with torch.no_grad():
         if runtime == "sentence_transformers":
-            return {"sentence_embedding": model(tensors)["sentence_embedding"]}
+            return {"sentence_embedding": model(tensors)["sentence_embedding"][:, : model.truncate_dim]}
         return {name.removeprefix("prediction_"): value for name, value in model(**tensors).items()}
 
 

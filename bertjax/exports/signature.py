@@ -52,7 +52,7 @@ def output_axes(checkpoint: Checkpoint) -> dict[str, Axes]:
     if not heads.keys() & _ANSWERING:
         outputs["last_hidden_state"] = ("batch", "length", config.hidden_size)
         outputs |= {"pooler_output": ("batch", config.hidden_size)} if "pooler" in heads else {}
-        outputs["sentence_embedding"] = ("batch", heads.get("projection", config.hidden_size))
+        outputs["sentence_embedding"] = ("batch", checkpoint.pooling.width(heads.get("projection", config.hidden_size)))
     return outputs
 
 

@@ -14,7 +14,7 @@ from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.schema import POOLER, schema
 from bertjax.exports import signature
-from bertjax.formats import hf, sentence_transformers
+from bertjax.formats import hf
 from bertjax.formats.containers import safetensors
 
 ONNX, STABLEHLO, WEIGHTS = "model.onnx", "model.stablehlo", "weights.safetensors"
@@ -39,12 +39,6 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
         if checkpoint.config.has_textcnn:
             raise BertjaxError("Transformers has no TextCNN; export it as onnx")
         hf.write(checkpoint, folder)
-    if is_embedder(checkpoint) and not (folder / sentence_transformers.MODULES).exists():
-        sentence_transformers.write(checkpoint, folder)
-
-
-def is_embedder(checkpoint: Checkpoint) -> bool:
-    return checkpoint.heads <= {"pooler", "projection"}
 
 
 def write_onnx(checkpoint: Checkpoint, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """`bertjax.convert` and `bertjax.inspect`. Neither imports JAX."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,8 +21,10 @@ def convert(
     *,
     force: bool = False,
     overrides: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> None:
-    """Write a checkpoint in another format. The folder appears whole or not at all.
+    """Write a checkpoint in another format. The model appears whole or not at all.
 
     Args:
         source: A Hub name, a folder, a file or a TensorFlow prefix, in any supported format.
@@ -31,6 +32,8 @@ def convert(
         to: `native`, `hf`, `torch`, `tf1`, `paddle` or `megatron`.
         force: Replace the model in a folder that is not empty, and keep its other files.
         overrides: `architecture.*` and `tokenizer.*` config keys.
+        revision: A Hub model's branch, tag or commit.
+        subfolder: The folder inside `source` that holds the model.
 
     Example:
         >>> bertjax.convert(folder, "short", to="torch", overrides={"architecture.max_positions": 8})
@@ -39,7 +42,7 @@ def convert(
     """
     folder = Path(destination).expanduser()
     targets.check(folder, to, force)
-    checkpoint = _read(source, overrides)
+    checkpoint = _read(source, overrides, revision, subfolder)
     if not checkpoint.params:
         raise BertjaxError(f"{source} is a preset or a config, and has no weights to convert")
     if to != "native" and checkpoint.config.has_textcnn:
@@ -47,12 +50,20 @@ def convert(
     targets.write(checkpoint, folder, to, force)
 
 
-def inspect(source: PathName, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def inspect(
+    source: PathName,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> dict[str, Any]:
     """Describe a checkpoint, and what becomes of each of its tensors.
 
     Args:
         source: A Hub name, a folder, a file or a TensorFlow prefix, in any supported format.
         overrides: `architecture.*` and `tokenizer.*` config keys.
+        revision: A Hub model's branch, tag or commit.
+        subfolder: The folder inside `source` that holds the model.
 
     Returns:
         Its `format`, `architecture`, number of `parameters`, `heads`, `task`, `tokenizer`, `pooling` and `max_length`;
@@ -63,11 +74,11 @@ def inspect(source: PathName, overrides: Mapping[str, Any] | None = None) -> dic
         >>> report["format"], report["heads"]
         ('hf', ['masked_lm', 'next_sentence', 'pooler'])
     """
-    checkpoint = _read(source, overrides)
+    checkpoint = _read(source, overrides, revision, subfolder)
     tokenizer = checkpoint.tokenizer
     return {
         "format": checkpoint.format,
-        "architecture": dataclasses.asdict(checkpoint.config),
+        "architecture": {key: value for key, value in vars(checkpoint.config).items() if key != "padding_position"},
         "parameters": sum(tensor.size for tensor in checkpoint.tensors.values()),
         "heads": sorted(checkpoint.heads),
         "task": checkpoint.task,
@@ -77,7 +88,7 @@ def inspect(source: PathName, overrides: Mapping[str, Any] | None = None) -> dic
             "tokens": tokenizer.vocab_size,
             "lowercase": tokenizer_files.lowercases(tokenizer),
         },
-        "pooling": dataclasses.asdict(checkpoint.pooling),
+        "pooling": checkpoint.pooling.stored(),
         "max_length": checkpoint.max_length,
         "tensors": [
             {"name": name, "shape": list(status.shape), "used_as": list(status.used_as), "note": status.note}
@@ -86,8 +97,10 @@ def inspect(source: PathName, overrides: Mapping[str, Any] | None = None) -> dic
     }
 
 
-def _read(source: PathName, overrides: Mapping[str, Any] | None) -> Checkpoint:
+def _read(
+    source: PathName, overrides: Mapping[str, Any] | None, revision: str | None, subfolder: str | None
+) -> Checkpoint:
     run = read_run_config(overrides)
     if unused := [key for key in dotted(overrides or {}) if not key.startswith(("architecture.", "tokenizer."))]:
         raise BertjaxError(f"only architecture.* and tokenizer.* keys apply to a checkpoint, not {some(unused)}")
-    return read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
+    return read_checkpoint(os.fspath(source), run.architecture, run.tokenizer, revision=revision, subfolder=subfolder)

@@ -9,6 +9,8 @@ from bertjax.architectures.registry import find_family
 from bertjax.architectures.remap import POSITIONS
 from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import file_errors, read_json
+from bertjax.base.folders import whole_copy
+from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint, TensorStatus
 from bertjax.core.model_config import PRESETS
 from bertjax.core.run_config import ArchitectureOverrides, TokenizerConfig
@@ -17,6 +19,7 @@ from bertjax.formats import google, hf, hub, native, shards, tokenizer_files
 from bertjax.formats.importing import Overrides
 from bertjax.formats.registry import FORMATS
 
+_ADAPTER = "adapter_config.json"
 _SUFFIXES = list(dict.fromkeys(suffix for format in FORMATS for suffix in format.suffixes))
 
 
@@ -24,29 +27,36 @@ def read_checkpoint(
     source: str,
     architecture: ArchitectureOverrides = ArchitectureOverrides(),
     tokenizer: TokenizerConfig = TokenizerConfig(),
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Checkpoint:
     """The validated model. A preset or a bare config file has no parameters yet."""
-    checkpoint = _trim(_read(source, Overrides(architecture, tokenizer)), architecture)
+    checkpoint = _trim(_read(source, Overrides(architecture, tokenizer), revision, subfolder), architecture)
     config = checkpoint.config
     if checkpoint.tokenizer and tokenizer.source is not None and not checkpoint.params:
         config = dataclasses.replace(config, vocab_size=checkpoint.tokenizer.vocab_size)
     config = architecture.apply(config)
     if checkpoint.params:
         validate(checkpoint.params, config, source, checkpoint.task)
-    if checkpoint.tokenizer and checkpoint.tokenizer.vocab_size > config.vocab_size:
-        raise BertjaxError(
-            f"{source}: the tokenizer has {checkpoint.tokenizer.vocab_size} tokens, "
-            f"but the model embeds only {config.vocab_size}"
-        )
-    return dataclasses.replace(checkpoint, config=config)
+    checkpoint = dataclasses.replace(checkpoint, config=config)
+    with about(source):
+        checkpoint.check_vocabulary()
+    return checkpoint
 
 
-def _read(source: str, overrides: Overrides) -> Checkpoint:
+def _read(source: str, overrides: Overrides, revision: str | None, subfolder: str | None) -> Checkpoint:
     if source in PRESETS:
+        if revision or subfolder:
+            raise BertjaxError(f"{source!r} is a preset, which has no revision or subfolder")
         if any(Path(source, name).exists() for name in (native.MANIFEST, "config.json", google.CONFIG)):
             raise BertjaxError(f"{source!r} is both a preset and a model folder; write ./{source} for the folder")
         return Checkpoint(PRESETS[source], {}, overrides.find_tokenizer(None))
-    path = hub.locate(source)
+    path = hub.locate(source, revision, subfolder)
+    with file_errors("read", path):
+        if (copy := whole_copy(path)) != path:
+            notice(f"a save to {path} did not finish, so the model is read from {copy}; saving it again mends that")
+            path = copy
     folder = path if path.is_dir() else path.parent
     with about(folder), file_errors("read", path):
         if (folder / native.MANIFEST).exists() and (path.is_dir() or path.name in native.FILES):
@@ -55,6 +65,8 @@ def _read(source: str, overrides: Overrides) -> Checkpoint:
                 return checkpoint
             return dataclasses.replace(checkpoint, tokenizer=overrides.find_tokenizer(None))
         checkpoint = _read_folder(path, overrides) if path.is_dir() else _read_file(path, overrides)
+        if (folder / _ADAPTER).exists():
+            notice(f"{folder} also holds an adapter, which is left out; to use it, {hf.MERGE_ADAPTER}")
         limit = checkpoint.max_length or tokenizer_files.read_max_length(folder)
         return dataclasses.replace(
             checkpoint, max_length=limit if limit and limit < checkpoint.config.max_positions else None
@@ -65,6 +77,8 @@ def _read_folder(folder: Path, overrides: Overrides) -> Checkpoint:
     for format in FORMATS:
         if checkpoint := format.read(folder, overrides):
             return checkpoint
+    if (folder / _ADAPTER).exists():
+        raise BertjaxError(f"{folder} holds an adapter, such as LoRA, and no whole model; {hf.MERGE_ADAPTER}")
     weights = sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES and path.name != "training_args.bin")
     if any("-of-0" in path.name for path in weights):
         raise BertjaxError(f"{folder} has shards, but not the *{shards.INDEX} that lists them; download it too")

@@ -32,6 +32,8 @@ def require(checkpoint: Checkpoint, **allowed: tuple[object, ...]) -> None:
             raise BertjaxError(f"its {key} is always {choices}, and the model's is {value}{remedy}")
 
 
-def report_lost_pooling(checkpoint: Checkpoint, format: str) -> None:
+def report_losses(checkpoint: Checkpoint, format: str) -> None:
     if checkpoint.pooling != Pooling():
         notice(f"{format} has no place for the model's {checkpoint.pooling}; the hf and native formats keep it")
+    if checkpoint.config.position_offset:
+        notice(f"in {format}, positions do not skip the padding id, so outputs differ for rows padded on the left")

@@ -6,10 +6,11 @@ from pathlib import Path
 from bertjax.architectures import BertFamily, bert_config, remap
 from bertjax.architectures.remap import LAYER, POSITIONS, SAME, TYPES, WORDS, Ignore, Style, Table
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.files import read_optional_json, read_text, write_json
+from bertjax.base.files import read_text, write_json
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.formats import exporting, labels, tokenizer_files
+from bertjax.formats.config_files import MODEL_KEYS, ConfigFile
 from bertjax.formats.containers import tf_bundle
 from bertjax.formats.importing import Format, Overrides, assemble, read_weights
 
@@ -58,7 +59,7 @@ def read(path: Path, overrides: Overrides) -> Checkpoint | None:
     source = tf_bundle.read(prefix)
     if "_CHECKPOINTABLE_OBJECT_GRAPH" in source:
         raise BertjaxError("object-based TensorFlow 2 checkpoints, such as Model Garden's, are not supported")
-    values = read_optional_json(prefix.with_name(CONFIG)) or read_optional_json(prefix.with_name("config.json"))
+    values = ConfigFile(prefix.with_name(CONFIG), prefix.with_name("config.json"))
     bert_config.check(values, {"model_type": "bert"})
     stated = bert_config.read(values)
     weights = read_weights(prefix, source, TABLE, stated.get("num_layers"), ("bert/embeddings/", "bert/encoder/"))
@@ -67,6 +68,7 @@ def read(path: Path, overrides: Overrides) -> Checkpoint | None:
         stated["activation"] = values.get(_EXACT_ACTIVATION, "gelu_tanh")
     tokenizer = overrides.find_tokenizer(prefix.parent, has_default=False)
     checkpoint = assemble("tf1", weights, stated, values, overrides, tokenizer)
+    values.report_unread(MODEL_KEYS)
     if is_open and _EXACT_ACTIVATION not in values:
         overrides.announce_gelu(
             prefix, "its config does not say which GELU, and Google's code changed in February 2019"
@@ -89,9 +91,10 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / CONFIG, bert_config.write(config) | activation | labels.write_task(checkpoint))
     (folder / STATE).write_text(f'model_checkpoint_path: "{PREFIX}"\nall_model_checkpoint_paths: "{PREFIX}"\n')
     tokenizer_files.write_tokenizer(checkpoint, folder, needs_wordpiece="Google's code")
-    exporting.report_lost_pooling(checkpoint, "tf1")
+    exporting.report_losses(checkpoint, "tf1")
     if config.activation == "gelu_erf":
         notice("the model has the erf GELU; Google's code has computed the tanh one since February 2019")
 
 
-FORMAT = Format(read, {"tf1": write}, files=(CONFIG, STATE, f"{PREFIX}.*"), pointer=STATE)
+_FILES = [f"{PREFIX}.{ending}" for ending in ("index", "meta", "data-?????-of-?????")]
+FORMAT = Format(read, {"tf1": write}, files=(CONFIG, STATE, *_FILES), pointer=STATE)

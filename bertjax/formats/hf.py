@@ -1,5 +1,6 @@
 """A folder as Transformers, sentence-transformers or ModelScope saves it, of any registered family."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -11,14 +12,15 @@ import numpy as np
 from bertjax.architectures import Architecture, remap
 from bertjax.architectures.base import HEAD_ACTIVATION
 from bertjax.architectures.registry import family_for, find_family, stated_config
-from bertjax.architectures.remap import DECODER, SAME, Ignore, Rule, StoredTensors, Style, Table, Weights
+from bertjax.architectures.remap import DECODER, POSITIONS, SAME, Ignore, Rule, StoredTensors, Style, Table, Weights
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, about, some
-from bertjax.base.files import read_json, read_optional_json, write_json
+from bertjax.base.files import write_json
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.formats import exporting, labels, modelscope, sentence_transformers, shards, tokenizer_files
+from bertjax.formats.config_files import MODEL_KEYS, ConfigFile
 from bertjax.formats.containers import hdf5, msgpack, safetensors, torch
 from bertjax.formats.importing import Format, Overrides, assemble, find_prefix, read_weights
 
@@ -59,6 +61,7 @@ def _read_keras(path: Path) -> StoredTensors:
 
 
 SAFETENSORS, TORCH = "model.safetensors", "pytorch_model.bin"
+MERGE_ADAPTER = "merge it into its base model with PEFT's merge_and_unload(), and save that in a new folder"
 _FLAX = Style(".kernel", SAME, norm_scales=(".scale",), tables=(".embedding",))
 _KERAS = Style(".kernel", SAME, norm_scales=(".gamma",), tables=(".embeddings", ".weight"))
 _KERAS_SPELLINGS = {
@@ -99,30 +102,53 @@ def write(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None
     fixed = {key: getattr(ModelConfig, key) for key in sorted(unsaid)} | dict(family.blocks)
     exporting.require(checkpoint, **{key: (value,) for key, value in fixed.items()})
     config, tensors, values = checkpoint.config, checkpoint.tensors, _config_values(family, checkpoint)
-    projection = {key: tensors.pop(key) for key in list(tensors) if key.startswith("heads/projection/")}
+    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("heads/projection/")}
     prefix = "" if heads <= {"pooler", "projection"} else f"{family.scope}."
     table = family.table(values, labels.task_head(heads), prefix)
-    _save(folder / name, remap.write(tensors, table, config.num_layers))
+    stored, first = remap.write(tensors, table, config.num_layers), family.position_offset(values)
+    if config.padding_position and first:
+        stored[_position_names(table)[0]][first - 1] = config.padding_position
+    _save(folder / name, stored)
     write_json(folder / "config.json", values)
     tokenizer_files.write_tokenizer(checkpoint, folder, takes_types=family.has_token_types)
-    if projection or checkpoint.pooling != Pooling():
-        dense = sentence_transformers.write(checkpoint, folder)
-        if projection:
-            _save(dense / name, remap.write(projection, sentence_transformers.DENSE, 0))
+    _write_pooling(checkpoint, folder, name)
     if HEAD_ACTIVATION in values:
         notice(
             f"Transformers will use {family.masked_lm_activation or config.activation} in the masked-LM head too, "
             f"where the model has {values[HEAD_ACTIVATION]}, so those logits will differ slightly there"
         )
-    if config.position_offset not in (0, first := family.position_offset(values)):
+    if config.position_offset not in (0, first):
         notice(f"as a {family.model_type}, the model's position_ids start at {first}, and not {config.position_offset}")
+
+
+def describe(checkpoint: Checkpoint, folder: Path) -> None:
+    """The config and the pooling, which servers look for beside weights in any format."""
+    if not checkpoint.config.has_textcnn:
+        with contextlib.suppress(BertjaxError):  # only a registered family has a config
+            write_json(folder / "config.json", _config_values(family_for(checkpoint), checkpoint))
+    _write_pooling(checkpoint, folder, SAFETENSORS)
+
+
+def _write_pooling(checkpoint: Checkpoint, folder: Path, name: str) -> None:
+    projection = {key: tensor for key, tensor in checkpoint.tensors.items() if key.startswith("heads/projection/")}
+    is_embedder = sentence_transformers.is_embedder(checkpoint) or (checkpoint.task or {}).get("name") == "embed"
+    if is_embedder or projection or checkpoint.pooling != Pooling():
+        dense = sentence_transformers.write(checkpoint, folder)
+        if projection:
+            _save(dense / name, remap.write(projection, sentence_transformers.DENSE, 0))
+
+
+def _position_names(table: Table) -> tuple[str, ...]:
+    return next(rule.theirs for rule in table if isinstance(rule, Rule) and rule.ours == POSITIONS)
 
 
 def _read(path: Path, folder: Path, overrides: Overrides) -> Checkpoint:
     backend, modules = _BY_SUFFIX[shards.suffix(path)], sentence_transformers.read(folder)
-    values = read_optional_json(path.with_name("config.json")) or read_optional_json(path.with_name("bert_config.json"))
+    values = ConfigFile(path.with_name("config.json"), path.with_name("bert_config.json"))
     find_family(values)  # another architecture is refused before its weights are read
     source = shards.read(path, backend.read)
+    if any(".lora_" in name for name in source):
+        raise BertjaxError(f"{path} holds a LoRA adapter's tensors; {MERGE_ADAPTER}")
     family = find_family(values, source)
     stated, prefix = stated_config(family, values), find_prefix(source, family.anchor)
     table = backend.table(family, values, _classifier_kind(path, source, family, prefix, values), prefix)
@@ -131,6 +157,9 @@ def _read(path: Path, folder: Path, overrides: Overrides) -> Checkpoint:
     closed = tuple(map(backend.spell, _closed_scopes(family, prefix)))
     weights = read_weights(path, source, table, stated.get("num_layers"), closed)
     family.adjust(weights, values)
+    if first := stated.get("position_offset"):
+        rows = next(np.asarray(source[name])[first - 1 : first] for name in _position_names(table) if name in source)
+        stated["padding_position"] = rows.astype(np.float32).ravel().tolist() if rows.any() else ()
     if faq:
         faq.fold(weights, outer)
     if modules.dense:
@@ -140,15 +169,17 @@ def _read(path: Path, folder: Path, overrides: Overrides) -> Checkpoint:
         tokenizer_files.lowercase_first(tokenizer)
     checkpoint = assemble(backend.format, weights, stated, values, overrides, tokenizer)
     checkpoint = dataclasses.replace(checkpoint, pooling=modules.pooling, max_length=modules.max_length)
+    values.report_unread(MODEL_KEYS)
     return faq.describe(checkpoint) if faq else checkpoint
 
 
 def _read_bare_config(path: Path, overrides: Overrides) -> Checkpoint:
-    values = read_json(path)
+    values = ConfigFile(path)
     with about(path):
         stated = stated_config(find_family(values), values)
         if "num_heads" not in stated:
             raise BertjaxError("num_attention_heads is missing, so this is not a BERT config")
+        values.report_unread(MODEL_KEYS)
         return Checkpoint(settings.build(ModelConfig, stated), {}, overrides.find_tokenizer(path.parent))
 
 

@@ -3,13 +3,16 @@
 import atexit
 import contextlib
 import functools
+import glob
 import re
+import time
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from bertjax.base import storage
-from bertjax.base.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError, first_line, some
 from bertjax.base.files import file_errors
+from bertjax.base.notices import status
 from bertjax.core.model_config import PRESETS
 from bertjax.formats import tokenizer_files
 
@@ -30,18 +33,29 @@ _WEIGHTS = (
     ("model_state*.pdparams*",),
     ("*.ckpt*", "checkpoint"),
 )
+_BUSY, _RETRIES, _LONGEST_WAIT = (429, 502, 503, 504), 4, 60
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAME = re.compile(r".*\.(json|txt|safetensors|bin|pt|pth|msgpack|h5|hdf5|pdparams|index|zip|model|ckpt(-\d+)?)")
 
 
-def locate(source: str) -> Path:
+def locate(source: str, revision: str | None = None, subfolder: str | None = None) -> Path:
     """A local path or TensorFlow prefix as it is, or a Hub model's folder in the cache, downloaded if need be."""
-    if storage.is_remote(source):
-        return _copy_from_bucket(source, weights=True)
-    if local := _local(source):
-        return local
+    inner = PurePosixPath(subfolder or "")
+    if inner.is_absolute() or ".." in inner.parts:
+        raise BertjaxError(f"subfolder must be a path inside the model's folder, not {subfolder!r}")
+    if storage.is_remote(source) or _local(source):
+        if revision is not None:
+            raise BertjaxError(f"revision is for a model on the Hub, and {source} is a path")
+        source = f"{source.rstrip('/')}/{inner}" if inner.parts else source
+        if storage.is_remote(source):
+            return _copy_from_bucket(source, weights=True)
+        if local := _local(source):
+            return local
+        raise BertjaxError(f"{source} does not exist")
     for patterns in _WEIGHTS:
-        folder = _download(source, (*_SETTINGS, *patterns))
+        folder = _download(source, (*_SETTINGS, *patterns), revision, inner)
+        if not folder.is_dir():
+            raise BertjaxError(f"{source!r} has no model{f' in the subfolder {subfolder!r}' if subfolder else ''}")
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
     return folder
@@ -97,7 +111,9 @@ def _local(source: str) -> Path | None:
     return None
 
 
-def _download(name: str, patterns: Sequence[str]) -> Path:
+def _download(
+    name: str, patterns: Sequence[str], revision: str | None = None, inner: PurePosixPath = PurePosixPath()
+) -> Path:
     import huggingface_hub  # slow to import, and local models never need it
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -107,9 +123,51 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
         __init__ = functools.partialmethod(tqdm.__init__, delay=2)  # type: ignore[assignment]
 
     tokenizers = (f"{folder}{file}" for file in tokenizer_files.FILES for folder in ("", "0_*/"))
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*tokenizers, *patterns], tqdm_class=Bar))
-    except Exception as error:  # its HTTP client, and so its exceptions, differ between versions
-        reason = str(error).strip().partition("\n")[0]
-        presets = "" if "/" in name else f" or a preset ({some(PRESETS, len(PRESETS))})"
-        raise BertjaxError(f"{name!r} is not a local path{presets}, and the Hub did not give it: {reason}") from None
+    wanted = [str(PurePosixPath(glob.escape(str(inner)), pattern)) for pattern in (*tokenizers, *patterns)]
+    retries = 0
+    while True:
+        try:
+            folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=Bar)
+            return Path(folder, inner)
+        except Exception as error:  # its HTTP client, and so its exceptions, differ between versions
+            causes = _causes(error)
+        response = next(
+            (one for one in (getattr(cause, "response", None) for cause in causes) if one is not None), None
+        )
+        code = getattr(response, "status_code", None)
+        if response is None or code not in _BUSY or retries == _RETRIES:
+            presets = "" if "/" in name else f" or a preset ({some(PRESETS, len(PRESETS))})"
+            problem = _explain(name, revision, causes, code)
+            raise BertjaxError(f"{name!r} is not a local path{presets}, and {problem}")
+        asked = response.headers.get("Retry-After", "")
+        seconds = min(int(asked) if asked.isdecimal() else 2**retries, _LONGEST_WAIT)
+        status(f"the Hub is busy ({code}); trying again in {seconds} s")
+        time.sleep(seconds)
+        retries += 1
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    """The client reports most failures as a miss in its cache, raised from the true one."""
+    return [] if error is None else [error, *_causes(error.__cause__)]
+
+
+def _explain(name: str, revision: str | None, causes: Sequence[BaseException], code: int | None) -> str:
+    kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+    log_in, reason = "run `hf auth login` or set HF_TOKEN", first_line(causes[-1])
+    if "GatedRepoError" in kinds:
+        return f"on the Hub it is gated; ask for access at https://huggingface.co/{name}, then {log_in}"
+    if "RevisionNotFoundError" in kinds:
+        return f"on the Hub it has no revision {revision or 'main'!r}; name one of its branches, tags or commits"
+    if "RepositoryNotFoundError" in kinds or code in (401, 404):
+        return f"the Hub has no such model that you may see; check the spelling, and if it is private, {log_in}"
+    if code == 403:
+        return f"the Hub refused it (403); check that your token may read it, and {log_in}"
+    if code == 429:
+        return f"the Hub is limiting your requests (429); try again in a few minutes, or for a higher limit {log_in}"
+    if code is not None:
+        return f"the Hub answered with the error {code}; try again later"
+    if "OfflineModeIsEnabled" in kinds:
+        return "it is not in the cache while the Hub is set to offline; unset HF_HUB_OFFLINE, or give a local folder"
+    if kinds & {"LocalEntryNotFoundError", "TransportError", "ConnectionError"}:
+        return f"the Hub cannot be reached ({reason}); check the network, HTTPS_PROXY and HF_ENDPOINT, or give a folder"
+    return f"the Hub did not give it: {reason}"

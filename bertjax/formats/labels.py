@@ -68,7 +68,10 @@ def write_task(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _labels(values: Mapping[str, Any], classes: int) -> list[str]:
-    names = values.get("id2label") or {str(index): f"LABEL_{index}" for index in range(classes)}
+    names = values.get("id2label") or {}
+    if isinstance(names, dict) and all(name == f"LABEL_{index}" for index, name in names.items()):
+        return [f"LABEL_{index}" for index in range(classes)]  # placeholders often outlive a change of num_labels
     if not isinstance(names, dict) or set(names) != {str(index) for index in range(classes)}:
-        raise BertjaxError(f"id2label does not name the classifier's {classes} classes")
+        remedy = f"give it the keys 0 to {classes - 1} in the model's config, or remove it"
+        raise BertjaxError(f"id2label does not name the classifier's {classes} classes; {remedy}")
     return [str(names[str(index)]) for index in range(classes)]

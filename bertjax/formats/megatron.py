@@ -270,7 +270,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     torch.write(rank / FILE, saved)
     (folder / TRACKER).write_text(RELEASE)
     tokenizer_files.write_tokenizer(checkpoint, folder, needs_wordpiece="Megatron's BERT")
-    exporting.report_lost_pooling(checkpoint, "megatron")
+    exporting.report_losses(checkpoint, "megatron")
     if "lm_head" in model and "binary_head" not in model and tensors["encoder/embeddings/types"][0].any():
         notice("without a next-sentence head, Megatron's pretraining script drops the token types that the model uses")
     if is_post_norm:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from bertjax.base import settings, storage
 from bertjax.base.errors import BertjaxError, about
-from bertjax.base.files import check_version, file_errors, read_json, staged_folder, write_json
+from bertjax.base.files import check_version, file_errors, read_json, write_json
+from bertjax.base.folders import contents, staged_folder
 from bertjax.base.settings import Count
 from bertjax.core.checkpoint import Checkpoint, TensorStatus
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.schema import flatten, unflatten
-from bertjax.core.tokenizer import SpecialTokens, Tokenizer
+from bertjax.core.tokenizer import Side, SpecialTokens, Tokenizer
 from bertjax.formats.containers import safetensors
 from bertjax.formats.tokenizer_files import adjust, read_pipeline
 
@@ -44,6 +45,7 @@ class _Manifest:
     has_tokenizer: bool
     max_length: Count | None
     crc32: _Checksums
+    truncation_side: Side = "right"
 
 
 def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint:
@@ -62,7 +64,8 @@ def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint
             raise BertjaxError(f"{folder / name} is damaged: its checksum is not the one in {MANIFEST}")
     tokenizer = None
     if manifest.has_tokenizer:
-        tokenizer = adjust(Tokenizer(read_pipeline(folder / _TOKENIZER), manifest.special_tokens), given)
+        pipeline = read_pipeline(folder / _TOKENIZER)
+        tokenizer = adjust(Tokenizer(pipeline, manifest.special_tokens, manifest.truncation_side), given)
     flat = flatten(tensors)
     statuses = {name: TensorStatus(tensor.shape, (name,)) for name, tensor in flat.items()}
     params = unflatten(flat)
@@ -74,7 +77,7 @@ def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint
 def check_destination(folder: Path) -> None:
     """Only an earlier bertjax model is ever replaced."""
     with file_errors("write", folder):
-        names = set(storage.names_in(folder))
+        names = contents(folder)
         # An upload that was cut short leaves some of the files, and no manifest.
         if names - set(FILES if storage.is_remote(folder) else ()) and MANIFEST not in names:
             raise BertjaxError(f"{folder} holds other files and no bertjax model; choose a new or empty folder")
@@ -88,6 +91,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_files(checkpoint: Checkpoint, folder: Path) -> None:
+    checkpoint.check_vocabulary()
     for part, name in _PARTS.items():
         safetensors.write(folder / name, flatten(checkpoint.params.get(part, {})))
     tokenizer = checkpoint.tokenizer
@@ -100,14 +104,19 @@ def write_files(checkpoint: Checkpoint, folder: Path) -> None:
         tokenizer is not None,
         checkpoint.max_length,
         _Checksums(**{part: _crc32(folder / name) for part, name in _PARTS.items()}),
+        tokenizer.truncation_side if tokenizer else "right",
     )
-    values = dataclasses.asdict(manifest)
+    manifest = settings.build(_Manifest, settings.dotted(dataclasses.asdict(manifest)))  # as it will be on reading
+    values = dataclasses.asdict(manifest) | {"pooling": manifest.pooling.stored()}
     # A model that needs nothing of version 2 is written as version 1, which older releases open.
     config = values["config"]
     for key in config.keys() - _VERSION_1_KEYS:
         if config[key] == getattr(ModelConfig, key):
             del config[key]
-    version = 1 if config.keys() <= _VERSION_1_KEYS and checkpoint.heads <= _VERSION_1_HEADS else VERSION
+    if manifest.truncation_side == "right":
+        del values["truncation_side"]
+    has_new_keys = config.keys() - _VERSION_1_KEYS or "truncation_side" in values or manifest.pooling.truncate_dim
+    version = VERSION if has_new_keys or checkpoint.heads - _VERSION_1_HEADS else 1
     write_json(folder / MANIFEST, {"version": version, "task": checkpoint.task, **values})
 
 

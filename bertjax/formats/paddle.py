@@ -7,10 +7,11 @@ from typing import Any
 from bertjax.architectures import BertFamily, ErnieFamily, bert_config, remap
 from bertjax.architectures.remap import DECODER, SAME, WORDS, Style, Table
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import read_optional_json, write_json
+from bertjax.base.files import write_json
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.formats import exporting, labels, shards, tokenizer_files
+from bertjax.formats.config_files import MODEL_KEYS, ConfigFile
 from bertjax.formats.containers import pdparams
 from bertjax.formats.importing import Format, Overrides, assemble, find_prefix, read_weights
 
@@ -26,6 +27,7 @@ _HEADS = {
 }
 # Old configs leave out defaults that differ from the weights' sizes, and the weights are right.
 _FROM_SHAPES = ("vocab_size", "intermediate_size", "max_positions", "type_vocab_size")
+_HARMLESS = ("encoder_class", "init_class", "num_classes", "num_choices", "pool_act", "enable_recompute", "dropout")
 
 
 def table(family: BertFamily, values: Mapping[str, Any], head: str | None, prefix: str) -> Table:
@@ -50,7 +52,9 @@ def read(given: Path, overrides: Overrides) -> Checkpoint | None:
     closed = f"{prefix}embeddings.", f"{prefix}encoder."
     weights = read_weights(path, source, table(family, values, head, prefix), stated.get("num_layers"), closed)
     family.paddle_adjust(weights, values)
-    return assemble("paddle", weights, stated, values, overrides, overrides.find_tokenizer(path.parent))
+    checkpoint = assemble("paddle", weights, stated, values, overrides, overrides.find_tokenizer(path.parent))
+    values.report_unread((*MODEL_KEYS, *_HARMLESS))
+    return checkpoint
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
@@ -80,16 +84,17 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         notice("config.json says num_choices is 2; change it there if your questions have more")
     write_json(folder / "config.json", values | tokenizer_files.padding_id(checkpoint))
     tokenizer_files.write_tokenizer(checkpoint, folder, needs_wordpiece="PaddleNLP's BertTokenizer")
-    exporting.report_lost_pooling(checkpoint, "paddle")
+    exporting.report_losses(checkpoint, "paddle")
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> ConfigFile:
     """The old `model_config.json` nests the encoder's settings in the task model's. The outer ones win."""
-    values = read_optional_json(path.with_name("config.json")) or read_optional_json(path.with_name(OLD_CONFIG))
+    values = ConfigFile(path.with_name("config.json"), path.with_name(OLD_CONFIG))
     arguments = values.get("init_args")
     nested = [*(arguments if isinstance(arguments, list) else ()), *map(values.get, _FAMILIES)]
     inner = {key: value for one in nested if isinstance(one, dict) for key, value in one.items()}
-    return inner | values | {"encoder_class": inner.get("init_class", values.get("init_class"))}
+    values.update(inner | values | {"encoder_class": inner.get("init_class", values.get("init_class"))})
+    return values
 
 
 def _find_family(values: Mapping[str, Any], prefix: str) -> BertFamily:

@@ -7,13 +7,14 @@ from typing import Any
 from bertjax.architectures import remap
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.files import read_json, read_optional_json, write_json
-from bertjax.base.notices import notice
+from bertjax.base.files import read_json, write_json
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import Pooling
+from bertjax.formats.config_files import SENTENCE_KEYS, ConfigFile
 
 MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
-FILES = (MODULES, SETTINGS, "[0-9]_Pooling", "[0-9]_Dense")
+MODEL_SETTINGS = "config_sentence_transformers.json"
+FILES = (MODULES, SETTINGS, MODEL_SETTINGS, "[0-9]_Pooling", "[0-9]_Dense")
 DENSE = remap.modules({"heads/projection": "linear"})
 
 _ORDER = ["Transformer", "Pooling", "Dense", "Normalize"]
@@ -47,23 +48,31 @@ def read(folder: Path) -> Modules:
     pooling: dict[str, object] = {"normalize": "Normalize" in paths}
     if "Pooling" in paths:
         pooling["mode"] = _read_mode(paths["Pooling"] / "config.json")
-    dense = read_json(paths["Dense"] / "config.json") if "Dense" in paths else {}
+    dense, normalize = (ConfigFile(*([paths[kind] / "config.json"] if kind in paths else [])) for kind in _ORDER[2:])
+    if "Dense" in paths and not dense:
+        raise BertjaxError(f"{paths['Dense']} has no config.json")
     if dense:
         activation = str(dense.get("activation_function", next(iter(_ACTIVATIONS))))
         if activation not in _ACTIVATIONS or dense.get("use_residual"):
             raise BertjaxError(f"{paths['Dense']}: a dense layer with a residual or with {activation} is not supported")
         pooling["activation"] = _ACTIVATIONS[activation]
-    if prompt := read_optional_json(folder / "config_sentence_transformers.json").get("default_prompt_name"):
-        notice(f"{folder}: sentence-transformers puts the prompt {prompt!r} before each text, and bertjax does not")
-    own = read_optional_json(next(encoder.glob("sentence_*_config.json"), encoder / SETTINGS))
+    model, own = ConfigFile(folder / MODEL_SETTINGS), ConfigFile(*sorted(encoder.glob("sentence_*_config.json")))
+    pooling["truncate_dim"] = model.get("truncate_dim")
     limit = own.get("max_seq_length")
-    return Modules(
+    modules = Modules(
         settings.build(Pooling, pooling),
         paths.get("Dense"),
         bool(dense.get("bias", True)),
         limit if type(limit) is int and limit > 0 else None,
         own.get("do_lower_case") is True,
     )
+    for file in dense, normalize, model, own:
+        file.report_unread(SENTENCE_KEYS)
+    return modules
+
+
+def is_embedder(checkpoint: Checkpoint) -> bool:
+    return checkpoint.heads <= {"pooler", "projection"}
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> Path:
@@ -89,6 +98,8 @@ def write(checkpoint: Checkpoint, folder: Path) -> Path:
             write_json(folder / path / "config.json", config)
     write_json(folder / MODULES, listing)
     write_json(folder / SETTINGS, {"max_seq_length": checkpoint.limit, "do_lower_case": False})
+    if pooling.truncate_dim:
+        write_json(folder / MODEL_SETTINGS, {"truncate_dim": pooling.truncate_dim})
     return folder / "2_Dense"
 
 
@@ -107,9 +118,11 @@ def _read_listing(folder: Path) -> dict[str, Path]:
 
 
 def _read_mode(path: Path) -> object:
-    values = read_json(path)
-    modes = [_MODES.get(key, key) for key, is_on in values.items() if key.startswith("pooling_mode_") and is_on]
+    values = ConfigFile(path)
+    modes = [_MODES.get(key, key) for key in values if key.startswith("pooling_mode_") and values[key]]
     modes = modes or [values.get("pooling_mode")]
     if len(modes) != 1 or modes[0] not in _MODES.values():
-        raise BertjaxError(f"{path}: pooling by {modes} is not supported; use one of cls, mean and max")
+        problem = f"pooling by {modes} is not supported" if values else "it is missing, so the pooling is not known"
+        raise BertjaxError(f"{path}: {problem}; use one of cls, mean and max")
+    values.report_unread(SENTENCE_KEYS)
     return modes[0]

@@ -18,7 +18,8 @@ def suffix(path: Path) -> str:
 
 def patterns(*names: str) -> list[str]:
     """Match each of these files, its index and its shards."""
-    return [f"{Path(name).stem}{shard}{Path(name).suffix}*" for name in names for shard in ("", "-*-of-*")]
+    kinds = ("", ""), ("", INDEX), ("-*-of-*", "")
+    return [f"{Path(name).stem}{shard}{Path(name).suffix}{index}" for name in names for shard, index in kinds]
 
 
 def find(folder: Path, names: Iterable[str]) -> Path | None:

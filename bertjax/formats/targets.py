@@ -4,7 +4,8 @@ from pathlib import Path
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, suggest
-from bertjax.base.files import file_errors, staged_folder
+from bertjax.base.files import file_errors
+from bertjax.base.folders import contents, staged_folder
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.formats import native, tokenizer_files
 from bertjax.formats.registry import FORMATS
@@ -21,7 +22,7 @@ def check(folder: Path, to: str, force: bool) -> None:
     with file_errors("write", folder):
         if folder.exists() and not folder.is_dir():
             raise BertjaxError(f"{folder} is a file, and a model is a folder; choose another destination")
-        if not force and storage.names_in(folder):
+        if not force and contents(folder):
             raise BertjaxError(f"{folder} is not empty; choose another folder, or replace its model with --force")
 
 

@@ -1,25 +1,27 @@
 """A folder's tokenizer, in the files that Transformers, PaddleNLP, Google's code and Megatron read and write."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import models, normalizers, pre_tokenizers
+from tokenizers import models, normalizers, pre_tokenizers, processors
 
-from bertjax.base.errors import BertjaxError, about
+from bertjax.base.errors import BertjaxError, about, printable, some
 from bertjax.base.files import read_optional_json, read_text, write_json
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.tokenizer import SpecialTokens, Tokenizer, wordpiece
 from bertjax.formats import vocabularies
+from bertjax.formats.config_files import TOKENIZER_KEYS, ConfigFile
 
 MAIN_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 FILES = (*MAIN_FILES, "merges.txt", CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
 
 _WORDPIECE_CLASSES = ("Bert", "DistilBert", "Ernie", "Electra", "MobileBert", "Sbert")
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # they take tokenizer.json as it is
 
 
 def find_file(folder: Path) -> Path | None:
@@ -28,9 +30,12 @@ def find_file(folder: Path) -> Path | None:
 
 def read_tokenizer(path: Path, lowercase: bool | None = None, *, has_default: bool = True) -> Tokenizer:
     """Where the framework lower-cases unless told, it `has_default`, and a vocabulary without capitals is no guess."""
-    config = read_optional_json(path.with_name(SPECIAL_TOKENS)) | read_optional_json(path.with_name(CONFIG))
-    if lowercase is None and isinstance(config.get("do_lower_case"), bool):
-        lowercase = config["do_lower_case"]
+    config = ConfigFile(path.with_name(CONFIG))
+    config.update(read_optional_json(path.with_name(SPECIAL_TOKENS)) | config)
+    model = read_optional_json(path.with_name("config.json"))
+    kind = str(config.get("tokenizer_class") or config.get("init_class") or model.get("tokenizer_class") or "")
+    if isinstance(stated := config.get("do_lower_case"), bool) and lowercase is None:
+        lowercase = stated
     with about(path):
         if path.suffix == ".model":
             backend = vocabularies.read_sentencepiece(path)
@@ -38,14 +43,24 @@ def read_tokenizer(path: Path, lowercase: bool | None = None, *, has_default: bo
             backend = vocabularies.read_byte_pairs(path, config.get("add_prefix_space") is True)
         elif path.suffix == ".json":
             backend = read_pipeline(path)
+            if kind not in _PLAIN_CLASSES:
+                _rebuild(backend, config)
         else:
-            backend = _read_wordpiece(path, config, lowercase, has_default)
-        if path.name != "tokenizer.json":
-            _add_tokens(backend, config, path.with_name(ADDED_TOKENS))
-    if lowercase is not None and isinstance(backend.normalizer, normalizers.BertNormalizer):
-        backend.normalizer.lowercase = lowercase
+            backend = _read_wordpiece(path, kind or "BertTokenizer", config, lowercase, has_default)
+        _add_tokens(backend, config, path, model.get("vocab_size"))
+        side = config.get("truncation_side") or (backend.truncation or {}).get("direction", "right")
+        if side not in ("left", "right"):
+            raise BertjaxError(f"truncation_side must be left or right, not {side!r}")
+    if isinstance(backend.normalizer, normalizers.BertNormalizer):
+        if lowercase is not None:
+            backend.normalizer.lowercase = lowercase
+        elif path.suffix == ".json" and kind.startswith("BertTokenizer") and not backend.normalizer.lowercase:
+            conflict = f"{path} keeps case, but {CONFIG} has no do_lower_case, so Transformers would lower-case"
+            notice(f"{conflict}; set tokenizer.lowercase=true to do that too")
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    return Tokenizer(backend, _special_tokens(config, known))
+    tokenizer = Tokenizer(backend, _special_tokens(config, known), side)
+    config.report_unread(TOKENIZER_KEYS)
+    return tokenizer
 
 
 def read_pipeline(path: Path) -> tokenizers.Tokenizer:
@@ -103,6 +118,10 @@ def write_tokenizer(
         **{key: token for key, token in special.items() if backend.token_to_id(token) is not None},
         "model_max_length": checkpoint.limit,
     }
+    if tokenizer.truncation_side == "left":
+        config["truncation_side"] = "left"
+    if checkpoint.config.type_vocab_size == 1 and any(tokenizer.encode("a", "a").type_ids):
+        config["model_input_names"] = ["input_ids", "attention_mask"]
     write_json(folder / CONFIG, config)
 
 
@@ -122,14 +141,15 @@ def _class_and_settings(tokenizer: Tokenizer, takes_types: bool) -> dict[str, An
     """Transformers rebuilds a named class from these settings, so any other pipeline gets the class that does not."""
     backend = tokenizer.backend
     normalizer, splitter = backend.normalizer, backend.pre_tokenizer
-    if isinstance(backend.model, models.WordPiece) and isinstance(normalizer, normalizers.BertNormalizer):
+    is_framed = backend.num_special_tokens_to_add(False) > 0
+    if is_framed and isinstance(backend.model, models.WordPiece) and isinstance(normalizer, normalizers.BertNormalizer):
         return {
             "tokenizer_class": "BertTokenizer" if takes_types else "DistilBertTokenizer",
             "do_lower_case": normalizer.lowercase,
             "strip_accents": normalizer.strip_accents,
             "tokenize_chinese_chars": normalizer.handle_chinese_chars,
         }
-    if tokenizer.special == vocabularies.ROBERTA_TOKENS:
+    if is_framed and tokenizer.special == vocabularies.ROBERTA_TOKENS:
         if normalizer is None and isinstance(splitter, pre_tokenizers.ByteLevel):
             return {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": splitter.add_prefix_space}
         if isinstance(backend.model, models.Unigram) and isinstance(normalizer, normalizers.Precompiled):
@@ -146,12 +166,11 @@ def _special_tokens(config: Mapping[str, Any], known: Collection[str]) -> Specia
 
 
 def _read_wordpiece(
-    path: Path, config: Mapping[str, Any], lowercase: bool | None, has_default: bool
+    path: Path, kind: str, config: Mapping[str, Any], lowercase: bool | None, has_default: bool
 ) -> tokenizers.Tokenizer:
     vocab = vocabularies.read_lines(path)
-    kind = str(config.get("tokenizer_class") or config.get("init_class") or "BertTokenizer")
     if kind.partition("Tokenizer")[0] not in _WORDPIECE_CLASSES:
-        notice(f"{path} is for a {kind}, and bertjax splits words as BERT does, so the ids may differ")
+        notice(f"{path} is for a {printable(kind)}, and bertjax splits words as BERT does, so the ids may differ")
     is_guess = lowercase is None
     if lowercase is None:
         words = (token for token in vocab if token.isalpha())  # leaves out [CLS] and its like
@@ -173,20 +192,54 @@ def _read_wordpiece(
     return tokenizer.backend
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], path: Path) -> None:
-    """The tokens that were added after the vocabulary was trained. Newer releases list them in the config."""
-    added = {index: {"content": token} for token, index in read_optional_json(path).items() if isinstance(index, int)}
+def _rebuild(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    """Transformers' named classes build these parts from their settings, whatever tokenizer.json holds."""
+    normalizer, splitter = backend.normalizer, backend.pre_tokenizer
+    special = _special_tokens(config, [token.content for token in backend.get_added_tokens_decoder().values()])
+    with vocabularies.library_errors(Path(CONFIG)):
+        if isinstance(normalizer, normalizers.BertNormalizer):
+            normalizer.strip_accents = config.get("strip_accents", normalizer.strip_accents)
+            normalizer.handle_chinese_chars = config.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
+        if isinstance(splitter, pre_tokenizers.ByteLevel):
+            splitter.add_prefix_space = config.get("add_prefix_space", splitter.add_prefix_space)
+        sep, cls = backend.token_to_id(special.sep), backend.token_to_id(special.cls)
+        if not backend.num_special_tokens_to_add(False) and sep is not None and cls is not None:
+            is_bert = isinstance(backend.model, models.WordPiece)
+            frame = processors.BertProcessing if is_bert else processors.RobertaProcessing
+            backend.post_processor = frame((special.sep, sep), (special.cls, cls))
+        backend.add_special_tokens(_unmarked(backend, vars(special).values()))
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], path: Path, rows: object) -> None:
+    """The tokens that were added after the vocabulary was trained. `rows` is how many the model embeds, if known."""
+    listed = read_optional_json(path.with_name(ADDED_TOKENS))
+    added = {index: {"content": token} for token, index in listed.items() if isinstance(index, int)}
     with vocabularies.library_errors(path.with_name(CONFIG)):
-        added |= {int(index): dict(token) for index, token in config.get("added_tokens_decoder", {}).items()}
-        extra = [_content(token) for token in config.get("additional_special_tokens") or ()]
+        added |= {int(index): dict(token) for index, token in (config.get("added_tokens_decoder") or {}).items()}
+        groups = (config.get(f"{kind}_special_tokens") or () for kind in ("additional", "extra"))
+        extra = [_content(one) for group in groups for one in (group.values() if isinstance(group, dict) else group)]
+        size = backend.get_vocab_size() if added else 0
         for index, token in sorted(added.items()):
-            if backend.token_to_id(token["content"]) is None or "special" in token:
+            is_new = backend.token_to_id(token["content"]) is None
+            if path.name == "tokenizer.json" and (not is_new or index != size or index == rows):
+                continue  # the list is a copy of its own, or was left by another tokenizer
+            if is_new or "special" in token:
                 fields: dict[str, Any] = {"special": token["content"] in extra} | token
                 fields.pop("__type", None)
                 backend.add_tokens([tokenizers.AddedToken(**fields)])
+                size += is_new
             if backend.token_to_id(token["content"]) != index:
                 raise BertjaxError("the ids of its added tokens do not follow on from the vocabulary's")
-        backend.add_special_tokens([token for token in extra if backend.token_to_id(token) is not None])
+        backend.add_special_tokens(_unmarked(backend, extra))
+        wanted = dict.fromkeys([*(token["content"] for token in added.values()), *extra])
+    if lost := [token for token in wanted if backend.token_to_id(token) is None]:
+        notice(f"{path.parent}: the added tokens {some(lost)} have no place in the vocabulary, so they are plain text")
+
+
+def _unmarked(backend: tokenizers.Tokenizer, tokens: Iterable[str]) -> list[str]:
+    """Those that are in the vocabulary, and would still be split like other text."""
+    marked = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    return [token for token in tokens if token not in marked and backend.token_to_id(token) is not None]
 
 
 def _content(token: Any) -> str:

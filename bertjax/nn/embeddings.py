@@ -28,9 +28,15 @@ class Embeddings(nn.Module):
         words = table("words", config.vocab_size)
         positions = table("positions", config.max_positions)
         if position_ids is None:  # then no position in a row reaches its length
-            small = [(positions[: batch.positions.shape[1]], batch.positions)]
+            positions, places = positions[: batch.positions.shape[1]], batch.positions
+            if config.position_offset and inputs_embeds is None:
+                places = _skip_padding(places, batch.token_ids == config.position_offset - 1)
         else:
-            small = [(positions, position_ids - config.position_offset)]
+            places = position_ids - config.position_offset
+        if config.position_offset:  # the padding id's place is -1
+            padding = jnp.asarray([config.padding_position or (0,) * config.hidden_size], positions.dtype)
+            positions, places = jnp.concatenate([padding, positions]), places + 1
+        small = [(positions, places)]
         if config.type_vocab_size:
             small.append((table("types", config.type_vocab_size), batch.type_ids))
 
@@ -47,6 +53,13 @@ class Embeddings(nn.Module):
             [(ids >= 0) & (ids < rows.shape[0]) for rows, ids in [(words, batch.token_ids), *small]]
         ).all(0)
         return (summed + jnp.where(is_valid, 0, jnp.nan)[..., None]).astype(dtype)
+
+
+def _skip_padding(positions: ArrayLike, is_padding: ArrayLike) -> Array:
+    """RoBERTa counts only the tokens that are not its padding id, whatever the attention mask says."""
+    earlier = jnp.cumsum(is_padding, axis=1, dtype=jnp.int32) - is_padding
+    in_other_sequences = jax.lax.cummax(jnp.where(positions == 0, earlier, 0), axis=1)
+    return jnp.where(is_padding, -1, positions - (earlier - in_other_sequences))
 
 
 def _look_up(table: Array, ids: Array) -> Array:

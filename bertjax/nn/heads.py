@@ -126,4 +126,5 @@ class AllHeads(nn.Module):
         if width := widths(self.heads).get("projection"):  # sentence-transformers' dense layer
             vectors = dense(width, self.config, "float32", "projection")(vectors)
             vectors = activate_pooled(vectors, self.pooling.activation)
-        return normalize(vectors) if self.pooling.normalize else vectors
+        vectors = normalize(vectors) if self.pooling.normalize else vectors
+        return vectors[..., : self.pooling.truncate_dim]

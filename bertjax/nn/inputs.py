@@ -75,13 +75,13 @@ def _checked(config: ModelConfig, batch: Batch) -> Batch:
 
 
 def _position_ids(config: ModelConfig, ids: Array, batch: Batch) -> Array:
-    """One row may stand for all. Padding gets the first position, as RoBERTa gives it an id before that."""
+    """One row may stand for all. RoBERTa's padding id has the position before the first."""
     shape, first = batch.token_ids.shape, config.position_offset
     if ids.shape not in (shape, shape[-1:], (1, shape[-1])):
         raise BertjaxError(f"position_ids has the shape {list(ids.shape)}, and the tokens {list(shape)}")
     is_traced = any(isinstance(array, jax.core.Tracer) for array in (ids, batch.sequence_ids))
     ids = (jnp if is_traced else np).where(batch.sequence_ids > 0, ids, first)
-    _check_ids("position_ids", ids, first + config.max_positions, first)
+    _check_ids("position_ids", ids, first + config.max_positions, max(first - 1, 0))
     return ids
 
 

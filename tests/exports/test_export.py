@@ -1,5 +1,6 @@
 """Every export runs its card's snippet in a fresh process and is compared with the model, or it raises."""
 
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -12,9 +13,11 @@ from safetensors.numpy import load_file
 
 from bertjax import BertjaxError, Head, Model
 from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.model_config import Pooling
 from bertjax.core.schema import POOLER, with_heads
-from bertjax.exports import onnx_bert, writers
+from bertjax.exports import onnx_bert, signature, writers
 from bertjax.exports.export import export
+from bertjax.formats import sentence_transformers
 from tests.support.exporting import KINDS, model_of, was_checked
 from tests.support.helpers import REFERENCE, TINY, random_params
 
@@ -120,3 +123,46 @@ def test_only_the_first_head_with_logits_is_exported_and_the_rest_are_named(tmp_
     [logits] = session(tmp_path).run(None, INPUTS)
     expected = Model(TINY, with_heads(params, heads[:2]))(**INPUTS).logits
     np.testing.assert_allclose(logits[1], expected[1], atol=1e-4)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("renamed", "gives 'scores', and the model"), ("late", "is off by")])
+def test_the_check_sees_a_missing_output_and_a_fault_at_a_late_position(tmp_path, monkeypatch, fault, message):
+    build = onnx_bert.OnnxBert.build
+
+    def broken(self):
+        if fault == "late":
+            self.weights["encoder/embeddings/positions"] = self.weights["encoder/embeddings/positions"].copy()
+            self.weights["encoder/embeddings/positions"][-1] = 0
+            return build(self)
+        model = build(self)
+        model.graph.node[-1].output[0] = model.graph.output[0].name = "scores"
+        return model
+
+    monkeypatch.setattr(onnx_bert.OnnxBert, "build", broken)
+    with pytest.raises(BertjaxError, match=message):
+        model_of("tag", num_layers=1).export(tmp_path / "out", "onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_embedder_in_onnx_says_how_to_pool_and_leaves_the_users_files(tmp_path):
+    mine = [tmp_path / name for name in ("README.md", "assets/logo.svg", "variables/notes", "model.onnx.old")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    model = model_of("embed", position_offset=2, padding_position=(1.0, -1.0) * 8, type_vocab_size=1)
+    model = dataclasses.replace(model, pooling=Pooling("cls", True, truncate_dim=4))
+    model.export(tmp_path, "onnx", force=True)
+    assert sentence_transformers.read(tmp_path).pooling == model.pooling
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "roberta"
+    assert {path.read_text() for path in mine} == {"mine"} and (tmp_path / "README.bertjax.md").exists()
+    assert session(tmp_path).get_outputs()[-1].shape == ["batch", 4]
+
+
+def test_robertas_positions_lower_for_any_length_on_every_platform(tmp_path):
+    checkpoint = model_of("embed", position_offset=2, num_layers=1)._checkpoint()
+    writers.write_stablehlo(checkpoint, tmp_path)
+    exported = jax.export.deserialize(bytearray((tmp_path / "model.stablehlo").read_bytes()))
+    ids = np.int32([[1, 1, 5, 6, 7], [5, 6, 7, 1, 1]])
+    inputs = dict(zip(signature.INPUTS, (ids, np.int32(ids != 1), ids * 0), strict=True))
+    left, right = exported.call(checkpoint.tensors, inputs)["sentence_embedding"]
+    np.testing.assert_allclose(left, right, atol=1e-5)
