@@ -30,7 +30,7 @@ from bertjax.data.ragged import digest, offsets_of, ranges, round_up
 
 _SHORTEST_ROW = 64  # anything less leaves the packer little choice
 _STEPS_SAMPLED = 1000  # to choose row buckets; the same on every host and after a resume
-_TOKENS_AT_ONCE = 1 << 17  # an encoding takes some 200 bytes a token, and our arrays 5
+_TOKENS_AT_ONCE = 1 << 17  # an encoding is many times the size of our arrays
 
 
 @dataclass(frozen=True, eq=False)

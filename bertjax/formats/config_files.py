@@ -21,6 +21,7 @@ MODEL_KEYS = (
     *("output_*", "return_dict*", "use_cache", "gradient_checkpointing", "torchscript", "use_bfloat16", "xla_device"),
     *("chunk_size_feed_forward", "*attn_implementation", "finetuning_task", "*dropout*", "tf_legacy_loss"),
     *("transformers.js_config", "task_specific_params", "language", "name", "layerdrop"),
+    *("adv_bound", "adv_grad_factor", "sigma"),  # StructBERT's adversarial training
     # Google's code wrote these and never read them.
     *("directionality", "pooler_fc_size", "pooler_num_*", "pooler_size_per_head", "pooler_type"),
     # Old releases of Transformers saved the settings of text generation with every model.
