@@ -10,7 +10,7 @@ import bertjax
 from bertjax.base.errors import BertjaxError, about
 from bertjax.base.files import read_text
 from bertjax.base.notices import status
-from bertjax.cli.verbs import load_model, print_json, read_settings
+from bertjax.cli.verbs import data_keys, load_model, print_json, read_settings
 from bertjax.core.run_config import RunConfig
 from bertjax.formats.modelscope import RequestConfig
 
@@ -50,7 +50,7 @@ def _respond(options: Namespace, run: RunConfig) -> Any:
     except (ValueError, RecursionError) as error:
         raise BertjaxError(f"{name} is not valid JSON: {error}") from None
     keys = {key: getattr(run.faq, key) for key in vars(RequestConfig()) if f"faq.{key}" in options.overrides}
-    pipeline = bertjax.FaqPipeline(load_model(options), **keys)
+    pipeline = bertjax.FaqPipeline(load_model(options, [f"faq.{key}" for key in keys]), **keys)
     with about(name):
         return pipeline(request)
 
@@ -70,7 +70,7 @@ def _answer_files(options: Namespace, run: RunConfig) -> None:
     from bertjax.faq.answering import answer
 
     given = {name: value for name in ("method", "threshold", "top_k") if (value := getattr(options, name)) is not None}
-    answers, summary = answer(load_model(options), *records, **given)
+    answers, summary = answer(load_model(options, data_keys(options)), *records, **given)
     if options.json:
         print_json(summary if "accuracy" in summary else summary | {"answers": answers})
         return

@@ -1,16 +1,18 @@
 """Parse the command line, run one verb, and turn a user's mistake into one line."""
 
 import argparse
-import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from _thread import interrupt_main
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.settings import Typed
-from bertjax.cli import checkpoints, faq, verbs
+from bertjax.cli import checkpoints, faq, streams, verbs
 
 _SETTING = re.compile(r"([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
@@ -21,20 +23,38 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    try:
-        options = _parse(sys.argv[1:] if arguments is None else arguments)
-        options.run(options)
-        sys.stdout.flush()
-    except BertjaxError as error:
-        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # as in `bertjax predict ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    with streams.guarded(), _keeping_interrupts():
+        try:
+            options = _parse(sys.argv[1:] if arguments is None else arguments)
+            options.run(options)
+            sys.stdout.flush()
+        except BertjaxError as error:
+            print("error:", streams.escaped(" ".join(str(error).splitlines())), file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
+        except BrokenPipeError:  # as in `bertjax predict ... | head`
+            return 141
     return 0
+
+
+@contextmanager
+def _keeping_interrupts() -> Iterator[None]:
+    """Python drops a KeyboardInterrupt that meets a finalizer or JAX's garbage callback, so it is sent again."""
+    previous = sys.unraisablehook
+
+    def hook(lost: Any) -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            threading.Timer(0.05, interrupt_main).start()
+        else:
+            previous(lost)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -7,33 +7,38 @@ import shlex
 import shutil
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import bertjax
 from bertjax.base.errors import BertjaxError
-from bertjax.base.notices import notice, status
+from bertjax.base.notices import status
 from bertjax.base.storage import as_path
+from bertjax.cli.streams import escaped
 from bertjax.core.run_config import RunConfig, read_run_config
+from bertjax.parallel import preemption
 from bertjax.planning import offline, report
 
+_FOR_LOADING = ("architecture.", "tokenizer.", "compute.", "train.")
 _SAMPLE_INPUTS = {
     "pretrain": "The cat sat on the [MASK].",
     "choice": '{"context": "The glass fell.", "options": ["It broke.", "It sang."]}',
     "span": '{"question": "Where is the cat?", "context": "The cat sat on the mat."}',
+    "rerank": '{"query": "Where is my parcel?", "passage": "Orders come within a week."}',
     "embed": '{"text": "Where is my parcel?", "text_pair": "My order has not come."}',
 }
 
 
 def train(options: Namespace) -> None:
     """Pretrain or fine-tune; run again with the same output, it resumes."""
-    run = read_run_config(options.config, options.overrides)
-    from bertjax.run.training import run_training
+    with preemption.deferring_interrupts(second_kills=True):
+        run = read_run_config(options.config, options.overrides)
+        from bertjax.run.training import run_training
 
-    _cache_compilations()
-    trained = run_training(run)
+        _cache_compilations()
+        trained = run_training(run)
     _show(trained.results if options.json else trained.results["eval"], options.json)
     text = _SAMPLE_INPUTS.get(str(run.task), "Where is my parcel? It should be here by now.")
     words = ["predict", str(trained.folder), "-"]
@@ -47,13 +52,15 @@ def train(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     """Score a model on a labelled file."""
     read_settings(options)
-    _show(load_model(options).evaluate(options.file, options.overrides), options.json)
+    own = {key: value for key, value in options.overrides.items() if not key.startswith(_FOR_LOADING)}
+    model = load_model(options, kept_back=own.keys() - {"task"})
+    _show(model.evaluate(options.file, own), options.json)
 
 
 def predict(options: Namespace) -> None:
     """Print one JSON line for each record: its label, score, entities or answer."""
     run = read_settings(options)
-    for answer in load_model(options)._predict([options.file], run.data):
+    for answer in load_model(options, data_keys(options))._predict([options.file], run.data):
         print_json(answer)
 
 
@@ -63,7 +70,7 @@ def embed(options: Namespace) -> None:
     from bertjax.data.records import read_records
     from bertjax.data.vectors import write_vectors
 
-    model = load_model(options)
+    model = load_model(options, data_keys(options))
     blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
     count = write_vectors(as_path(options.output), blocks, model.embedding_size)
     status(f"wrote {count:,} vectors of {model.embedding_size} numbers to {options.output}")
@@ -118,13 +125,22 @@ def bench(options: Namespace) -> None:
     print(json.dumps(figures) if options.json else report.describe_bench(figures))
 
 
-def load_model(options: Namespace) -> "bertjax.Model":
-    _cache_compilations()
-    return bertjax.load(options.model, options.overrides)
+def load_model(options: Namespace, kept_back: Collection[str] = ()) -> "bertjax.Model":
+    """`load` names the keys that it does not use, so those that the verb itself uses are `kept_back`."""
+    with preemption.deferring_interrupts(second_kills=True):  # an import that is broken off may crash
+        _cache_compilations()
+        load = bertjax.load
+    return load(options.model, {key: value for key, value in options.overrides.items() if key not in kept_back})
+
+
+def data_keys(options: Namespace) -> set[str]:
+    """Those that say how to read a verb's file."""
+    others = "data.train", "data.eval", "data.labels", "data.max_length"
+    return {key for key in options.overrides if key.startswith("data.") and key not in others}
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(content, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
+    print(escaped(json.dumps(content, ensure_ascii=sys.stdout.encoding.lower() != "utf-8")))
 
 
 def _cache_compilations() -> None:
@@ -139,11 +155,8 @@ def _cache_compilations() -> None:
 
 
 def read_settings(options: Namespace) -> RunConfig:
-    run = read_run_config(None, options.overrides)
-    for_training = ("train.", "distill.", "data.train", "data.eval", "output", "model")
-    if unused := [key for key in options.overrides if key.startswith(for_training)]:
-        notice(f"only `bertjax train` uses {', '.join(unused)}")
-    return run
+    """Before the model is loaded, so that a mistyped key does not wait for it."""
+    return read_run_config(None, options.overrides)
 
 
 def _show(results: Mapping[str, Any], as_json: bool) -> None:

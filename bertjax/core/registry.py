@@ -16,6 +16,7 @@ BUILT_IN = {
     "classify": "bertjax.tasks.classify:Classify",
     "multilabel": "bertjax.tasks.multilabel:Multilabel",
     "regress": "bertjax.tasks.regress:Regress",
+    "rerank": "bertjax.tasks.rerank:Rerank",
     "choice": "bertjax.tasks.choice:Choice",
     "tag": "bertjax.tasks.tag:Tag",
     "span": "bertjax.tasks.span:Span",

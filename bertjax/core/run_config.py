@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import os
 import re
-import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +12,7 @@ from typing import Annotated, Any, Literal
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import read_text
+from bertjax.base.notices import notice
 from bertjax.base.settings import Count, Limit, Natural, NonNegative, Positive, Rate, Share, Uint32
 from bertjax.core import registry
 from bertjax.core.data_config import DataConfig
@@ -20,6 +20,7 @@ from bertjax.core.model_config import ModelConfig
 
 Dtype = Literal["auto", "float32", "bfloat16"]
 InitScheme = Literal["plain", "depth_scaled"]
+_FOR_TRAINING = ("train.", "distill.", "cluster.", "corpus.", "data.train", "output", "model")
 
 
 @dataclass(frozen=True)
@@ -143,8 +144,16 @@ class RunConfig(settings.Extended):
         return {key: value for key, value in settings.dotted(dataclasses.asdict(self)).items() if key != "given"}
 
     def given_in(self, section: str) -> dict[str, Any]:
-        names = (key.removeprefix(f"{section}.") for key in self.given if key.startswith(f"{section}."))
-        return {name: getattr(getattr(self, section), name) for name in names if "." not in name}
+        names = (key.split(".")[1] for key in self.given if key.startswith(f"{section}."))
+        return {name: getattr(getattr(self, section), name) for name in names}
+
+    def report_unused(self, used: Collection[str], user: str) -> None:
+        """Name the keys that were set and are not `used`, where a section's name stands for all its keys."""
+        unused = sorted(key for key in self.given if key not in used and key.partition(".")[0] not in used)
+        if for_training := [key for key in unused if key.startswith(_FOR_TRAINING)]:
+            notice(f"only `bertjax train` uses {', '.join(for_training)}")
+        if others := [key for key in unused if key not in for_training]:
+            notice(f"{user} does not use {', '.join(others)}")
 
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -169,10 +178,10 @@ def read_run_config(source: ConfigSource = None, overrides: Mapping[str, Any] | 
 def _read_toml(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
     text = read_text(path)
     try:
-        values = settings.dotted(tomllib.loads(text))
+        values = settings.dotted(settings.parse_toml(text))
         # Checked here, so that the message can name the file.
         _build({key: value for key, value in values.items() if key != "task" or key not in changes})
-    except (tomllib.TOMLDecodeError, BertjaxError) as error:
+    except (ValueError, BertjaxError) as error:
         raise BertjaxError(f"{path}: {error}") from None
     return values
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ _TEXTS_COMPARED, _SAME_MODEL = 8, 0.05
 VERSION = 1
 KIND = "bertjax FAQ index"
 _MANIFEST = "faq.json"
+_CHANGING = threading.RLock()  # never held while embedding, so one serves every index
 
 
 class FaqIndex:
@@ -86,7 +88,7 @@ class FaqIndex:
     @property
     def threshold(self) -> float | None:
         """The least score that gets an answer. None if there was nothing to set it by."""
-        return self._selection(self._set).threshold if self._threshold is None else self._threshold
+        return self._threshold_of(self._set)
 
     @property
     def validation_accuracy(self) -> float | None:
@@ -116,12 +118,14 @@ class FaqIndex:
         Args:
             texts, labels: One example or several.
         """
-        old, (texts, labels) = self._set, _checked(texts, labels)
-        if texts:
+        texts, labels = _checked(texts, labels)
+        if not texts:
+            return
+        vectors = self._embed(texts)
+        with _CHANGING:
+            old = self._set
             support_sets.report_conflicts(old.texts + texts, old.labels + labels)
-            self._set = _SupportSet(
-                old.texts + texts, old.labels + labels, np.vstack([old.vectors, self._embed(texts)])
-            )
+            self._set = _SupportSet(old.texts + texts, old.labels + labels, np.vstack([old.vectors, vectors]))
 
     def remove(self, texts: str | Iterable[str] = (), *, labels: Label | Iterable[Label] = ()) -> None:
         """Drop examples.
@@ -129,16 +133,10 @@ class FaqIndex:
         Args:
             texts, labels: Every example that has one of these texts, or one of these labels, goes.
         """
-        old, unwanted = self._set, set(support_sets.as_texts(texts, "texts"))
+        unwanted = set(support_sets.as_texts(texts, "texts"))
         names = set(map(name_of, support_sets.as_labels(labels, "labels")))
-        if absent := sorted(unwanted - set(old.texts)) + sorted(names - set(map(name_of, old.names))):
-            raise BertjaxError(f"the index has no {some(absent)}, so nothing was removed")
-        kept = [
-            at for at, text in enumerate(old.texts) if text not in unwanted and name_of(old.labels[at]) not in names
-        ]
-        if not kept:
-            raise BertjaxError("that would leave the support set empty; add the new examples first")
-        self._set = _SupportSet([old.texts[at] for at in kept], [old.labels[at] for at in kept], old.vectors[kept])
+        with _CHANGING:
+            self._set = self._set.without(unwanted, names)
 
     def save(self, path: PathName) -> None:
         """Write the examples, their vectors and the fit, but not the model.
@@ -207,9 +205,12 @@ class FaqIndex:
             support.selection = choose(support.examples, self._method, self._outside, tuned=self._encoder.task.is_tuned)
         return support.selection
 
+    def _threshold_of(self, support: "_SupportSet") -> float | None:
+        return self._selection(support).threshold if self._threshold is None else self._threshold
+
     def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:
-        support, threshold = self._set, self.threshold
-        ranker = self._selection(support).ranker
+        support = self._set
+        ranker, threshold = self._selection(support).ranker, self._threshold_of(support)
         for vector, scores in zip(vectors, ranker.scores(vectors), strict=True):
             ranking = [
                 {
@@ -239,6 +240,14 @@ class _SupportSet:
     def __post_init__(self) -> None:
         self.names, classes = support_sets.number_labels(self.labels)
         self.examples = Examples(self.vectors, classes)
+
+    def without(self, texts: set[str], names: set[str]) -> "_SupportSet":
+        if absent := sorted(texts - set(self.texts)) + sorted(names - set(map(name_of, self.names))):
+            raise BertjaxError(f"the index has no {some(absent)}, so nothing was removed")
+        kept = [at for at, text in enumerate(self.texts) if text not in texts and name_of(self.labels[at]) not in names]
+        if not kept:
+            raise BertjaxError("that would leave the support set empty; add the new examples first")
+        return _SupportSet([self.texts[at] for at in kept], [self.labels[at] for at in kept], self.vectors[kept])
 
 
 def _checked(texts: Any, labels: Any) -> tuple[list[str], list[Label]]:

@@ -61,8 +61,7 @@ class Faq(FaqConfig, Task):
     @classmethod
     def _settled(cls, run: RunConfig, previous: "Faq", labels: int) -> Self:
         """The run's keys, with those that it leaves open taken from the checkpoint and the data."""
-        given = {key: value for key, value in vars(run.faq).items() if value != getattr(FaqConfig, key)}
-        task = cls(**{key: getattr(previous, key) for key in _INHERITED} | given)
+        task = cls(**{key: getattr(previous, key) for key in _INHERITED} | run.given_in("faq"))
         network, each = task.network or "cosine", task.shots + task.queries
         loss = task.loss or ("contrastive" if network == "cosine" else "episodes")
         if (ways := min(task.ways or run.train.batch_size // each, labels)) < 2:

@@ -1,6 +1,7 @@
 """`bertjax.load` and the model that it gives."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -39,7 +40,9 @@ from bertjax.data.sequences import Sequences
 from bertjax.exports.export import export
 from bertjax.formats import native
 from bertjax.formats.detect import read_checkpoint
-from bertjax.inference import predictor
+from bertjax.formats.importing import Overrides
+from bertjax.formats.tokenizer_files import adjust
+from bertjax.inference import columns, predictor
 from bertjax.inference.forward import forward, read_batch
 from bertjax.inference.runner import Runner
 from bertjax.nn.bert import bert_for
@@ -50,7 +53,10 @@ from bertjax.parallel.mesh import make_mesh
 from bertjax.parallel.sharding import row_axes
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
-from bertjax.tasks.stored import choose_task, store_task
+from bertjax.tasks.rerank import as_one_logit
+from bertjax.tasks.stored import check_storable, choose_task, keys_of, restore_data_keys, store_task
+
+_POOLING = "embed.pooling", "embed.normalize"
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +90,12 @@ class Model:
     compute: ComputeConfig = ComputeConfig()
     unknown_task: Mapping[str, Any] | None = field(default=None, repr=False)
     """The stored form of a task that is not registered, so that saving does not lose it"""
+    data_keys: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The columns that it was trained on, and a masked-LM run's row length"""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached for this process's devices."""
+        return {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -188,14 +200,15 @@ class Model:
         """The task's answer for each text, pair of texts, or dict with the columns that a file would have."""
         return list(self._predict([Listed(texts)], _data_config(max_length)))
 
-    def rerank(self, query: str, passages: Sequence[str], *, top_k: int | None = None) -> list[dict[str, Any]]:
+    def rerank(self, query: str, passages: Iterable[str], *, top_k: int | None = None) -> list[dict[str, Any]]:
         """The passages' `index`, `text` and `score`, best first, by a cross-encoder with one output or two classes."""
         if widths(self._task_with_heads().heads).get("classifier") not in (1, 2):
             raise BertjaxError("rerank needs a cross-encoder: a regressor, or a classifier with two classes")
-        if isinstance(passages, str) or (top_k is not None and top_k < 0):
+        is_list = isinstance(passages, Iterable) and not isinstance(passages, str | Mapping)
+        if not is_list or getattr(passages, "ndim", 1) != 1 or (top_k is not None and top_k < 0):
             raise BertjaxError("rerank takes a query, a list of passages, and a top_k of 0 or more")
-        logits = self._logits(records_from((query, passage) for passage in passages))
-        scores = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        passages = list(passages)  # a pandas Series would look a position up among its labels
+        scores = as_one_logit(self._logits(records_from((query, passage) for passage in passages)))[:, 0]
         order = np.argsort(-scores, kind="stable")[:top_k].tolist()
         return [{"index": index, "text": passages[index], "score": float(scores[index])} for index in order]
 
@@ -213,10 +226,16 @@ class Model:
         if not run.data.eval:
             raise BertjaxError("there is nothing to evaluate on; give a file or a list of examples")
         own = Checkpoint(self.config, self.params, task=self._stored_task)
-        changes = choose_task(own, run, overrides or {}) or self.task, run.embed.apply(self.pooling)
-        if changes == (self.task, self.pooling):
-            return self._evaluate(run)
-        return dataclasses.replace(self, task=changes[0], pooling=changes[1])._evaluate(run)
+        task = choose_task(own, run, overrides or {}) or self.task
+        used = {"data.eval", "tokenizer", "compute", *_POOLING, *keys_of(task)}
+        used |= {f"data.{key}" for key in vars(run.data) if key != "train" or (task and task.name == "faq")}
+        run.report_unused(used, f"evaluating {_described(task)}")
+        compute = dataclasses.replace(self.compute, **run.given_in("compute"))
+        devices(compute.device)
+        changes = {"task": task, "pooling": run.embed.apply(self.pooling), "compute": compute}
+        changes |= {"tokenizer": self._tokenizer_for(run)}
+        is_same = all(getattr(self, name) == value for name, value in changes.items())
+        return (self if is_same else dataclasses.replace(self, **changes))._evaluate(run)  # type: ignore[arg-type]
 
     def save(self, folder: PathName) -> None:
         """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
@@ -246,7 +265,20 @@ class Model:
         predictor.report_truncation(sequences.truncated, "texts", featurizer)
         return sequences
 
+    def _tokenizer_for(self, run: RunConfig) -> Tokenizer | None:
+        if run.tokenizer.source is None:
+            if not (self.tokenizer and run.given_in("tokenizer")):
+                return self.tokenizer
+            return adjust(copy.deepcopy(self.tokenizer), run.tokenizer)
+        tokenizer = Overrides(run.architecture, run.tokenizer).find_tokenizer(None)
+        if tokenizer and tokenizer.vocab_size > self.config.vocab_size:
+            sizes = f"{tokenizer.vocab_size} tokens, but the model embeds only {self.config.vocab_size}"
+            raise BertjaxError(f"{run.tokenizer.source}: the tokenizer has {sizes}")
+        return tokenizer
+
     def _checkpoint(self) -> Checkpoint:
+        if self.task:
+            check_storable(self.task)
         params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)
         validate(params, self.config, "the model", self._stored_task)
         return Checkpoint(self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length)
@@ -255,15 +287,17 @@ class Model:
         task: Task | None = self._task_with_heads() if self._stored_task else None
         with contextlib.nullcontext() if task else about("the model has no head, so it is scored as an embedder"):
             task = task or Embed(projection=dict(heads_in(self.params)).get("projection", 0))
-            featurizer = self._featurizer(run.data)
-            dataset = task.dataset(run.data.eval, run, featurizer)
+            featurizer = self._featurizer(run.data, self.data_keys.get("max_length"))
+            with columns.fitted(run.data.eval, run.data, self.data_keys) as (files, data):
+                dataset = task.dataset(files, dataclasses.replace(run, data=data), featurizer)
         predictor.report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
         return predictor.evaluate(self._runner, self._placed_params, task, dataset)
 
     def _predict(self, files: Inputs, data: DataConfig) -> Iterator[Mapping[str, Any]]:
         task, featurizer = self._task_with_heads(), self._featurizer(data)
         params = _without_spare_rows(self._placed_params, featurizer.tokenizer.vocab_size)
-        return predictor.predict(self._runner, params, task, task.read(files, data, labelled=False), featurizer)
+        with columns.fitted(files, data, self.data_keys) as (files, data):
+            yield from predictor.predict(self._runner, params, task, task.read(files, data, labelled=False), featurizer)
 
     def _logits(self, records: Iterable[Record]) -> np.ndarray:
         """The classifier's, [records, classes]."""
@@ -278,7 +312,7 @@ class Model:
 
     @property
     def _stored_task(self) -> dict[str, Any] | None:
-        return store_task(self.task) or (dict(self.unknown_task) if self.unknown_task else None)
+        return store_task(self.task, self.data_keys) or (dict(self.unknown_task) if self.unknown_task else None)
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -288,10 +322,10 @@ class Model:
     def _placed_params(self) -> Params:
         return self._runner.place(self.params)
 
-    def _featurizer(self, data: DataConfig) -> Featurizer:
+    def _featurizer(self, data: DataConfig, row_length: int | None = None) -> Featurizer:
         if self.tokenizer is None:
             raise BertjaxError("the model has no tokenizer; set tokenizer.source to a vocab.txt, folder or Hub name")
-        limit = length_limit(self.config, self.max_length, data.max_length)
+        limit = length_limit(self.config, row_length or self.max_length, data.max_length)
         return Featurizer(self.tokenizer, self.config, limit, data.pack)
 
     def _task_with_heads(self) -> Task:
@@ -324,17 +358,24 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
     devices(run.compute.device)
     checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
-    task = choose_task(checkpoint, run, overrides or {})
+    task, limit = choose_task(checkpoint, run, overrides or {}), run.data.max_length
+    used = {"architecture", "tokenizer", "compute", "data.max_length", *_POOLING, *keys_of(task)}
+    run.report_unused(used if checkpoint.params else used | {"train.seed", "train.init"}, f"loading {_described(task)}")
     return Model(
         checkpoint.config,
         jax.device_put(params),
         checkpoint.tokenizer,
         task,
         run.embed.apply(checkpoint.pooling),
-        run.data.max_length or checkpoint.max_length,
+        limit or checkpoint.max_length,
         run.compute,
         None if task else checkpoint.task,
+        {key: value for key, value in restore_data_keys(checkpoint).items() if key != "max_length" or not limit},
     )
+
+
+def _described(task: Task | None) -> str:
+    return f"a model for {task.name}" if task else "a model with no task"
 
 
 def _without_spare_rows(params: Params, tokens: int) -> Params:

@@ -9,11 +9,13 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jax
 
-from bertjax.base.errors import BertjaxError, first_line
+from bertjax.base.errors import BertjaxError, about, first_line
+from bertjax.base.files import read_text
 from bertjax.base.notices import quiet, status
 from bertjax.core.run_config import ClusterConfig
 from bertjax.parallel import hosts
@@ -30,7 +32,7 @@ def detect() -> str | None:
         return None
     if "TPU_ML_PLATFORM" not in environment:  # which importing JAX sets on a Cloud TPU VM
         return None
-    workers = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES")
+    workers = _workers_in_file() or environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES")
     slices = environment.get("MEGASCALE_NUM_SLICES")
     if workers is not None:  # Colab and Kaggle too, where JAX's own count would wait for that server
         return "gketpu" if "," in workers or slices not in (None, "", "1") else None
@@ -45,6 +47,15 @@ def detect() -> str | None:
             f"this TPU's metadata server did not say how many hosts there are ({type(error).__name__}); "
             "set cluster.processes=1 for a single host, or give the whole [cluster] section"
         ) from None
+
+
+def _workers_in_file() -> str | None:
+    if not (path := os.environ.get("TPU_PROCESS_ADDRESSES_PATH")):
+        return None
+    with about("TPU_PROCESS_ADDRESSES_PATH"):
+        if workers := read_text(Path(path)).strip():
+            return workers
+        raise BertjaxError(f"{path} lists no hosts")
 
 
 def _metadata(key: str) -> str:
@@ -72,6 +83,8 @@ def join(cluster: ClusterConfig) -> None:
         options |= {"coordinator_bind_address": address} if address.startswith(_LOOPBACK) else {}
     elif method := detect():
         options = {"cluster_detection_method": method}
+        if method == "gketpu" and (workers := _workers_in_file()):
+            os.environ["TPU_PROCESS_ADDRESSES"] = workers  # for a JAX that does not read the file
     else:
         return
     status(

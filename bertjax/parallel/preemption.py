@@ -1,16 +1,18 @@
-"""SIGTERM, turned into an answer that all hosts get at the same point of the run."""
+"""SIGTERM and Ctrl-C, turned into an answer that all hosts get at the same point of the run.
+
+JAX is imported late, so that a Ctrl-C during its import is caught too.
+"""
 
 import itertools
+import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
-import jax
-from jax.experimental import multihost_utils
-
 _asked: ContextVar[threading.Event | None] = ContextVar("asked", default=None)
+_interrupts: ContextVar[list[int] | None] = ContextVar("interrupts", default=None)
 _polls = itertools.count()
 
 
@@ -22,10 +24,53 @@ class Preempted(SystemExit):
 
 
 @contextmanager
+def deferring_interrupts(*, second_kills: bool = False) -> Iterator[None]:
+    """A first Ctrl-C only sets a flag, as KeyboardInterrupt is lost in a finalizer and can crash a compilation.
+
+    It is raised by `check_interrupt`, or when the block ends. A program's own handler is left in place.
+    """
+    if not _is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    interrupts: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        interrupts.append(number)
+        signal.signal(signal.SIGINT, signal.SIG_DFL if second_kills else signal.default_int_handler)
+        with suppress(OSError):  # not through sys.stderr, which the interrupted code may be writing to
+            os.write(2, b"\nstopping; press Ctrl-C again to end at once, without saving\n")
+
+    token = _interrupts.set(interrupts)
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    except Preempted:
+        if not interrupts:
+            raise
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _interrupts.reset(token)
+    if interrupts:
+        raise KeyboardInterrupt
+
+
+def check_interrupt() -> None:
+    """For where there is nothing to save."""
+    if _interrupts.get():
+        raise KeyboardInterrupt
+
+
+def cause() -> str:
+    return "Ctrl-C" if _interrupts.get() else "SIGTERM"
+
+
+@contextmanager
 def watching() -> Iterator[None]:
     """Within the block SIGTERM only makes `is_due` true. With several hosts JAX's runtime catches it."""
+    import jax
+
     asked = threading.Event()
-    catches = jax.process_count() == 1 and threading.current_thread() is threading.main_thread()
+    catches = jax.process_count() == 1 and _is_main_thread()
     previous = signal.signal(signal.SIGTERM, lambda *_: asked.set()) if catches else None
     token = _asked.set(asked)
     try:
@@ -38,9 +83,18 @@ def watching() -> Iterator[None]:
 
 def is_due() -> bool:
     """Every host must ask equally often. It does not wait for the others."""
+    import jax
+    from jax.experimental import multihost_utils
+
     if (asked := _asked.get()) is None:
         return False
+    if _interrupts.get() and not asked.is_set():
+        signal.raise_signal(signal.SIGTERM)  # which is how the other hosts hear of it
     has_service = getattr(jax.config, "jax_enable_preemption_service", True)  # older versions cannot turn it off
     if has_service and multihost_utils.reached_preemption_sync_point(next(_polls)):
         asked.set()
     return asked.is_set()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -21,6 +21,8 @@ from bertjax.data.sequences import Sequences
 from bertjax.inference.model import Model, load
 from bertjax.nn.outputs import Outputs
 from bertjax.tasks.base import Task
+from bertjax.tasks.regress import Regress
+from bertjax.tasks.rerank import Rerank
 
 _DROPPED = _REPLACED = 0.12
 
@@ -28,6 +30,7 @@ _DROPPED = _REPLACED = 0.12
 DISTANCES: dict[str, Callable[[Array, Array], Array]] = {
     "classify": lambda own, teacher: optax.kl_divergence(jax.nn.log_softmax(own), jax.nn.softmax(teacher)),
     "multilabel": lambda own, teacher: optax.sigmoid_binary_cross_entropy(own, jax.nn.sigmoid(teacher)).mean(-1),
+    "rerank": lambda own, teacher: optax.sigmoid_binary_cross_entropy(own, jax.nn.sigmoid(teacher)).mean(-1),
     "regress": lambda own, teacher: ((own - teacher) ** 2).mean(-1),
 }
 
@@ -38,6 +41,8 @@ def load_teacher(run: RunConfig) -> Model | None:
     if run.task not in DISTANCES:
         raise BertjaxError(f"distill.teacher works with the tasks {some(DISTANCES)}, not {run.task!r}")
     teacher = dataclasses.replace(load(run.distill.teacher), compute=run.compute)
+    if run.task == "rerank" and isinstance(teacher.task, Regress):  # which is how a published reranker is read
+        teacher = dataclasses.replace(teacher, task=Rerank(teacher.labels))
     if teacher.task is None or teacher.task.name != run.task or teacher.tokenizer is None:
         raise BertjaxError(f"{run.distill.teacher} cannot teach: it must have a tokenizer, and a head for {run.task}")
     return teacher

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from bertjax.core.checkpoint import Checkpoint, length_limit
 from bertjax.core.initialize import fill_missing
 from bertjax.core.registry import BUILT_IN, TASKS, find_task
 from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import FlaxHead, Head, Params, with_heads
+from bertjax.core.schema import FlaxHead, Head, Params, heads_in, with_heads
 from bertjax.core.task import Dataset, Featurizer
 from bertjax.core.tokenizer import SpecialTokens, wordpiece
 from bertjax.formats.detect import read_checkpoint
@@ -29,7 +29,8 @@ from bertjax.parallel.mesh import first_device
 from bertjax.pretraining.vocabulary import train_wordpiece
 from bertjax.run import distillation
 from bertjax.tasks.base import Task
-from bertjax.tasks.stored import restore_task
+from bertjax.tasks.rerank import as_one_logit
+from bertjax.tasks.stored import check_storable, restore_data_keys, restore_task
 from bertjax.training.reporting import summarize
 from bertjax.training.trainer import Trainer
 
@@ -57,6 +58,10 @@ class Setup:
         task = kind.for_run(run, teacher.task if teacher else restore_task(start, kind))
         if isinstance(getattr(run, kind.name, None), kind):  # a user's task, whose fields are its keys
             task = dataclasses.replace(task, **run.given_in(kind.name))
+        check_storable(task)
+        if run.train.freeze_encoder and not task.heads:
+            problem = f"train.freeze_encoder leaves nothing to train, as task={task.name} has no head"
+            raise BertjaxError(f"{problem}; to train only the top layers, set train.freeze_layers")
         if teacher and _labels(task) != teacher.labels:
             raise BertjaxError(f"the data has labels that the teacher lacks; it knows {some(teacher.labels)}")
         if run.train.keep_start and not start.params:
@@ -83,7 +88,9 @@ class Setup:
     def training_data(self) -> Dataset:
         if self.teacher:
             return self._reported(distillation.dataset(self.task, self.teacher, self.run, self.featurizer), "training")
-        return self._reported(self.task.dataset(self.run.data.train, self.run, self.featurizer), "training")
+        dataset = self.task.dataset(self.run.data.train, self.run, self.featurizer)
+        self._suggest_rerank(dataset)
+        return self._reported(dataset, "training")
 
     def evaluation_data(self) -> Dataset | None:
         files = self.run.data.eval
@@ -105,6 +112,18 @@ class Setup:
         status(f"{role} data: {summarize(dataset.summary())}")
         report_truncation(dataset.summary().get("truncated", 0), f"{role} examples", self.featurizer)
         return dataset
+
+    def _suggest_rerank(self, dataset: Any) -> None:
+        """A published reranker's files do not tell it from a regressor."""
+        if dict(heads_in(self.start.params)).get("classifier") != 1:
+            return
+        if self.task.name == "classify":
+            harm = "throws its trained head away"
+        elif self.task.name == "regress" and np.isin(dataset.targets["label"], (0, 1)).all():
+            harm = "pulls its logits onto 0 and 1"
+        else:
+            return
+        notice(f"if {self.run.model} is a reranker, task={self.task.name} {harm}; use task=rerank")
 
     def steps(self, dataset: Dataset) -> int:
         train = self.run.train
@@ -136,8 +155,14 @@ class Setup:
         carried = {name: head for name, head in self.start.params.get("heads", {}).items() if name in _CARRIED}
         heads = carried | trained.get("heads", {})
         params = jax.device_put({"encoder": self._blended(trained)["encoder"]} | ({"heads": heads} if heads else {}))
-        start, limit = self.start, self.featurizer.max_length
-        return Model(start.config, params, start.tokenizer, self.task, start.pooling, limit, self.run.compute)
+        start, run = self.start, self.run
+        limit: int | None = self.featurizer.max_length
+        keys = {key: column for key in ("text", "text_pair", "label") if (column := getattr(run.data, key))}
+        if self.task.name == "pretrain" and limit != start.limit:  # a row's length is no limit on texts
+            limit, keys = start.max_length, keys | {"max_length": limit}
+        return Model(
+            start.config, params, start.tokenizer, self.task, start.pooling, limit, run.compute, data_keys=keys
+        )
 
     def _blended(self, trained: Params) -> Params:
         """The encoder, moved part of the way back to its start (Wortsman et al. 2022)."""
@@ -157,6 +182,9 @@ def _task_and_model(run: RunConfig) -> tuple[type[Task], str]:
 
 def _read_start(model: str, run: RunConfig) -> Checkpoint:
     start = read_checkpoint(model, run.architecture, run.tokenizer)
+    if run.task == "rerank" and dict(heads_in(start.params)).get("classifier") == 2:
+        head = {name: as_one_logit(x) for name, x in start.tensors.items() if name.startswith("heads/classifier/")}
+        start = start.with_tensors(start.tensors | head, task={"name": "rerank"})
     return dataclasses.replace(start, pooling=run.embed.apply(start.pooling))
 
 
@@ -168,9 +196,9 @@ def _labels(task: Task | None) -> object:
 def _featurizer(start: Checkpoint, run: RunConfig) -> Featurizer:
     assert start.tokenizer is not None
     config = start.config if run.train.dropout is None else start.config.with_dropout(run.train.dropout)
-    return Featurizer(
-        start.tokenizer, config, length_limit(config, start.max_length, run.data.max_length), run.data.pack
-    )
+    rows = restore_data_keys(start).get("max_length") if run.task == "pretrain" else None
+    limit = length_limit(config, rows or start.max_length, run.data.max_length)
+    return Featurizer(start.tokenizer, config, limit, run.data.pack)
 
 
 def _with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Checkpoint:

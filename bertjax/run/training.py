@@ -2,18 +2,21 @@
 
 import dataclasses
 import json
+import math
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from bertjax.base import settings, storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import write_json
+from bertjax.base.files import read_json, write_json
 from bertjax.base.notices import notice, status
 from bertjax.core import registry
 from bertjax.core.batch import Batch
@@ -38,13 +41,14 @@ from bertjax.training.loop import Loop
 from bertjax.training.optimizer import report_unused_keys
 from bertjax.training.output import holding
 from bertjax.training.reporting import FileReporter, Reporter
-from bertjax.training.run_record import describe_run
-from bertjax.training.step import TrainState
+from bertjax.training.run_record import changes_between, describe_run, refusal
+from bertjax.training.step import Step, TrainState
 from bertjax.training.stored_state import to_arrays
 from bertjax.training.trainer import Trainer
 
 # Hosts may reach the same files by different paths, so their content is compared instead.
 _OWN_TO_A_HOST = ("cluster.", "output", "data.train", "data.eval")
+_LENGTHS = {"train.steps", "train.patience"}
 
 
 class Trained(NamedTuple):
@@ -92,9 +96,11 @@ def run_training(
     if run.train.best_metric and not run.data.eval:
         raise BertjaxError("train.best_by and train.patience compare evaluations; set data.eval")
     output = storage.as_path(run.output)
-    with cluster.joined(run.cluster):
+    with preemption.deferring_interrupts(), cluster.joined(run.cluster):
+        preemption.check_interrupt()
         report_unused_keys(run, is_given=optimizer is not None)
         job = _Job.read(run, output, optimizer)
+        preemption.check_interrupt()
         with holding(output) as check_lock:
             params, results = job.train(check_lock, Callbacks(callbacks))
             model = job.setup.model(params)
@@ -128,6 +134,7 @@ class _Job:
             resumes = bool(complete_steps(output / "checkpoints"))
             given = with_saved_vocabulary(run, output / "checkpoints") if resumes else run
             setup = Setup.read(with_corpus_vocabulary(given))
+            preemption.check_interrupt()
             data, held_out = setup.training_data(), setup.evaluation_data()
             steps = setup.steps(data)
             batch_at = data.stream(train.seed, train.batch_size, steps, grid_for(mesh, train.accumulation))
@@ -148,10 +155,9 @@ class _Job:
             state, progress = checkpoints.resume(like) or (trainer.step.init(self.setup.initial_params()), Progress())
             start = checkpoints.latest
             steps = start if progress.best.has_outlasted(train.patience) else steps
-            if start >= steps and not progress.unlogged:
-                notice(f"{self.output} has already reached step {start}; choose another output to train afresh")
-            elif start:
-                status(f"resuming from step {start}")
+            if start:
+                self._announce(checkpoints, steps - start, progress)
+            preemption.check_interrupt()
             logged = start - bool(progress.unlogged)
             reporter = FileReporter(self.output, logged, steps) if hosts.is_leader() else Reporter()
             with closing(reporter), cpu.reusing_memory(trainer.mesh), preemption.watching():
@@ -171,6 +177,30 @@ class _Job:
         summary = {"steps": reached, "resumed_from": start, "loss": reporter.last.get("loss")} | self.data.summary()
         return transfer.fetch(state.params, trainer.mesh), {"train": summary | figures, "eval": evaluation}
 
+    def _announce(self, checkpoints: Checkpoints, steps_left: int, progress: Progress) -> None:
+        """Say what a run that has a checkpoint will do. A finished one may only be repeated or lengthened."""
+        start, earlier, now = checkpoints.latest, checkpoints.saved_description(), checkpoints.description
+        changes = changes_between(earlier, now)
+        is_longer = any((now[key] or math.inf) > (earlier[key] or math.inf) for key in changes.keys() & _LENGTHS)
+        has_ended = hosts.from_leader("reading the results", self._last_step) == start
+        is_cut_short = changes.keys() == {"train.steps"} and now["train.steps"] == start
+        may_change = (is_longer or not has_ended) if steps_left > 0 else is_cut_short
+        if changes and not may_change:
+            problem = f"{self.output} holds a run that reached step {start} with other settings"
+            raise refusal(problem, changes.values(), checkpoints.path)
+        if changes:
+            notice(f"resuming with changes to {'; '.join(changes.values())}")
+        if steps_left > 0 or progress.unlogged:
+            status(f"resuming from step {start}")
+        else:
+            notice(f"{self.output} has already reached step {start}; choose another output to train afresh")
+
+    def _last_step(self) -> int | None:
+        """Where a run in this folder last ended, which a callback may have decided."""
+        with suppress(BertjaxError, LookupError, TypeError):
+            return read_json(self.output / "results.json")["train"]["steps"]
+        return None
+
     def _evaluate(self, params: Params) -> dict[str, float]:
         assert self.held_out is not None
         return self.setup.evaluate(params, self.held_out, self.trainer.mesh)
@@ -184,6 +214,10 @@ class _Job:
         if self.trainer.step.schedule is None:  # an optimizer that was passed in is known only by its state
             shapes = {name: x.shape for name, x in flatten(to_arrays(like._replace(params={}))).items()}
             description |= {"train.optimizer": "passed in", "train.optimizer_state": zlib.crc32(str(shapes).encode())}
+            description[f"train.update_rule in JAX {jax.__version__}"] = _digest_of_update(self.trainer.step, like)
+        if storage.as_path(str(self.run.model)) != self.output / "model":  # which the run itself replaces
+            sources = self.setup.start.params, self.setup.teacher and self.setup.teacher.params
+            description["model.fingerprint"] = digest(*map(np.asarray, jax.tree.leaves(sources)))
         checkpoints = Checkpoints(folder, self.run.train.keep_checkpoints, description)
         if hosts.is_leader() and not checkpoints.latest:
             is_fresh = not (self.setup.start.params or self.setup.teacher or self.run.tokenizer.source)
@@ -192,3 +226,11 @@ class _Job:
             else:
                 vocabulary.remove(folder)
         return checkpoints
+
+
+def _digest_of_update(step: Step, like: TrainState) -> int:
+    """An optimizer's settings are hidden in closures, and show as the constants of its traced update."""
+    optimizer = optax.with_extra_args_support(step.optimizer)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), step._trainable(like.params))
+    traced = jax.make_jaxpr(lambda tree: optimizer.update(tree, optimizer.init(tree), tree, value=1.0))(shapes)
+    return zlib.crc32(re.sub(r"0x\w+", "", f"{traced}{traced.consts}").encode())

@@ -1,18 +1,22 @@
 """A task, to and from what a model folder stores."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from bertjax.base import settings
+from bertjax.base.errors import BertjaxError
 from bertjax.core import registry
 from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.data_config import DataConfig
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import heads_in
 from bertjax.tasks.base import Task
 from bertjax.tasks.labels import name_classes
 
-_ON_A_CLASSIFIER = "classify", "multilabel", "regress"
+_ON_A_CLASSIFIER = "classify", "multilabel", "regress", "rerank"
+_REMEMBERED = "text", "text_pair", "label", "max_length"
 
 
 def restore_task(checkpoint: Checkpoint, kind: Any = None, given: Mapping[str, Any] | None = None) -> Task | None:
@@ -20,7 +24,8 @@ def restore_task(checkpoint: Checkpoint, kind: Any = None, given: Mapping[str, A
 
     A stored task that is not registered gives None: opening a model never imports code.
     """
-    stored, heads = dict(checkpoint.task or {}), dict(heads_in(checkpoint.params))
+    stored = {key: value for key, value in (checkpoint.task or {}).items() if not key.startswith("data.")}
+    heads = dict(heads_in(checkpoint.params))
     name = str(stored.pop("name", None))
     own = registry.find_task(name) if name in registry.TASKS else None
     if (kind := kind or own) is None:
@@ -48,5 +53,39 @@ def choose_task(checkpoint: Checkpoint, run: RunConfig, overrides: Mapping[str, 
     return task
 
 
-def store_task(task: Any) -> dict[str, Any] | None:
-    return None if task is None else {"name": task.name, **dataclasses.asdict(task)}
+def keys_of(task: Task | None) -> set[str]:
+    """The config keys that `choose_task` honours."""
+    if task is None:
+        return {"task"}
+    own = {f"{task.name}.{field.name}" for field in dataclasses.fields(task)}
+    return {"task", *(own if task.name in registry.BUILT_IN else [task.name])} | (
+        {"data.labels"} if getattr(task, "labels", ()) else set()
+    )
+
+
+def store_task(task: Any, data_keys: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
+    if task is None:
+        return None
+    return {"name": task.name, **dataclasses.asdict(task), **settings.dotted({"data": data_keys or {}})}
+
+
+def restore_data_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The `[data]` keys that were stored with the task."""
+    stored = checkpoint.task or {}
+    values = {key: stored[f"data.{key}"] for key in _REMEMBERED if stored.get(f"data.{key}") is not None}
+    data = settings.build(DataConfig, values)
+    return {key: getattr(data, key) for key in values}
+
+
+def check_storable(task: Task) -> None:
+    """So that no training is spent on a model that could not be saved, or would not load as it was."""
+    try:
+        hash(task)
+        fields = json.loads(json.dumps(dataclasses.asdict(task)))
+        if dataclasses.asdict(again := settings.build(type(task), fields)) != dataclasses.asdict(task):
+            raise BertjaxError(f"it would come back as {again!r:.200}")
+    except (TypeError, ValueError, NameError, BertjaxError) as error:
+        raise BertjaxError(
+            f"the task {task.name!r} cannot be saved with a model: {error}. "
+            "Its fields must hold text, numbers, booleans, None or tuples of them, as their annotations say"
+        ) from None

@@ -49,6 +49,10 @@ class CheckpointFolder:
             self._record = RunRecord(path, description, bool(self.complete))
         self.keep_only(self.complete)
 
+    def description_at(self, step: int) -> Mapping[str, Any]:
+        """Of the run that saved this checkpoint."""
+        return read_marker(self.path / str(step)).get("run", self._record.description)
+
     def begin(self, step: int) -> None:
         place = self.path / str(step)
         with file_errors("write", place):

@@ -16,7 +16,7 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.schema import Params
 from bertjax.parallel import hosts
-from bertjax.training import stored_state
+from bertjax.training import divergence, stored_state
 from bertjax.training.best import Best
 from bertjax.training.checkpoint_folder import ARRAYS, CheckpointFolder, read_marker
 from bertjax.training.run_record import VERSION
@@ -31,6 +31,9 @@ class Progress(NamedTuple):
     best: Best = Best()
     unlogged: dict[str, float] | None = None
     """The step's scalars, if the run was stopped before it had evaluated and logged that step"""
+    first_loss: float | None = None
+    sound_step: int | None = None
+    """If this state may have begun to diverge: the newest checkpoint that has not, or 0"""
 
 
 class Checkpoints:
@@ -38,7 +41,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int, description: Mapping[str, Any]) -> None:
         """Open `folder` for the run of this description. Another run's checkpoints are refused."""
-        self.path, self._keep = folder, keep
+        self.path, self._keep, self.description = folder, keep, description
         with hosts.together("opening the checkpoints"):
             self._folder = CheckpointFolder(folder, description) if hosts.is_leader() else None
         self._steps: list[int] = hosts.exchange("listing the checkpoints", self._folder and self._folder.complete)[0]
@@ -77,11 +80,26 @@ class Checkpoints:
         # The handler waits for no other host, so one that meets a damaged file leaves none of them hanging.
         with hosts.together("reading a checkpoint"), _errors(f"the checkpoint {place} is damaged or unreadable"):
             marker = read_marker(place)
-            progress = Progress(Best(**marker.get("best", {})), marker.get("unlogged"))
-            state, (_, checksum) = stored_state.restore(read, like, marker.get("version", 1))
+            progress = Progress(Best(**marker.get("best", {})), *map(marker.get, Progress._fields[1:]))
+            state, (is_finite, checksum) = stored_state.restore(read, like, marker.get("version", 1))
         if marker and (marker.get("checksum") != int(checksum) or int(state.step) != step):
             raise BertjaxError(f"the checkpoint {place} is damaged: its arrays are not those saved at that step")
+        if not is_finite or divergence.measure(state.params).are_hopeless:
+            raise BertjaxError(f"the checkpoint {place} is of a run that had diverged")
         return state, progress
+
+    def saved_description(self) -> Mapping[str, Any]:
+        """Of the run that saved the newest checkpoint."""
+        return hosts.from_leader(
+            "reading the settings", lambda: self._folder and self._folder.description_at(self.latest)
+        )
+
+    def discard_after(self, step: int) -> None:
+        with hosts.together("deleting checkpoints"):
+            self.wait()
+            self._steps = [one for one in self._steps if one <= step]
+            if self._folder:
+                self._folder.keep_only(self._steps)
 
     def save(self, step: int, state: TrainState, checksum: int, progress: Progress) -> None:
         """Returns once the state is on the host. Saving the newest step again only records its `progress`."""
@@ -94,10 +112,10 @@ class Checkpoints:
             with self._writing(step, earlier):
                 place = _for_orbax(self.path / str(step))
                 self._checkpointer.save(place, args=ocp.args.StandardSave(stored_state.to_arrays(state)))
-        marker: dict[str, Any] = {"best": progress.best._asdict(), "unlogged": progress.unlogged}
+        marker: dict[str, Any] = progress._asdict() | {"best": progress.best._asdict(), "run": self.description}
         marker |= {"version": VERSION, "checksum": checksum} if is_new else {}
         self._steps = sorted({*earlier, step})
-        self._saving = self._committer.submit(self._commit, step, marker, earlier, progress.best.step)
+        self._saving = self._committer.submit(self._commit, step, marker, earlier, progress)
 
     def check(self) -> None:
         """Raise now if the save in the background has failed."""
@@ -117,13 +135,13 @@ class Checkpoints:
             self._checkpointer.close()
             logging.getLogger("absl").removeFilter(_is_news)
 
-    def _commit(self, step: int, marker: Mapping[str, Any], earlier: list[int], best: int) -> None:
+    def _commit(self, step: int, marker: Mapping[str, Any], earlier: list[int], progress: Progress) -> None:
         with self._writing(step, earlier):
             self._checkpointer.wait_until_finished()
             if self._folder:
                 self._folder.commit(step, marker)
         if self._folder:
-            self._folder.keep_only({*self._steps[-self._keep :], best})
+            self._folder.keep_only({*self._steps[-self._keep :], progress.best.step, progress.sound_step or 0})
 
     @contextlib.contextmanager
     def _writing(self, step: int, earlier: list[int]) -> Iterator[None]:

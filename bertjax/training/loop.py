@@ -14,6 +14,7 @@ from bertjax.base.prefetch import prefetch
 from bertjax.core.batch import Batch
 from bertjax.core.schema import Params
 from bertjax.parallel import hosts, preemption
+from bertjax.training import divergence
 from bertjax.training.best import Best
 from bertjax.training.callbacks import Callbacks
 from bertjax.training.checkpoints import Checkpoints, Progress
@@ -47,6 +48,9 @@ class Loop:
     evaluation: dict[str, float] | None = None
     """Of the step that was last paused at, if it had one"""
     _unread: list[_Taken] = field(default_factory=list)
+    _first_loss: float | None = None
+    _sound_step: int | None = None
+    _normal_steps: int = 0
     _read_at: float = 0.0
     _empty_batches: int = 0
     _real_tokens: int = 0
@@ -57,6 +61,7 @@ class Loop:
     ) -> tuple[TrainState, dict[str, Any]]:
         """Train up to `steps`, unless patience or a callback ends it. Gives the last state, and some figures."""
         train, start, self.best = self.trainer.train, int(state.step), progress.best
+        self._first_loss, self._sound_step = progress.first_loss, progress.sound_step
         began = self._read_at = time.perf_counter()
         if progress.unlogged:
             self._pause(start, state, progress.unlogged, evaluates=True, saves=True, is_last=start >= steps)
@@ -94,11 +99,14 @@ class Loop:
     ) -> None:
         train, (is_finite, checksum) = self.trainer.train, inspect(state)
         if not is_finite:
-            raise self._diverged("a weight", step)
+            raise self._diverged("a weight became NaN or infinite", step)
+        sizes, is_high = divergence.measure(state.params), divergence.is_high(scalars["loss"], self._first_loss)
+        if sizes.are_hopeless or (sizes.are_large and is_high):
+            raise self._diverged(f"the weights blew up, with a loss of {scalars['loss']:.3g},", step)
         unlogged = self.evaluation = None
         try:
             if evaluates:
-                self._evaluate(step, state.params)
+                self._evaluate(step, state.params, sizes)
             if evaluates or step % train.log_every == 0:
                 self.reporter.log(step, scalars, self.evaluation)
                 self.callbacks.send("log", step, scalars)
@@ -110,23 +118,30 @@ class Loop:
         if saves or stops or self._is_over or self.best.step == step:
             self.check_lock()
             self.reporter.flush()
-            self.checkpoints.save(step, state, int(checksum), Progress(self.best, unlogged))
+            if not (sizes.are_large or is_high):
+                self._sound_step = None
+            elif self._sound_step is None and step != self.checkpoints.latest:
+                self._sound_step, self._normal_steps = self.checkpoints.latest, 0
+            progress = Progress(self.best, unlogged, self._first_loss, self._sound_step)
+            self.checkpoints.save(step, state, int(checksum), progress)
             if stops or self.callbacks.exist:
                 with hosts.together("finishing a checkpoint"):
                     self.checkpoints.wait()
                 self.callbacks.send("checkpoint", step, scalars)
         if stops:
-            status(f"stopped by SIGTERM, with step {step} saved; run the same command again to resume")
+            status(f"stopped by {preemption.cause()}, with step {step} saved; run the same command again to resume")
             raise preemption.Preempted
         self._read_at = time.perf_counter()
 
-    def _evaluate(self, step: int, params: Params) -> None:
+    def _evaluate(self, step: int, params: Params, sizes: divergence.Sizes) -> None:
         if not self.evaluate:
             return
         # Metrics are computed on each host, whose rounding could differ.
         evaluation = self.evaluation = hosts.exchange("evaluating", self.evaluate(params))[0]
         if not math.isfinite(evaluation["loss"]):
-            raise self._diverged("the evaluation loss", step)
+            raise self._diverged("the evaluation loss became NaN or infinite", step)
+        if sizes.are_large and divergence.is_high(evaluation["loss"], self._first_loss):
+            raise self._diverged(f"the weights blew up, with an evaluation loss of {evaluation['loss']:.3g},", step)
         if metric := self.trainer.train.best_metric:
             self.best = self.best.after(step, evaluation, metric)
 
@@ -140,12 +155,19 @@ class Loop:
             self._empty_batches += scalars.pop("targets") == 0
             for name, what in ("loss", "the loss"), ("grad_norm", "the gradient"):
                 if not math.isfinite(scalars[name]):
-                    raise self._diverged(what, one.step)
+                    raise self._diverged(f"{what} became NaN or infinite", one.step)
+            if self._first_loss is None:
+                self._first_loss = scalars["loss"] or None  # a batch without targets has none
+            self._normal_steps = 0 if divergence.is_high(scalars["loss"], self._first_loss) else self._normal_steps + 1
+            if self._sound_step is not None and self._normal_steps >= divergence.TRIAL_STEPS:
+                self._sound_step = None
         self._real_tokens += tokens
         since, self._read_at = self._read_at, time.perf_counter()
         return scalars | {"tokens_per_second": tokens / (self._read_at - since)}
 
     def _diverged(self, what: str, step: int) -> BertjaxError:
+        if self._sound_step is not None:
+            self.checkpoints.discard_after(self._sound_step)
         latest = self.checkpoints.latest
-        kept = f"the checkpoint of step {latest} is kept" if latest else "no checkpoint had been saved"
-        return BertjaxError(f"{what} became NaN or infinite at step {step}, and {kept}; lower train.learning_rate")
+        kept = f"the checkpoint of step {latest} is kept" if latest else "no sound checkpoint had been saved"
+        return BertjaxError(f"{what} at step {step}, and {kept}; lower train.learning_rate")

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto import event_pb2, summary_pb2
 
-from bertjax.base import storage
-from bertjax.base.files import file_errors, read_text, staged
-from bertjax.base.notices import progress_bar, status
+from bertjax.base import settings, storage
+from bertjax.base.files import file_errors, staged
+from bertjax.base.notices import notice, progress_bar, status
 
 _METRICS = "metrics.jsonl"
 _UPLOAD_SECONDS = 60
@@ -40,13 +41,11 @@ class FileReporter(Reporter):
         # An object in a bucket cannot be appended to, so the logs grow here and are uploaded now and then.
         self._local = self._stack.enter_context(storage.scratch_for(output)) if storage.is_remote(output) else output
         self._path = self._local / _METRICS
-        lines = read_text(output / _METRICS).splitlines() if logged and (output / _METRICS).exists() else []
-        kept = [entry for entry in map(_parse, lines) if entry and entry["step"] <= logged]
+        kept = [entry for entry in _read_log(output / _METRICS) if entry["step"] <= logged] if logged else []
         with staged(self._path) as draft:
             draft.write_text("".join(json.dumps(entry) + "\n" for entry in kept))
         self.last = kept[-1] if kept else {}
-        with file_errors("write", self._local / "tensorboard"):
-            self._board = SummaryWriter(str(self._local / "tensorboard"), purge_step=logged + 1)
+        self._board = _Board(self._local / "tensorboard", logged + 1)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
         self._bar = progress_bar(total=steps, initial=logged, bar_format=layout, disable=logged >= steps)
 
@@ -57,9 +56,7 @@ class FileReporter(Reporter):
         self.last = {"step": step, **scalars, **({"eval": evaluation} if evaluation else {})}
         with file_errors("write", self._path), self._path.open("a") as file:
             file.write(json.dumps(self.last) + "\n")
-        for group, values in ("train", scalars), ("eval", evaluation or {}):
-            for name, value in values.items():
-                self._board.add_scalar(f"{group}/{name}", value, step)
+        self._board.add(step, settings.dotted({"train": scalars, "eval": evaluation or {}}))
         speed = f"{scalars['tokens_per_second']:,.0f} real tokens/s"
         self._bar.set_postfix_str(f"loss {scalars['loss']:.4f}, {speed}", refresh=False)
         if evaluation and step < self._bar.total:
@@ -68,27 +65,61 @@ class FileReporter(Reporter):
             self.flush()
 
     def flush(self) -> None:
-        with file_errors("write the logs to", self._output):
-            self._board.flush()
-            if self._local != self._output:
+        if self._local != self._output:
+            with file_errors("write the logs to", self._output):
                 storage.upload(self._local, self._output)
         self._flushed_at = time.monotonic()
 
     def close(self) -> None:
         with self._stack:
             self._bar.close()
-            with file_errors("write the logs to", self._output):
-                self._board.close()
-                if self._local != self._output:
-                    storage.upload(self._local, self._output)
+            self._board.close()
+            self.flush()
+
+
+class _Board:
+    """TensorBoard's events. `SummaryWriter` queues them for a thread, and blocks for good once that has died."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._folder, self._writer, self._has_failed = folder, None, False
+        # A start hides what earlier attempts logged from that step on.
+        self._write(step=first_step, session_log={"status": event_pb2.SessionLog.START})
+
+    def add(self, step: int, scalars: Mapping[str, float]) -> None:
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        self._write(step=step, summary=summary_pb2.Summary(value=values))
+
+    def close(self) -> None:
+        if self._writer:
+            with contextlib.suppress(OSError):
+                self._writer.close()
+
+    def _write(self, **fields: Any) -> None:
+        if self._has_failed:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            writer = self._writer = self._writer or EventsWriter(str(self._folder / "events"))
+            writer.write_event(event_pb2.Event(wall_time=time.time(), **fields))
+            writer.flush()
+        except OSError as error:
+            self._has_failed = True
+            notice(f"cannot write {self._folder}: {error.strerror}; going on without TensorBoard")
 
 
 def summarize(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in values.items())
 
 
-def _parse(line: str) -> dict[str, Any] | None:
-    try:
+def _read_log(path: Path) -> list[dict[str, Any]]:
+    with file_errors("read", path):
+        lines = path.read_bytes().splitlines() if path.exists() else []
+    entries = [entry for entry in map(_parse, lines) if isinstance(entry, dict) and type(entry.get("step")) is int]
+    if damaged := len(lines) - len(entries):
+        notice(f"{path}: dropped {damaged} damaged lines")
+    return entries
+
+
+def _parse(line: bytes) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
         return json.loads(line)
-    except ValueError:  # the last line of a killed run
-        return None

@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import check_version, read_json, write_json
-from bertjax.base.notices import notice
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import RunConfig
 
@@ -22,13 +21,17 @@ _IDENTITY = (
     *("tokenizer.lowercase", "tokenizer.strip_accents", "tag.", "span.overlap", "embed.", "faq.", "distill."),
     *("train.seed", "train.batch_size", "train.optimizer", "train.freeze_", "train.init", "train.best_by"),
 )
-# These may change on purpose, such as a lower rate after a divergence.
-_RECIPE = (
-    *("train.steps", "train.learning_rate", "train.layer_decay", "train.warmup", "train.decay"),
-    *("train.weight_decay", "train.beta", "train.epsilon", "train.clip_norm", "train.patience"),
+# These leave the result as it is, or are covered by a fingerprint or the steps. Every other key is the recipe: it may
+# change while steps are left, as for a lower rate after a divergence.
+_IMMATERIAL = (
+    *("output", "cluster.", "data.", "tokenizer.source", "train.epochs", "train.parallel", "train.shard"),
+    *("train.log_every", "train.eval_every", "train.checkpoint_every", "train.keep_checkpoints", "train.dropout"),
+    *("compute.attention", "compute.remat", "compute.scan", "compute.device"),
 )
 _IN_WORDS = {
     "train.optimizer_state": "the optimizer that was passed in",
+    "train.update_rule": "the settings of the optimizer that was passed in",
+    "model.fingerprint": "the weights that the run starts or learns from",
     "data.fingerprint": "the training data, or how it is tokenized",
     "data.fingerprint_of_eval": "the evaluation data that the best model is chosen by",
 }
@@ -38,40 +41,47 @@ def describe_run(
     run: RunConfig, config: ModelConfig, steps: int, training_data: str, evaluation_data: str | None
 ) -> dict[str, Any]:
     """The data are given by their fingerprints."""
-    values = run.dotted() | settings.dotted({"architecture": dataclasses.asdict(config)})
-    values |= {"data.fingerprint": training_data, "train.steps": steps, "train.best_by": run.train.best_metric}
-    values |= {"data.fingerprint_of_eval": evaluation_data} if run.train.best_metric else {}
+    values = {key: value for key, value in run.dotted().items() if not key.startswith(_IMMATERIAL)}
+    values |= settings.dotted({"architecture": dataclasses.asdict(config)})
+    values |= {"data.fingerprint": training_data, "data.max_length": run.data.max_length, "data.pack": run.data.pack}
+    values |= {"train.steps": steps, "train.best_by": run.train.best_metric}
+    if run.train.best_metric:
+        values |= {"data.fingerprint_of_eval": evaluation_data, "train.eval_every": run.train.eval_every}
     values["architecture.vocab_size"] = run.architecture.vocab_size or config.vocab_size
-    return json.loads(json.dumps({key: value for key, value in values.items() if key.startswith(_IDENTITY + _RECIPE)}))
+    return json.loads(json.dumps(values, default=repr))
+
+
+def changes_between(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """In words, by key. A key that either side lacks has not changed."""
+    return {
+        key: _IN_WORDS.get(key.partition(" ")[0], f"{key} ({old!r} to {new!r})")
+        for key, old in earlier.items()
+        if (new := now.get(key, old)) != old
+    }
+
+
+def refusal(problem: str, changes: Iterable[str], folder: Path) -> BertjaxError:
+    remedy = f"Choose another output, or delete {folder} to start again"
+    return BertjaxError(f"{problem}: {'; '.join(changes)}. {remedy}")
 
 
 class RunRecord:
     def __init__(self, folder: Path, description: Mapping[str, Any], has_checkpoints: bool) -> None:
         """Another run's checkpoints are refused."""
-        self._path, self._description = folder / NAME, description
+        self._path, self.description = folder / NAME, description
         if has_checkpoints and not self._path.exists():
             raise BertjaxError(f"{folder} has checkpoints and no {NAME}; copy that file too, or choose another output")
         earlier: dict[str, Any] = read_json(self._path) if self._path.exists() else {"version": VERSION}
         check_version(self._path, earlier.get("version"), VERSION)
         if has_checkpoints:
-            self._compare(earlier.get("run", {}))
+            changes = changes_between(earlier.get("run", {}), description)
+            if refused := [change for key, change in changes.items() if key.startswith(_IDENTITY)]:
+                raise refusal("cannot resume, as these have changed", refused, folder)
+            # A later recipe goes into the checkpoints that it makes, as it may yet diverge or be refused.
+            self.description = earlier.get("run", description)
         self.written = set(earlier.get("written", []))
 
     def set_written(self, steps: set[int]) -> None:
         """A step is entered before its first byte is written. No other is ever deleted."""
-        write_json(self._path, {"version": VERSION, "run": self._description, "written": sorted(steps)})
+        write_json(self._path, {"version": VERSION, "run": self.description, "written": sorted(steps)})
         self.written = steps
-
-    def _compare(self, earlier: Mapping[str, Any]) -> None:
-        changes = {
-            key: _IN_WORDS.get(key, f"{key} ({old!r} to {new!r})")
-            for key, old in earlier.items()
-            if (new := self._description.get(key, old)) != old
-        }
-        if refused := [change for key, change in changes.items() if key.startswith(_IDENTITY)]:
-            raise BertjaxError(
-                f"cannot resume from {self._path.parent}, as these have changed: {'; '.join(refused)}. "
-                "Choose another output, or delete that folder to start again"
-            )
-        if changes:
-            notice(f"resuming with changes to {'; '.join(changes.values())}")

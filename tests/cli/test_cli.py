@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,3 +123,32 @@ def test_plan_sets_its_environment_before_a_tasks_module_is_imported(cli, tmp_pa
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "nothing")
     assert "saw v5litepod-4" in cli("plan", "--tpu", "v5e-8", "task=peeks:Task").error
+
+
+@pytest.mark.parametrize("value", ["[" * 5000 + "]" * 5000, "{" + "a." * 2000 + "a=1}", "9" * 400, "9" * 5000], ids=len)
+def test_absurd_values_get_one_line(cli, tmp_path, value):
+    (tmp_path / "run.toml").write_text(f"train.learning_rate = {value}")
+    assert "run.toml" in cli("train", tmp_path / "run.toml").error
+    assert "train.learning_rate" in cli("train", f"train.learning_rate={value}").error
+
+
+def test_escape_codes_do_not_reach_the_terminal(cli):
+    line = cli("train", "absent\x1b[2J\x9b.toml").error
+    assert line.isprintable() and "absent" in line
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_fails_results_and_not_messages(cli, tmp_path, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert "standard output: No space left" in cli("inspect", CLASSIFIER).error
+    with Path("/dev/full").open("w", buffering=1) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", full)
+        assert cli("convert", CLASSIFIER, tmp_path / "copy").code == 0
+
+
+def test_the_keys_that_a_verb_uses_get_no_notice(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("body,why\nmy card,positive\n")
+    keys = {"data.text": "body", "data.label": "why", "tokenizer.lowercase": "true", "architecture.max_positions": 12}
+    assert [cli(verb, CLASSIFIER, tmp_path / "a.csv", keys).err for verb in ("eval", "predict")] == ["", ""]
+    assert cli("eval", CLASSIFIER, tmp_path / "a.csv", keys, "train.epochs=2").err.count("train.epochs") == 1

@@ -1,5 +1,6 @@
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -187,3 +188,14 @@ def test_the_command_lines_mistakes(cli, tmp_path):
 def test_the_samples_are_answered(name, sample, cli):
     files = "--support", f"sample:{sample}.csv", "--queries", f"sample:{sample}_test.csv"
     assert cli("faq", f"sentence-transformers/{name}", *files, "--json").lines[0]["accuracy"] > 0.8
+
+
+def test_threads_lose_none_of_each_others_changes(index):
+    def change(number):
+        index.add(f"{TEXTS[0]} {number}", f"label {number}")
+        if number % 2:
+            index.remove(labels=f"label {number}")
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(change, range(40)))
+    assert set(index.labels) == {*LABELS, *(f"label {number}" for number in range(0, 40, 2))}

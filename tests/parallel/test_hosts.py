@@ -71,6 +71,19 @@ def test_slurm_and_cloud_tpu_are_detected(joining):
     assert joining({}, True, one_host_each)[0] == ("127.0.0.1", 2, 1)
 
 
+def test_a_file_of_addresses_comes_before_the_variables(joining, tmp_path, monkeypatch):
+    monkeypatch.setenv("TPU_PROCESS_ADDRESSES", "")  # so that what joining sets is undone
+    path = tmp_path / "addresses"
+    given = {"TPU_PROCESS_ADDRESSES_PATH": str(path), "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "1"}
+    with pytest.raises(BertjaxError, match="TPU_PROCESS_ADDRESSES_PATH: cannot read"):
+        joining(given, True, TPU_VM)
+    path.write_text(" \n")
+    with pytest.raises(BertjaxError, match="lists no hosts"):
+        joining(given, True, TPU_VM)
+    path.write_text(" 127.0.0.5:8476,127.0.0.6:8476\n")
+    assert joining(given, True, TPU_VM)[0] == ("127.0.0.5", 2, 1)
+
+
 @pytest.mark.parametrize("is_tpu_vm", [False, True])
 def test_importing_jax_marks_a_tpu_vm_in_the_environment(is_tpu_vm):
     environment = {name: value for name, value in os.environ.items() if name != "TPU_ML_PLATFORM"}

@@ -1,0 +1,62 @@
+"""The columns that a model was trained on, for the files that have them. Others are read by the usual names."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from bertjax.base.errors import BertjaxError
+from bertjax.core.data_config import DataConfig, Inputs, Listed
+from bertjax.readers.columns import TEXTS, Columns, canonical, is_column_name
+from bertjax.readers.sources import Source, find_sources
+from bertjax.readers.tables import read_rows
+
+_TOGETHER = ("text", "text_pair"), ("label",)
+
+
+@contextmanager
+def fitted(files: Inputs, data: DataConfig, remembered: Mapping[str, Any]) -> Iterator[tuple[Inputs, DataConfig]]:
+    """What to read, and `data` with the remembered columns that it leaves open and the first file has."""
+    unset = {key: column for key, column in remembered.items() if getattr(data, key) is None}
+    groups = [group for keys in _TOGETHER if (group := {key: unset[key] for key in keys if key in unset})]
+    if not groups:
+        yield files, data
+        return
+    first = files[0]
+    if isinstance(first, Listed) and isinstance(first.items, Iterator):
+        first = dataclasses.replace(first, items=list(first.items))
+    with closing(find_sources([first])) as sources:  # type: ignore[type-var]
+        source = next(sources)
+        found = {key: column for group in groups if _has(source, data, group) for key, column in group.items()}
+        name = str(source.whole_file()) if source.pipe else source.name  # a pipe cannot be opened twice
+        try:
+            yield [name if source.pipe else first, *files[1:]], dataclasses.replace(data, **found)
+        except BertjaxError as error:
+            raise BertjaxError(str(error).replace(name, source.name)) from None
+
+
+def _has(source: Source, data: DataConfig, wanted: Mapping[str, Any]) -> bool:
+    if any(column.isdecimal() for column in wanted.values()):  # every file has a first column
+        plain = _columns(source, data)
+        if plain and plain._first_row is None and _is_usual(plain):
+            return False
+    with suppress(BertjaxError):
+        columns = _columns(source, dataclasses.replace(data, **wanted))
+        return columns is not None and all(columns.find((), column) is not None for column in wanted.values())
+    return False
+
+
+def _no_names(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
+    return {"text": item}
+
+
+def _is_usual(columns: Columns) -> bool:
+    usual = [name for name in columns.canonical if is_column_name(name, DataConfig())]
+    return len(usual) > 1 or any(name in map(canonical, TEXTS) for name in usual)
+
+
+def _columns(source: Source, data: DataConfig) -> Columns | None:
+    """What is wrong with a file is for its task's reader to say."""
+    with suppress(BertjaxError, StopIteration):
+        return next(row.columns for row in read_rows(source, data, False, _no_names) if row.cells)
+    return None

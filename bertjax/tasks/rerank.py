@@ -1,0 +1,53 @@
+"""How well a passage answers a query: one logit a pair, trained with binary cross-entropy."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import optax
+from scipy.special import expit
+
+from bertjax.base.errors import BertjaxError
+from bertjax.core.batch import Array, Batch
+from bertjax.core.schema import Params
+from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
+from bertjax.tasks import metrics
+from bertjax.tasks.regress import Regress
+
+
+@dataclass(frozen=True)
+class Rerank(Regress):
+    name: ClassVar[str] = "rerank"
+
+    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
+        if alone := next((record for record in records if isinstance(record.text, str)), None):
+            raise BertjaxError(f"{alone.origin}: rerank takes a query and a passage; set data.text and data.text_pair")
+        return super().featurize(records, featurizer)
+
+    def targets(self, records: Sequence[Record]) -> dict[str, np.ndarray]:
+        if odd := next((record for record in records if not 0 <= record.label <= 1), None):
+            raise BertjaxError(
+                f"{odd.origin}: the label {odd.label:g} is not from 0 to 1; scale it, or use task=regress"
+            )
+        return super().targets(records)
+
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        return {"label": optax.sigmoid_binary_cross_entropy(outputs.logits[..., 0], batch.targets["label"])}
+
+    def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
+        predicted, actual = readout["logits"][:, 0] > 0, dataset.targets["label"] >= 0.5
+        return metrics.classification(predicted.astype(int), actual.astype(int), 2) | super().metrics(readout, dataset)
+
+    def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
+        for logit in as_one_logit(readout["logits"])[:, 0].tolist():
+            yield {"score": logit, "probability": float(expit(logit))}
+
+
+def as_one_logit(values: np.ndarray) -> np.ndarray:
+    """Two classes' logits, kernel or bias, as the second's log odds."""
+    if values.shape[-1] > 2:
+        raise BertjaxError("rerank needs a cross-encoder: a model with one output, or a classifier with two classes")
+    return np.diff(values) if values.shape[-1] == 2 else values
