@@ -10,7 +10,7 @@ from typing import Any
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2, summary_pb2
 
-from bertjax.base import settings, storage
+from bertjax.base import storage
 from bertjax.base.files import file_errors, staged
 from bertjax.base.notices import notice, progress_bar, status
 
@@ -56,7 +56,9 @@ class FileReporter(Reporter):
         self.last = {"step": step, **scalars, **({"eval": evaluation} if evaluation else {})}
         with file_errors("write", self._path), self._path.open("a") as file:
             file.write(json.dumps(self.last) + "\n")
-        self._board.add(step, settings.dotted({"train": scalars, "eval": evaluation or {}}))
+        for group, values in ("train", scalars), ("eval", evaluation or {}):
+            if values:
+                self._board.add(step, {f"{group}/{name}": value for name, value in values.items()})
         speed = f"{scalars['tokens_per_second']:,.0f} real tokens/s"
         self._bar.set_postfix_str(f"loss {scalars['loss']:.4f}, {speed}", refresh=False)
         if evaluation and step < self._bar.total:

@@ -127,7 +127,7 @@ def test_a_row_length_is_no_limit_for_fine_tuning(tmp_path):
 
 @pytest.mark.parametrize(("header", "text", "label"), [("text,why,body\n", "body", "why"), ("", 3, 2)])
 def test_a_model_remembers_its_columns(cli, tmp_path, monkeypatch, header, text, label):
-    rows = [("where is my card", "positive"), ("a refund is late", "negative")]
+    rows = [("where is my card", "neutral"), ("a refund is late", "negative")]
     files = {
         "own.csv": header + "".join(f"the same in each row,{label},{text}\n" for text, label in rows),
         "usual.csv": "text,label,note\n" + "".join(f"{text},{label},x\n" for text, label in rows),
