@@ -142,7 +142,9 @@ def test_a_model_remembers_its_columns(cli, tmp_path, monkeypatch, header, text,
     assert [cli("predict", "model", name).lines for name in files] == [expected] * 3
     assert model.evaluate("own.csv") == model.evaluate("usual.csv") == model.evaluate(rows)
     assert cli("predict", "model", "own.csv", "data.text=1").lines != expected
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(files["own.csv"].encode())))
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO(files["own.csv" if header else "plain.txt"].encode()))
+    )
     assert cli("predict", "model", "-").lines == expected
 
 
