@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from bertjax.base.errors import printable
+
 with warnings.catch_warnings(action="ignore"):  # in a notebook without ipywidgets, the plain bar does well
     from tqdm.auto import tqdm
 
@@ -20,12 +22,12 @@ class _AboveProgressBar(logging.Handler):
 
 def status(message: str) -> None:
     """Say what is going on."""
-    _logger().info(message)
+    _logger().info("\n".join(map(printable, message.split("\n"))))
 
 
 def notice(message: str) -> None:
     """Say that something was guessed, cut or replaced."""
-    _logger().warning("notice: %s", message)
+    _logger().warning("notice: %s", printable(message))
 
 
 def _logger() -> logging.Logger:

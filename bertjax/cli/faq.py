@@ -56,21 +56,25 @@ def _respond(options: Namespace, run: RunConfig) -> Any:
 
 
 def _answer_files(options: Namespace, run: RunConfig) -> None:
+    from bertjax.data.rows import Skipped, with_skipped
     from bertjax.faq.support_sets import read_questions
 
     if options.top_k is not None and options.top_k < 1:
         raise BertjaxError(f"--top-k must be at least 1, not {options.top_k}")
     if options.method == "network" and options.out_of_scope:
         raise BertjaxError("--method network chooses no threshold from --out-of-scope; give --threshold")
-    records = []
+    rows, records = [], []
     for file, labelled in (options.support, True), (options.queries, None), (options.out_of_scope, False):
-        records.append([] if file is None else list(read_questions([file], run.data, labelled=labelled)))
+        rows.append([] if file is None else list(with_skipped(read_questions([file], run.data, labelled=labelled))))
+        records.append([row for row in rows[-1] if not isinstance(row, Skipped)])
         if file is not None and not records[-1]:
             raise BertjaxError(f"there are no questions in {file}")
     from bertjax.faq.answering import answer
 
     given = {name: value for name in ("method", "threshold", "top_k") if (value := getattr(options, name)) is not None}
     answers, summary = answer(load_model(options, data_keys(options)), *records, **given)
+    remaining = iter(answers)
+    answers = [row._asdict() if isinstance(row, Skipped) else next(remaining) for row in rows[1]]
     if options.json:
         print_json(summary if "accuracy" in summary else summary | {"answers": answers})
         return

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options.run(options)
             sys.stdout.flush()
         except BertjaxError as error:
-            print("error:", streams.escaped(" ".join(str(error).splitlines())), file=sys.stderr)
+            print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
             return 2
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)

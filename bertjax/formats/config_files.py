@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from bertjax.base.errors import printable
 from bertjax.base.files import read_optional_json
 from bertjax.base.notices import notice
 
@@ -76,7 +75,7 @@ class ConfigFile(dict[str, Any]):
                 if not any(fnmatchcase(setting if "=" in one else key, one) for one in harmless):
                     unread.append(setting if len(setting) <= 200 else f"{setting[:200]}...")
         if unread:
-            notice(printable(f"{self._path}: bertjax does not apply {', '.join(unread)}, so results may differ"))
+            notice(f"{self._path}: bertjax does not apply {', '.join(unread)}, so results may differ")
 
 
 def _is_blank(value: Any) -> bool:

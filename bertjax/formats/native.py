@@ -116,7 +116,9 @@ def write_files(checkpoint: Checkpoint, folder: Path) -> None:
     if manifest.truncation_side == "right":
         del values["truncation_side"]
     has_new_keys = config.keys() - _VERSION_1_KEYS or "truncation_side" in values or manifest.pooling.truncate_dim
-    version = VERSION if has_new_keys or checkpoint.heads - _VERSION_1_HEADS else 1
+    task = checkpoint.task or {}
+    has_new_task = task.get("name") == "rerank" or any(key.startswith("data.") for key in task)
+    version = VERSION if has_new_keys or has_new_task or checkpoint.heads - _VERSION_1_HEADS else 1
     write_json(folder / MANIFEST, {"version": version, "task": checkpoint.task, **values})
 
 

@@ -202,6 +202,8 @@ def _rebuild(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
             normalizer.handle_chinese_chars = config.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
         if isinstance(splitter, pre_tokenizers.ByteLevel):
             splitter.add_prefix_space = config.get("add_prefix_space", splitter.add_prefix_space)
+        elif isinstance(backend.model, models.Unigram) and config.get("add_prefix_space") is False:
+            notice(f"{CONFIG} sets add_prefix_space=false, which bertjax does not apply to this kind of tokenizer")
         sep, cls = backend.token_to_id(special.sep), backend.token_to_id(special.cls)
         if not backend.num_special_tokens_to_add(False) and sep is not None and cls is not None:
             is_bert = isinstance(backend.model, models.WordPiece)

@@ -25,7 +25,7 @@ def fitted(files: Inputs, data: DataConfig, remembered: Mapping[str, Any]) -> It
     first = files[0]
     if isinstance(first, Listed) and isinstance(first.items, Iterator):
         first = dataclasses.replace(first, items=list(first.items))
-    with closing(find_sources([first])) as sources:  # type: ignore[type-var]
+    with closing(find_sources([first], data.encoding)) as sources:  # type: ignore[type-var]
         source = next(sources)
         found = {key: column for group in groups if _has(source, data, group) for key, column in group.items()}
         name = str(source.whole_file()) if source.pipe else source.name  # a pipe cannot be opened twice

@@ -105,7 +105,7 @@ class Model:
     @property
     def embedding_size(self) -> int:
         """The width of `embed`'s vectors."""
-        return dict(heads_in(self.params)).get("projection", self.config.hidden_size)
+        return self.pooling.width(dict(heads_in(self.params)).get("projection", self.config.hidden_size))
 
     def __call__(
         self,
@@ -297,7 +297,8 @@ class Model:
         task, featurizer = self._task_with_heads(), self._featurizer(data)
         params = _without_spare_rows(self._placed_params, featurizer.tokenizer.vocab_size)
         with columns.fitted(files, data, self.data_keys) as (files, data):
-            yield from predictor.predict(self._runner, params, task, task.read(files, data, labelled=False), featurizer)
+            records = task.read(files, data, labelled=False)
+            yield from predictor.predict(self._runner, params, task, records, featurizer, data.skip_bad_rows)
 
     def _logits(self, records: Iterable[Record]) -> np.ndarray:
         """The classifier's, [records, classes]."""
@@ -340,12 +341,20 @@ class Model:
         return self.task
 
 
-def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
+def load(
+    source: PathName,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Model:
     """Open a checkpoint of any supported format; or make fresh weights from a preset (`tiny` to `large`) or a config.
 
     Args:
         source: A Hub name, a folder, a file or a TensorFlow prefix.
         overrides: Config keys, such as `{"compute.dtype": "float32"}` or `{"architecture.pretraining_heads": False}`.
+        revision: A Hub model's branch, tag or commit.
+        subfolder: The folder inside `source` that has the model.
 
     Returns:
         The model, with its tokenizer and task where the checkpoint has them.
@@ -356,7 +365,9 @@ def load(source: PathName, overrides: Mapping[str, Any] | None = None) -> Model:
     """
     run = read_run_config(overrides)
     devices(run.compute.device)
-    checkpoint = read_checkpoint(os.fspath(source), run.architecture, run.tokenizer)
+    checkpoint = read_checkpoint(
+        os.fspath(source), run.architecture, run.tokenizer, revision=revision, subfolder=subfolder
+    )
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
     task, limit = choose_task(checkpoint, run, overrides or {}), run.data.max_length
     used = {"architecture", "tokenizer", "compute", "data.max_length", *_POOLING, *keys_of(task)}

@@ -29,7 +29,7 @@ from bertjax.parallel.mesh import first_device
 from bertjax.pretraining.vocabulary import train_wordpiece
 from bertjax.run import distillation
 from bertjax.tasks.base import Task
-from bertjax.tasks.rerank import as_one_logit
+from bertjax.tasks.rerank import Rerank, as_one_logit
 from bertjax.tasks.stored import check_storable, restore_data_keys, restore_task
 from bertjax.training.reporting import summarize
 from bertjax.training.trainer import Trainer
@@ -182,7 +182,7 @@ def _task_and_model(run: RunConfig) -> tuple[type[Task], str]:
 
 def _read_start(model: str, run: RunConfig) -> Checkpoint:
     start = read_checkpoint(model, run.architecture, run.tokenizer)
-    if run.task == "rerank" and dict(heads_in(start.params)).get("classifier") == 2:
+    if find_task(str(run.task)) is Rerank and dict(heads_in(start.params)).get("classifier") == 2:
         head = {name: as_one_logit(x) for name, x in start.tensors.items() if name.startswith("heads/classifier/")}
         start = start.with_tensors(start.tensors | head, task={"name": "rerank"})
     return dataclasses.replace(start, pooling=run.embed.apply(start.pooling))
