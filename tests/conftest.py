@@ -1,12 +1,19 @@
 """Tests run on four simulated CPU devices, with a compilation cache of their own."""
 
 import os
+from importlib import metadata
+
+# The tests' time goes into compiling, not running. The later flags halve it, and a jaxlib that lacks one aborts.
+XLA_FLAGS = ["--xla_backend_optimization_level=0"]
+if metadata.version("jaxlib").startswith("0.10."):
+    XLA_FLAGS += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+    XLA_FLAGS += ["--xla_llvm_disable_expensive_passes=true"]
 
 # Before JAX loads. The TPU variables keep libtpu from asking a cloud metadata server what machine this is.
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
-    XLA_FLAGS="--xla_backend_optimization_level=0",  # the tests' time goes into compiling, not running
+    XLA_FLAGS=" ".join(XLA_FLAGS),
     TPU_SKIP_MDS_QUERY="1",
     TPU_ACCELERATOR_TYPE="v5litepod-4",
     TPU_WORKER_HOSTNAMES="localhost",
