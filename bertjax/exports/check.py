@@ -18,6 +18,7 @@ TOLERANCE = 1e-4
 _SIZES = ({"batch": 3, "choices": 2, "length": 11}, {"batch": 1, "choices": 3, "length": 2048})
 # This process may hold the accelerator, and the check has no use for a network.
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true"}
+_ENVIRONMENT |= {"XLA_FLAGS": ""}  # TensorFlow has an XLA of its own, which aborts on a flag that only JAX's knows
 
 
 def check(checkpoint: Checkpoint, folder: Path, runtime: str, snippet: str, dtype: str, is_exact: bool) -> str:
