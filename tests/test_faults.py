@@ -51,3 +51,10 @@ def test_a_stored_reranker_remembers_its_columns(tmp_path):
     assert answer["score"] == pytest.approx(-0.486654, abs=1e-5)
     model.save(tmp_path / "copy")
     assert json.loads((tmp_path / "copy/bertjax.json").read_text())["version"] == 2
+
+
+def test_a_model_of_a_users_own_task_called_rerank_still_opens(tmp_path):
+    stored = {"name": "rerank", "margin": 0.5}
+    dataclasses.replace(bertjax.load(BERT), task=None, unknown_task=stored).save(tmp_path / "model")
+    model = bertjax.load(tmp_path / "model")
+    assert (model.task, model.unknown_task) == (None, stored)

@@ -32,7 +32,7 @@ _SECTIONS = {
     "embed": "bertjax.tasks.config:EmbedConfig",
     "faq": "bertjax.faq.config:FaqConfig",
 }
-_REPLACEABLE = {"rerank"}  # programs may have taken these names before bertjax did
+REPLACEABLE = {"rerank"}  # programs may have taken these names before bertjax did
 TASKS: dict[str, str | type] = dict(BUILT_IN)
 
 
@@ -59,7 +59,7 @@ def register_task(kind: Kind) -> Kind:
     name = getattr(kind, "name", None)
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(name, str)):
         raise BertjaxError(f"{kind!r} is not a task: it must be a subclass of bertjax.Task with a name")
-    if name in BUILT_IN.keys() - _REPLACEABLE and find_task(name) is not kind:
+    if name in BUILT_IN.keys() - REPLACEABLE and find_task(name) is not kind:
         raise BertjaxError(f"{name!r} is a task of bertjax's own; give {kind.__name__} another name")
     try:
         hash(kind())

@@ -28,6 +28,8 @@ def restore_task(checkpoint: Checkpoint, kind: Any = None, given: Mapping[str, A
     heads = dict(heads_in(checkpoint.params))
     name = str(stored.pop("name", None))
     own = registry.find_task(name) if name in registry.TASKS else None
+    if own and name in registry.REPLACEABLE and stored.keys() - {field.name for field in dataclasses.fields(own)}:
+        own = None  # a user's task of the same name
     if (kind := kind or own) is None:
         return None
     if kind is not own:
