@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from bertjax.faq.pipeline import FaqPreprocessor as FaqPreprocessor
     from bertjax.formats.conversion import convert as convert
     from bertjax.formats.conversion import inspect as inspect
+    from bertjax.inference.loading import load as load
     from bertjax.inference.model import Model as Model
-    from bertjax.inference.model import load as load
     from bertjax.nn.outputs import Outputs as Outputs
     from bertjax.parallel.devices import devices as devices
     from bertjax.run.preview import batch_at as batch_at
@@ -46,7 +46,7 @@ _HOMES = {
     "convert": "formats.conversion",
     "devices": "parallel.devices",
     "inspect": "formats.conversion",
-    "load": "inference.model",
+    "load": "inference.loading",
     "make_step": "training.step",
     "register_architecture": "architectures.registry",
     "register_task": "core.registry",

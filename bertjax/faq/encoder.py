@@ -12,7 +12,8 @@ from bertjax.core.task import Record
 from bertjax.data.sequences import Sequences
 from bertjax.faq.task import Faq
 from bertjax.inference import predictor
-from bertjax.inference.model import Model, _data_config, load
+from bertjax.inference.loading import load
+from bertjax.inference.model import Model, _data_config
 from bertjax.tasks.base import Task
 
 

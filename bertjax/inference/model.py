@@ -1,10 +1,9 @@
-"""`bertjax.load` and the model that it gives."""
+"""`bertjax.Model`: an encoder with its heads, tokenizer and task, and what can be asked of it."""
 
 import contextlib
 import copy
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,13 +16,11 @@ from bertjax.base.storage import PathName, as_path
 from bertjax.core.batch import Array, Batch
 from bertjax.core.checkpoint import Checkpoint, length_limit
 from bertjax.core.data_config import DataConfig, Inputs, Listed
-from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig, RunConfig, read_run_config
 from bertjax.core.schema import (
     BUILT_IN_HEADS,
     MASKED_LM,
-    POOLER,
     FlaxHead,
     Heads,
     Params,
@@ -39,7 +36,6 @@ from bertjax.data.records import records_from
 from bertjax.data.sequences import Sequences
 from bertjax.exports.export import export
 from bertjax.formats import native
-from bertjax.formats.detect import read_checkpoint
 from bertjax.formats.importing import Overrides
 from bertjax.formats.tokenizer_files import adjust
 from bertjax.inference import columns, predictor
@@ -54,9 +50,9 @@ from bertjax.parallel.sharding import row_axes
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.rerank import as_one_logit
-from bertjax.tasks.stored import check_storable, choose_task, keys_of, restore_data_keys, store_task
+from bertjax.tasks.stored import check_storable, choose_task, keys_of, store_task
 
-_POOLING = "embed.pooling", "embed.normalize"
+POOLING_KEYS = "embed.pooling", "embed.normalize"
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,9 +223,9 @@ class Model:
             raise BertjaxError("there is nothing to evaluate on; give a file or a list of examples")
         own = Checkpoint(self.config, self.params, task=self._stored_task)
         task = choose_task(own, run, overrides or {}) or self.task
-        used = {"data.eval", "tokenizer", "compute", *_POOLING, *keys_of(task)}
+        used = {"data.eval", "tokenizer", "compute", *POOLING_KEYS, *keys_of(task)}
         used |= {f"data.{key}" for key in vars(run.data) if key != "train" or (task and task.name == "faq")}
-        run.report_unused(used, f"evaluating {_described(task)}")
+        run.report_unused(used, f"evaluating {describe_task(task)}")
         compute = dataclasses.replace(self.compute, **run.given_in("compute"))
         devices(compute.device)
         changes = {"task": task, "pooling": run.embed.apply(self.pooling), "compute": compute}
@@ -341,51 +337,7 @@ class Model:
         return self.task
 
 
-def load(
-    source: PathName,
-    overrides: Mapping[str, Any] | None = None,
-    *,
-    revision: str | None = None,
-    subfolder: str | None = None,
-) -> Model:
-    """Open a checkpoint of any supported format; or make fresh weights from a preset (`tiny` to `large`) or a config.
-
-    Args:
-        source: A Hub name, a folder, a file or a TensorFlow prefix.
-        overrides: Config keys, such as `{"compute.dtype": "float32"}` or `{"architecture.pretraining_heads": False}`.
-        revision: A Hub model's branch, tag or commit.
-        subfolder: The folder inside `source` that has the model.
-
-    Returns:
-        The model, with its tokenizer and task where the checkpoint has them.
-
-    Example:
-        >>> bertjax.load(folder, {"architecture.max_positions": 8}).config.max_positions
-        8
-    """
-    run = read_run_config(overrides)
-    devices(run.compute.device)
-    checkpoint = read_checkpoint(
-        os.fspath(source), run.architecture, run.tokenizer, revision=revision, subfolder=subfolder
-    )
-    params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
-    task, limit = choose_task(checkpoint, run, overrides or {}), run.data.max_length
-    used = {"architecture", "tokenizer", "compute", "data.max_length", *_POOLING, *keys_of(task)}
-    run.report_unused(used if checkpoint.params else used | {"train.seed", "train.init"}, f"loading {_described(task)}")
-    return Model(
-        checkpoint.config,
-        jax.device_put(params),
-        checkpoint.tokenizer,
-        task,
-        run.embed.apply(checkpoint.pooling),
-        limit or checkpoint.max_length,
-        run.compute,
-        None if task else checkpoint.task,
-        {key: value for key, value in restore_data_keys(checkpoint).items() if key != "max_length" or not limit},
-    )
-
-
-def _described(task: Task | None) -> str:
+def describe_task(task: Task | None) -> str:
     return f"a model for {task.name}" if task else "a model with no task"
 
 

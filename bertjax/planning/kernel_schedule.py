@@ -64,18 +64,18 @@ def _compile(tpu: Slice, shape: AttentionShape) -> list[tuple[int, int]]:
     traced = trace_alone(offline.devices_of(tpu)[0], *shape)
     traced.lower().compile()
     return [
-        (math.prod(call.params["grid_mapping"].grid), sum(map(_flops, _find(call.params["jaxpr"], "dot_general"))))
-        for call in _find(traced.jaxpr, "pallas_call")
+        (math.prod(call.params["grid_mapping"].grid), sum(map(_flops, equations(call.params["jaxpr"], "dot_general"))))
+        for call in equations(traced.jaxpr, "pallas_call")
     ]
 
 
-def _find(jaxpr: Any, primitive: str) -> Iterator[Any]:
+def equations(jaxpr: Any, primitive: str) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if equation.primitive.name == primitive:
             yield equation
         for inner in equation.params.values():
             if hasattr(inner, "eqns"):
-                yield from _find(inner, primitive)
+                yield from equations(inner, primitive)
 
 
 def _flops(dot: Any) -> int:

@@ -18,7 +18,8 @@ from bertjax.core.schema import Params
 from bertjax.core.task import Featurizer, Record
 from bertjax.core.tokenizer import Text
 from bertjax.data.sequences import Sequences
-from bertjax.inference.model import Model, load
+from bertjax.inference.loading import load
+from bertjax.inference.model import Model
 from bertjax.nn.outputs import Outputs
 from bertjax.tasks.base import Task
 from bertjax.tasks.regress import Regress

@@ -5,6 +5,8 @@ from collections import Counter
 
 import jax
 
+from bertjax.planning.kernel_schedule import equations
+
 COLLECTIVES = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "collective_permute")
 
 
@@ -33,15 +35,6 @@ def types(operation):
         return " ".join(str(value.type).removeprefix("tensor<").removesuffix(">") for value in values)
 
     return f"{listed(operation.operands)} -> {listed(operation.results)}"
-
-
-def equations(jaxpr, primitive):
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == primitive:
-            yield equation
-        for inner in equation.params.values():
-            if hasattr(inner, "eqns"):
-                yield from equations(inner, primitive)
 
 
 def work_of(traced):

@@ -1,0 +1,64 @@
+"""`bertjax.load`: from a checkpoint and config keys to a `Model`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from bertjax.base.storage import PathName
+from bertjax.core.initialize import fill_missing
+from bertjax.core.run_config import read_run_config
+from bertjax.core.schema import (
+    POOLER,
+)
+from bertjax.formats.detect import read_checkpoint
+from bertjax.inference.model import POOLING_KEYS, Model, describe_task
+from bertjax.parallel.devices import devices
+from bertjax.tasks.stored import choose_task, keys_of, restore_data_keys
+
+
+def load(
+    source: PathName,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Model:
+    """Open a checkpoint of any supported format; or make fresh weights from a preset (`tiny` to `large`) or a config.
+
+    Args:
+        source: A Hub name, a folder, a file or a TensorFlow prefix.
+        overrides: Config keys, such as `{"compute.dtype": "float32"}` or `{"architecture.pretraining_heads": False}`.
+        revision: A Hub model's branch, tag or commit.
+        subfolder: The folder inside `source` that has the model.
+
+    Returns:
+        The model, with its tokenizer and task where the checkpoint has them.
+
+    Example:
+        >>> bertjax.load(folder, {"architecture.max_positions": 8}).config.max_positions
+        8
+    """
+    run = read_run_config(overrides)
+    devices(run.compute.device)
+    checkpoint = read_checkpoint(
+        os.fspath(source), run.architecture, run.tokenizer, revision=revision, subfolder=subfolder
+    )
+    params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
+    task, limit = choose_task(checkpoint, run, overrides or {}), run.data.max_length
+    used = {"architecture", "tokenizer", "compute", "data.max_length", *POOLING_KEYS, *keys_of(task)}
+    run.report_unused(
+        used if checkpoint.params else used | {"train.seed", "train.init"}, f"loading {describe_task(task)}"
+    )
+    return Model(
+        checkpoint.config,
+        jax.device_put(params),
+        checkpoint.tokenizer,
+        task,
+        run.embed.apply(checkpoint.pooling),
+        limit or checkpoint.max_length,
+        run.compute,
+        None if task else checkpoint.task,
+        {key: value for key, value in restore_data_keys(checkpoint).items() if key != "max_length" or not limit},
+    )
