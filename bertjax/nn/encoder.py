@@ -63,7 +63,14 @@ class Mlp(nn.Module):
 class Layer(nn.Module):
     """One transformer layer, with the submodules `attention`, `attention_norm`, `mlp` and `mlp_norm`.
 
-    It is called with hidden states and an attention mask, or a packed batch's `sequence_ids`, and gives hidden states.
+    It is called with hidden states and an attention mask, or a packed batch's `sequence_ids`.
+
+    Args:
+        config: The architecture.
+        compute: The dtype and the attention kernel.
+
+    Returns:
+        When called: hidden states, `[rows, length, hidden]`.
 
     Example:
         >>> layer, params = bertjax.nn.Layer(model.config), model.params["encoder"]["layer_0"]
@@ -105,6 +112,9 @@ class Encoder(nn.Module):
         config: The architecture.
         compute: The dtype and the attention kernel; float32 and XLA's by default.
         trace_once: Run all layers as one jitted function, which compiles sooner but hides from `intercept_methods`.
+
+    Returns:
+        When called: the last hidden state, `[rows, length, hidden]`.
 
     Example:
         >>> encoder = bertjax.nn.Encoder(model.config)

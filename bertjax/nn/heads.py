@@ -20,6 +20,13 @@ from bertjax.nn.textcnn import TextCnn
 class Pooler(nn.Module):
     """BERT's dense layer over each row's first token, or over those at a packed batch's `starts`.
 
+    Args:
+        config: The architecture.
+        compute: The dtype to compute in.
+
+    Returns:
+        When called: `[rows, hidden]`, or `[rows, slots, hidden]`, in float32.
+
     Example:
         >>> hidden = model([[2, 9, 3]]).last_hidden_state
         >>> bertjax.nn.Pooler(model.config).apply({"params": model.params["heads"]["pooler"]}, hidden).shape
@@ -38,7 +45,14 @@ class Pooler(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Dropout and a dense layer, from pooled vectors or from tokens to float32 logits for so many `outputs`.
+    """Dropout and a dense layer, from pooled vectors or from tokens to logits.
+
+    Args:
+        config: The architecture.
+        outputs: How many logits each vector gets.
+
+    Returns:
+        When called: `[..., outputs]`, in float32.
 
     Example:
         >>> pooled = model([[2, 9, 3]]).pooler_output
@@ -59,7 +73,14 @@ class Classifier(nn.Module):
 
 
 class MaskedLm(nn.Module):
-    """From hidden states and the word table, which is its decoder, to float32 logits over the vocabulary.
+    """From hidden states and the word table, which is its decoder, to logits over the vocabulary.
+
+    Args:
+        config: The architecture.
+        compute: The dtype to compute in.
+
+    Returns:
+        When called: `[..., vocab]`, in float32.
 
     Example:
         >>> hidden, words = model([[2, 4, 3]]).last_hidden_state, model.params["encoder"]["embeddings"]["words"]
