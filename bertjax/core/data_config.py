@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -115,6 +115,9 @@ class DataConfig:
     NaN."""
     max_length: SequenceLength | None = None
     """Tokens a sequence, special ones included. In pretraining it is the row length. Unset: the model's limit."""
+    long_texts: Literal["windows", "cut"] = "windows"
+    """What `predict` and `eval` do with a single text that is over `data.max_length`: read all of it
+    [by windows](tasks.md#long-texts), or `cut` it and keep its start."""
     pack: bool = True
     """`false` gives each example a row of its own, for comparison. Pretraining always packs."""
     encoding: Encoding | None = None

@@ -31,6 +31,7 @@ _FOR_TRAINING = (
     "data.train",
     "data.eval_share",
     "output",
+    "overwrite",
     "model",
 )
 
@@ -277,6 +278,8 @@ class RunConfig(settings.Extended):
     """A Hub name or a [checkpoint](checkpoints.md); or, for fresh weights, a preset or a bare `config.json`."""
     output: str | None = None
     """The run's [folder](formats.md#training-output), which may be a `gs://` path."""
+    overwrite: bool = False
+    """`true` starts afresh in an `output` that holds another run, and deletes what that run wrote."""
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     lora: LoraConfig = LoraConfig()
