@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from bertjax.base.errors import printable
@@ -12,7 +13,9 @@ from bertjax.base.errors import printable
 with warnings.catch_warnings(action="ignore"):  # in a notebook without ipywidgets, the plain bar does well
     from tqdm.auto import tqdm
 
-_is_quiet = False
+_is_quiet: ContextVar[bool] = ContextVar("is_quiet", default=False)
+_given: ContextVar[set[str] | None] = ContextVar("given", default=None)
+_silencers: list[object] = []  # one for each open `quiet_process`, as they may end in any order
 
 
 class _AboveProgressBar(logging.Handler):
@@ -30,24 +33,63 @@ def notice(message: str) -> None:
     _logger().warning("notice: %s", printable(message))
 
 
+def notice_once(message: str, *, subject: str | None = None) -> None:
+    """A notice that is not repeated within `one_call`. Of several on one `subject`, only the first is given."""
+    given = _given.get()
+    key = subject or message
+    if _is_silenced() or (given is not None and key in given):
+        return
+    if given is not None:
+        given.add(key)
+    notice(message)
+
+
+@contextmanager
+def one_call() -> Iterator[None]:
+    """Marks a command or a public function, as a block or a decorator. One inside another is part of the outer."""
+    outer = _given.get()
+    token = _given.set(set() if outer is None else outer)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+def _is_silenced() -> bool:
+    return _is_quiet.get() or bool(_silencers)
+
+
 def _logger() -> logging.Logger:
     """A copy of the program's `bertjax` logger with our defaults added, so that the original is never changed."""
     theirs = logging.getLogger("bertjax")
     ours = logging.Logger(theirs.name, theirs.level or logging.INFO)
     ours.handlers = [_AboveProgressBar(), *theirs.handlers]
     ours.filters = theirs.filters
-    ours.disabled = theirs.disabled or _is_quiet
+    ours.disabled = theirs.disabled or _is_silenced()
     return ours
 
 
 @contextmanager
 def quiet(is_quiet: bool = True) -> Iterator[None]:
-    global _is_quiet
-    was_quiet, _is_quiet = _is_quiet, _is_quiet or is_quiet
+    """Say nothing from this block. Other threads still speak."""
+    token = _is_quiet.set(_is_quiet.get() or is_quiet)
     try:
         yield
     finally:
-        _is_quiet = was_quiet
+        _is_quiet.reset(token)
+
+
+@contextmanager
+def quiet_process(is_quiet: bool = True) -> Iterator[None]:
+    """Say nothing from any thread, as befits a host for which another one speaks."""
+    silencer = object()
+    if is_quiet:
+        _silencers.append(silencer)
+    try:
+        yield
+    finally:
+        if is_quiet:
+            _silencers.remove(silencer)
 
 
 def progress_bar(**options: Any) -> tqdm:
