@@ -16,7 +16,7 @@ import jax
 
 from bertjax.base.errors import BertjaxError, about, first_line
 from bertjax.base.files import read_text
-from bertjax.base.notices import quiet, status
+from bertjax.base.notices import quiet_process, status
 from bertjax.core.run_config import ClusterConfig
 from bertjax.parallel import hosts
 
@@ -111,7 +111,7 @@ def joined(cluster: ClusterConfig) -> Iterator[None]:
         yield
         return
     try:
-        with quiet(not hosts.is_leader()):
+        with quiet_process(not hosts.is_leader()):
             yield
     except BaseException as error:
         if not hosts.all_have_failed():
