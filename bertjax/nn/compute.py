@@ -19,8 +19,8 @@ from bertjax.nn.kernels.catalog import TITLES, Call, Name
 
 Kernel = Literal["xla", "pallas", "splash", "interpret", "cudnn"]
 
-# Splash computes each score twice in its backward pass. Past this, that is over a tenth of a base model's step.
-_LONGEST_FOR_SPLASH_TRAINING = 2048
+# The cheapest first, by their counts of vector operations and bytes.
+_TPU_KERNELS: tuple[Name, ...] = "short", "blocks", "splash"
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Compute:
         insists_on: The `compute.attention` that was asked for. It is then an error if no kernel serves.
         device: Where a kernel is compared with XLA's attention before it first serves a shape. None compares nothing.
         cpu_bfloat16: Write the layers' products in the form that a CPU has bfloat16 instructions for.
+        ruled_out: Kernels that must not serve, as after a step with them has failed to compile.
 
     Examples:
         >>> bertjax.nn.Encoder(model.config, bertjax.nn.Compute.auto(model.config, length=128)).compute.attention
@@ -54,11 +55,16 @@ class Compute:
     insists_on: str | None = None
     device: Any = None
     cpu_bfloat16: bool = False
+    ruled_out: tuple[Name, ...] = ()
 
     @staticmethod
     def auto(config: ModelConfig, length: int) -> "Compute":
         """What bertjax would train with on the attached devices, for rows of this length."""
         return choose_compute(ComputeConfig(), config, length, jax.local_devices()[0])
+
+    def without(self, *kernels: Name) -> "Compute":
+        """The same, but each call that one of these kernels would serve goes to the next one."""
+        return dataclasses.replace(self, ruled_out=tuple(sorted({*self.ruled_out, *kernels})))
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
         """By default a TPU or GPU rounds float32 matmul inputs to fewer bits."""
@@ -125,14 +131,26 @@ def layer_calls(compute: Compute, config: ModelConfig, length: int) -> list[Call
     return [call._replace(window=config.window_of(index)) for index in range(config.num_layers)]
 
 
+def kernels_for(compute: Compute, config: ModelConfig, length: int) -> list[Name]:
+    """Every kernel that takes some layer's call, in the order in which they are tried. None is run or compiled."""
+    calls = set(layer_calls(compute, config, length))
+    taking = {name for call in calls for name, obstacle in _obstacles(compute, call).items() if not obstacle}
+    fused = [name for name in _candidates(compute) if name in taking]
+    return fused if compute.insists_on else [*fused, "xla"]
+
+
+def kernels_in_use(compute: Compute, config: ModelConfig, length: int) -> list[Name]:
+    """The kernels that the layers get, in the same order. Local and global layers may get different ones."""
+    used = {kernel_for(compute, call) for call in layer_calls(compute, config, length)}
+    return [name for name in TITLES if name in used]
+
+
 @functools.cache
 def kernel_for(compute: Compute, call: Call) -> Name:
     """The first kernel that takes this call and passes its check. Any fallback is announced, once."""
-    # cuDNN reads a dense mask, so a narrow window would save it nothing.
-    is_better_plain = compute.attention == "cudnn" and (call.rate or attention_xla.is_narrow(call.window, call.length))
-    if compute.attention == "xla" or is_better_plain:
+    obstacles = _obstacles(compute, call)
+    if not obstacles:
         return "xla"
-    obstacles = {name: catalog.obstacle(name, call) for name in _candidates(compute, call)}
     failures: list[str] = []
     for name in (name for name, obstacle in obstacles.items() if not obstacle):
         if problem := compute.device is not None and check.problem(name, call, compute.device):
@@ -141,18 +159,29 @@ def kernel_for(compute: Compute, call: Call) -> Name:
         if failures:
             notice(f"using {TITLES[name]} for rows of {call.length} in place of {'; '.join(failures)}")
         return name
-    reasons = failures or [f"{TITLES[name]}: {obstacle}" for name, obstacle in obstacles.items() if name != "short"]
+    reasons = failures or [f"{TITLES[name]}: {obstacle}" for name, obstacle in obstacles.items()]
     _fall_back(compute, f"no kernel serves rows of {call.length}; {'; '.join(reasons)}")
     return "xla"
 
 
-def _candidates(compute: Compute, call: Call) -> tuple[Name, ...]:
+def _obstacles(compute: Compute, call: Call) -> dict[Name, str | None]:
+    """Each kernel that is worth trying, in order, with any reason why it cannot take this call."""
+    # cuDNN reads a dense mask, so a narrow window would save it nothing.
+    if compute.attention == "cudnn" and (call.rate or attention_xla.is_narrow(call.window, call.length)):
+        return {}
+    return {
+        name: "it has been ruled out" if name in compute.ruled_out else catalog.obstacle(name, call)
+        for name in _candidates(compute)
+    }
+
+
+def _candidates(compute: Compute) -> tuple[Name, ...]:
+    if compute.attention == "xla":
+        return ()
     if compute.attention == "cudnn":
         return ("cudnn",)
-    if "splash" in (compute.attention, compute.insists_on):
-        return ("splash",)
-    trains_long_rows = call.training and call.window is None and call.length > _LONGEST_FOR_SPLASH_TRAINING
-    return ("short", "blocks", "splash") if compute.insists_on or trains_long_rows else ("short", "splash", "blocks")
+    named = tuple(name for name in _TPU_KERNELS if name in (compute.attention, compute.insists_on))
+    return named or _TPU_KERNELS
 
 
 def _fall_back(compute: Compute, reason: str) -> None:

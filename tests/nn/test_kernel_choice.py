@@ -10,7 +10,7 @@ import pytest
 
 from bertjax import BertjaxError, ModelConfig
 from bertjax.core.run_config import ComputeConfig
-from bertjax.nn.compute import Compute, choose_compute, kernel_for
+from bertjax.nn.compute import Compute, choose_compute, kernel_for, kernels_for, kernels_in_use
 from bertjax.nn.kernels import attention_gpu, attention_reference, catalog, check
 from bertjax.nn.kernels.catalog import Call
 
@@ -40,15 +40,15 @@ def checks(monkeypatch):
     ("setting", "call", "kernel"),
     [
         ("auto", {"rate": 0.1}, "short"),
-        ("auto", {"length": 100}, "splash"),
-        ("auto", {"window": 64}, "splash"),
+        ("auto", {"length": 100}, "blocks"),
+        ("auto", {"window": 64}, "blocks"),
         ("auto", {"heads": 8}, "splash"),
-        ("auto", {"length": 2048}, "splash"),
+        ("auto", {"length": 2048}, "blocks"),
         ("auto", {"length": 1024, "rate": 0.1}, "blocks"),
         ("auto", {"window": 64, "rate": 0.1}, "blocks"),
         ("auto", {"length": 8192}, "blocks"),
-        ("auto", {"length": 8192, "window": 64}, "splash"),
-        ("auto", {"length": 8192, "training": False}, "splash"),
+        ("auto", {"length": 8192, "window": 64}, "blocks"),
+        ("auto", {"length": 8192, "training": False}, "blocks"),
         ("auto", {"heads": 8, "rate": 0.1}, "xla"),
         ("pallas", {"length": 1024}, "blocks"),
         ("splash", {}, "splash"),
@@ -64,7 +64,7 @@ def test_each_shape_is_checked_once_before_it_is_served(tpu, checks, monkeypatch
     monkeypatch.setattr(catalog, "bind", lambda *_, **__: lambda query, *_, seed: query)
     config = ModelConfig(local_window=64, global_every=3)
     compute = choose_compute(ComputeConfig(), config, 1024, tpu, training=False)
-    assert checks.made == [("splash", 1024, None, False), ("splash", 1024, 64, False)]
+    assert checks.made == [("blocks", 1024, None, False), ("blocks", 1024, 64, False)]
     for length in 1024, 256, 256:
         x = jax.ShapeDtypeStruct((1, length, 768), jnp.bfloat16)
         jax.eval_shape(functools.partial(compute.attend, heads=12, rate=0.1), x, x, x, np.ones((1, length), int))
@@ -80,6 +80,24 @@ def test_a_kernel_that_fails_gives_way_to_the_next_and_then_to_xla(tpu, checks, 
     assert "using XLA's attention" in capsys.readouterr().err
     with pytest.raises(BertjaxError, match=r"is 'pallas', but .* it is broken"):
         choose_compute(ComputeConfig(attention="pallas"), ModelConfig(), 512, tpu)
+
+
+def test_ruling_out_the_kernel_in_use_goes_through_all_that_serve(tpu, checks):
+    config = ModelConfig().with_dropout(0.0)
+    compute = choose_compute(ComputeConfig(), config, 512, tpu)
+    assert kernels_for(compute, config, 1024) == ["blocks", "splash", "xla"]
+    assert kernels_for(compute, ModelConfig(), 512) == ["short", "blocks", "xla"]
+    for kernel in "short", "blocks", "splash", "xla":
+        assert kernels_in_use(compute, config, 512) == kernels_for(compute, config, 512)[:1] == [kernel]
+        compute = compute.without(kernel)
+
+
+def test_ruling_out_a_kernel_that_was_asked_for_is_an_error(tpu, checks):
+    config = ModelConfig().with_dropout(0.0)
+    compute = choose_compute(ComputeConfig(attention="splash"), config, 512, tpu)
+    assert kernels_for(compute, config, 512) == ["splash"]
+    with pytest.raises(BertjaxError, match=r"is 'splash', but .* ruled out"):
+        kernels_in_use(compute.without("splash"), config, 512)
 
 
 def test_relative_positions_need_xla(tpu, capsys):

@@ -167,7 +167,7 @@ def test_training_on_text_through_the_kernels_matches_xla(tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("length", "per_token"), [(1024, 8 * 1024 * 9 + 14 * 352 * 9), (8192, 8 * 8192 * 7 + 14 * 380 * 9)]
+    ("length", "per_token"), [(1024, 8 * 1024 * 7 + 14 * 352 * 7), (8192, 8 * 8192 * 7 + 14 * 380 * 7)]
 )
 def test_modernberts_attention_costs_what_its_blocks_do(length, per_token):
     """Layers, times the keys that a query's blocks hold, times the matmuls of a score."""
