@@ -130,6 +130,9 @@ class TrainConfig:
     nothing. `auto` is `fsdp`, or `replicated` under `pmap`."""
     shards: Count | None = None
     """Devices that share one copy of the state. It must divide the number of devices. Unset: up to 8."""
+    overlap: Literal["default", "all_gather", "all_reduce", "unfused"] = "default"
+    """The TPU compiler's [flags for overlapping collectives](performance.md#overlapping-collectives) with compute.
+    `bench --tune` tries each."""
     log_every: Count = 10
     """Steps between lines of `metrics.jsonl`."""
     eval_every: Natural = 0
@@ -153,6 +156,8 @@ class TrainConfig:
             raise BertjaxError("train.warmup and train.decay_share are shares of the steps, and add up to more than 1")
         if self.parallel == "pmap" and self.sharding in ("optimizer", "fsdp"):
             raise BertjaxError(f"train.sharding={self.sharding} needs train.parallel=shard_map")
+        if self.parallel == "pmap" and self.overlap != "default":
+            raise BertjaxError(f"train.overlap={self.overlap} needs train.parallel=shard_map")
 
     @property
     def best_metric(self) -> str | None:
@@ -236,9 +241,9 @@ class ComputeConfig:
     dtype: Dtype = "auto"
     """`bfloat16` on a TPU and on GPUs from Ampere on, else `float32`. `float32` asks every device for full-precision
     matmuls."""
-    attention: Literal["auto", "xla", "pallas", "splash"] = "auto"
+    attention: Literal["auto", "xla", "pallas", "blocks", "splash"] = "auto"
     """A [fused kernel](attention.md) where one fits. `xla` never uses one. `pallas` insists on a TPU kernel, ours
-    first, and `splash` on JAX's; off a TPU both are interpreted."""
+    first, `blocks` on ours for long rows, and `splash` on JAX's; off a TPU they are interpreted."""
     attention_block: Literal[128, 256, 512, 1024] | None = None
     """The largest [block](attention.md#blocks) of the TPU kernels for long rows. Unset: by the
     length."""
