@@ -1,5 +1,6 @@
 """Hard negatives: documents that a model ranks high for an anchor, and that are not known to match it."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,13 +14,14 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.data.records import read_matches
 from bertjax.retrieval.arguments import check_count
 from bertjax.retrieval.encoder import CrossEncoder
-from bertjax.retrieval.index import SearchIndex
+from bertjax.retrieval.index import Hit, SearchIndex
 from bertjax.retrieval.top_k import best
 
 Pair = tuple[str, ...]
 """An anchor, its positive, and any negatives that it has already"""
 
 _PAIRS_AT_ONCE = 4096
+_HITS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -72,17 +74,32 @@ def _candidates(
 ) -> dict[str, list[tuple[str, float]]]:
     """For each anchor, the best texts that are not known to match it, each once and with its score."""
     ranked = {}
-    spare = max(map(len, known.values())) + min(len(index) - len(rows), 10 * count)  # for partners, and for repeats
-    for (anchor, own), hits in zip(known.items(), index.search(list(known), count + spare), strict=True):
+    repeats = min(len(index) - len(rows), 10 * count)
+    depths = {anchor: count + repeats + len(own) for anchor, own in known.items()}
+    for anchor, hits in _search(index, depths):
+        own = known[anchor]
         # A positive that the corpus lacks may be there under a title, or as a part of a longer document.
         parts = [text for text in own - {anchor, ""} if text not in rows]
         scores = {hit["text"]: hit["score"] for hit in hits if hit["text"] not in own}
-        ranked[anchor] = [one for one in scores.items() if not any(part in one[0] for part in parts)][:count]
+        others = (one for one in scores.items() if not any(part in one[0] for part in parts))
+        ranked[anchor] = list(itertools.islice(others, count))
     if judge is not None:
-        texts = [[text for text, _ in own] for own in ranked.values()]
+        texts = [[text for text, _ in ranked[anchor]] for anchor in known]
         for anchor, own_texts, logits in zip(known, texts, judge.scores(known, texts), strict=True):
             ranked[anchor] = [(own_texts[at], logit) for logit, at in zip(*best(logits, count), strict=True)]
     return ranked
+
+
+def _search(index: SearchIndex, depths: Mapping[str, int]) -> Iterator[tuple[str, list[Hit]]]:
+    """Each anchor's hits, to its own depth at least. One with many partners does not take the others as deep."""
+    by_depth = defaultdict(list)
+    for anchor, depth in depths.items():
+        by_depth[1 << (depth - 1).bit_length()].append(anchor)
+    for depth, anchors in by_depth.items():
+        at_once = max(_HITS_AT_ONCE // depth, 1)
+        for first in range(0, len(anchors), at_once):
+            block = anchors[first : first + at_once]
+            yield from zip(block, index.search(block, depth), strict=True)
 
 
 def _scores(index: SearchIndex, pairs: Sequence[Pair], rows: Mapping[str, int], judge: CrossEncoder | None) -> Any:
