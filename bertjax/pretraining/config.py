@@ -26,5 +26,4 @@ class CorpusConfig:
     rows_per_read: Count = 1
     """Neighbouring rows that are read at once and used over as many steps. Raise it for a corpus in a bucket."""
     line_breaks: bool = True
-    """`false` joins the lines of raw text without [the line break](pretraining.md#text) that a byte-level vocabulary
-    gets."""
+    """`false` joins a document's lines without [the line break](pretraining.md#text) that keeps their words apart."""

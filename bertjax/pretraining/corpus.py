@@ -51,7 +51,7 @@ class Counts(NamedTuple):
         return self.tokens + GAP * self.documents
 
 
-def read_lines(files: Inputs, data: DataConfig, document_start: str | None) -> Iterator[Line]:
+def read_lines(files: Inputs, data: DataConfig, document_start: str | None, line_breaks: bool = True) -> Iterator[Line]:
     """In plain text a blank line ends a document, unless `document_start` is given. In a table each record is one."""
     try:
         pattern = None if document_start is None else re.compile(document_start)
@@ -64,7 +64,7 @@ def read_lines(files: Inputs, data: DataConfig, document_start: str | None) -> I
         ):
             is_new |= begins
             if text and not text.isspace():
-                follows_break = not is_new
+                follows_break = line_breaks and not is_new
                 for part in (text,) if len(text) <= _LONGEST_LINE else _wrap(text):
                     yield Line(is_new, part, follows_break)
                     is_new = follows_break = False
@@ -86,7 +86,7 @@ def tokenize(chunks: Iterable[list[Line]], tokenizer: Tokenizer) -> np.ndarray:
     """The cells of these lines. The tokenizer works on all cores, while this thread unpacks the chunk before."""
     encode, dtype = tokenizer.backend.encode_batch_fast, cell_type(tokenizer)
     cells = [np.zeros(0, dtype)]
-    line_break = "\n" if _needs_line_breaks(tokenizer) else ""
+    line_break = line_break_for(tokenizer)
 
     def encoded(chunk: list[Line]) -> tuple[list[Line], list[Encoding]]:
         texts = [line_break + line.text if line.follows_break else line.text for line in chunk]
@@ -115,9 +115,26 @@ def token_ids(cells: np.ndarray) -> np.ndarray:
     return (cells >> 1) - 1
 
 
-def _needs_line_breaks(tokenizer: Tokenizer) -> bool:
-    """Bytes would otherwise run one line into the next. RoBERTa's go without, so that its earlier runs resume."""
-    return isinstance(tokenizer.backend.decoder, decoders.ByteLevel) and tokenizer.encode("").tokens[:1] != ["<s>"]
+def line_break_for(tokenizer: Tokenizer) -> str:
+    """What goes before each later line of a document, so that its first word does not run into the line above."""
+    if isinstance(tokenizer.backend.decoder, decoders.ByteLevel):
+        return "\n"
+
+    def ids(text: str) -> list[int]:
+        return tokenizer.backend.encode(text, add_special_tokens=False).ids
+
+    # WordPiece and most SentencePiece vocabularies start a word at the start of every text.
+    if ids("a") + ids("a") == ids("a a"):
+        return ""
+    return "\n" if tokenizer.decode(ids("a\na")) == "a\na" else " "
+
+
+def ran_lines_together(tokenizer: Tokenizer) -> bool:
+    """Whether it is one of those, such as RoBERTa's, that got no line break while corpora had version 1."""
+    got_breaks = isinstance(tokenizer.backend.decoder, decoders.ByteLevel) and tokenizer.encode("").tokens[:1] != [
+        "<s>"
+    ]
+    return bool(line_break_for(tokenizer)) and not got_breaks
 
 
 def _wrap(text: str) -> Iterator[str]:

@@ -38,16 +38,19 @@ def check_corpus(counts: Counts, config: ModelConfig) -> None:
         )
 
 
-def make_pairs(own: Excerpt, elsewhere: Excerpt, piece: Ranges, keys: np.ndarray) -> tuple[Ranges, Ranges, np.ndarray]:
+def make_pairs(
+    own: Excerpt, elsewhere: Excerpt, piece: Ranges, keys: np.ndarray, has_breaks: bool
+) -> tuple[Ranges, Ranges, np.ndarray]:
     """Each piece's first and second text, and whether the second is random. A one-token piece has no second.
 
-    A random text's start is counted on from the end of `own`.
+    A random text's start is counted on from the end of `own`. `has_breaks` says that a document's later lines
+    begin with a line break.
     """
     end = piece.start + piece.length
     split, at_line = _draw_start(own, piece.start + 1, end, True, keys, 0)
     true = Ranges(split, end - split)
     row, document = piece.start // own.cells.shape[1], own.documents.take(piece.start)
-    other = _random_text(elsewhere, row, document, true.length, at_line, prng.derive(keys, 1))
+    other = _random_text(elsewhere, row, document, true.length, at_line, prng.derive(keys, 1), has_breaks)
     is_random = (prng.uniform(keys, 2) < 0.5) & (other.length > 0)
     second = np.where(is_random, other._replace(start=other.start + own.cells.size), true)
     return Ranges(piece.start, split - piece.start), Ranges(*second), is_random
@@ -71,7 +74,13 @@ def _draw_start(
 
 
 def _random_text(
-    text: Excerpt, row: np.ndarray, document: np.ndarray, wanted: np.ndarray, at_line: np.ndarray, keys: np.ndarray
+    text: Excerpt,
+    row: np.ndarray,
+    document: np.ndarray,
+    wanted: np.ndarray,
+    at_line: np.ndarray,
+    keys: np.ndarray,
+    has_breaks: bool,
 ) -> Ranges:
     """Text from another document, if any. It starts at a line just where the true one does, so that is no cue."""
     width = text.cells.shape[1]
@@ -80,5 +89,8 @@ def _random_text(
     gaps = np.append(np.flatnonzero(text.cells == 0), text.cells.size)
     room = np.minimum(gaps[np.searchsorted(gaps, starts)], low + width) - starts
     lengths = np.where(text.documents.take(starts) == document[:, None], 0, np.minimum(room, wanted[:, None]))
+    if has_breaks:  # which a document's first line lacks
+        at_break = (text.cells.take(starts) & 1 == 1) & (text.cells.take(starts - 1) > 0)
+        lengths[at_break != at_line[:, None]] = 0
     best = np.arange(len(keys)), lengths.argmax(1)
     return Ranges(starts[best], lengths[best])

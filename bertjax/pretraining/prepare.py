@@ -29,7 +29,7 @@ from bertjax.formats.added_tokens import extended
 from bertjax.formats.detect import read_checkpoint
 from bertjax.formats.importing import Overrides
 from bertjax.pretraining import shards, vocabulary
-from bertjax.pretraining.corpus import Counts, Line, in_chunks, read_lines, tokenize
+from bertjax.pretraining.corpus import Counts, Line, in_chunks, ran_lines_together, read_lines, tokenize
 from bertjax.readers.sources import find_sources
 
 _GROUP_BYTES = 2**26
@@ -53,7 +53,9 @@ class Part(NamedTuple):
 def prepare(names: Sequence[str], destination: str, model: str, run: RunConfig, part: Part = Part()) -> Counts | None:
     """The corpus's size, or None while other parts are missing. A preset as `model` gets a new vocabulary."""
     folder, files = storage.as_path(destination), list(list_files(names))
-    read = functools.partial(read_lines, data=run.data, document_start=run.pretrain.document_start)
+    read = functools.partial(
+        read_lines, data=run.data, document_start=run.pretrain.document_start, line_breaks=run.corpus.line_breaks
+    )
     given = None if model in PRESETS else _read_tokenizer(model, run)
     size = run.architecture.vocab_size or PRESETS.get(model, PRESETS["base"]).vocab_size
     new = vocabulary.NewVocabulary.of(model, size, run.tokenizer)
@@ -63,9 +65,14 @@ def prepare(names: Sequence[str], destination: str, model: str, run: RunConfig, 
         "pretrain.document_start": run.pretrain.document_start,
     }
     settings |= {"data.encoding": run.data.encoding} if run.data.encoding else {}
+    settings |= {} if run.corpus.line_breaks else {"corpus.line_breaks": False}
     added = run.tokenizer.add_tokens
     settings |= {"tokenizer.add_tokens": list(added)} if added and not given else {}
-    claim(folder, files, settings)
+    if claim(folder, files, settings) == 1 and given and ran_lines_together(given):
+        raise BertjaxError(
+            f"{folder} was prepared by an earlier release, which ran this vocabulary's lines together; "
+            "choose another folder"
+        )
     if not vocabulary.is_in(folder):
         if not given:
             status(f"training a {new} vocabulary, which reads the text {'once' if new.is_bpe else 'twice'}")
@@ -131,21 +138,26 @@ def list_files(names: Sequence[str]) -> Iterator[InputFile]:
                     yield InputFile(source.name, stat.st_size, str(stat.st_mtime_ns))
 
 
-def claim(folder: Path, files: Sequence[InputFile], settings: dict[str, Any]) -> None:
-    """Start a corpus in an empty folder, or check that the one there is being made from the same things."""
+def claim(folder: Path, files: Sequence[InputFile], settings: dict[str, Any]) -> int:
+    """Start a corpus in an empty folder, or check that the one there is being made from the same things.
+
+    Gives the version that it was started in.
+    """
     inputs = _digest([(Path(file.name).name, file.size) for file in files])
-    plan = {"version": shards.VERSION, "input files": inputs, **settings}
+    plan = {"input files": inputs, **settings}
     with file_errors("write", folder):
         others = set(storage.names_in(folder)) - {"progress"}  # before the plan, which another part may be writing
         if (folder / shards.PLAN).exists():
             earlier = read_json(folder / shards.PLAN)
             check_version(folder / shards.PLAN, earlier.get("version"), shards.VERSION)
-            if changed := [key for key, value in plan.items() if earlier.get(key) != value]:
+            version = earlier.pop("version")
+            if changed := [key for key in plan | earlier if earlier.get(key) != plan.get(key)]:
                 raise BertjaxError(f"{folder} was prepared with other {', '.join(changed)}; choose another folder")
-        elif others:
+            return version
+        if others:
             raise BertjaxError(f"{folder} holds other files; choose a new or empty folder")
-        else:
-            write_json(folder / shards.PLAN, plan)
+        write_json(folder / shards.PLAN, {"version": shards.VERSION, **plan})
+    return shards.VERSION
 
 
 class Preparation:

@@ -18,7 +18,7 @@ from bertjax.data.packing import Placement, Shape, by_slot, lay_out
 from bertjax.data.ragged import digest, offsets_of, ranges, round_up
 from bertjax.pretraining import prng
 from bertjax.pretraining.config import CorpusConfig, PretrainConfig
-from bertjax.pretraining.corpus import token_ids
+from bertjax.pretraining.corpus import line_break_for, token_ids
 from bertjax.pretraining.masking import Masker
 from bertjax.pretraining.next_sentence import ROWS_ELSEWHERE, Ranges, check_corpus, make_pairs
 from bertjax.pretraining.ring import Excerpt, Ring
@@ -45,6 +45,7 @@ class MaskedRows:
         self._length, self._has_pairs = featurizer.max_length, settings.next_sentence
         self._cls, self._sep = tokenizer.id_of(tokenizer.special.cls), tokenizer.id_of(tokenizer.special.sep)
         self._mask = Masker(tokenizer, settings)
+        self._has_breaks = order.line_breaks and bool(line_break_for(tokenizer))
         self._specials = 3 if self._has_pairs else 2
         self._window = self._length - self._specials
 
@@ -161,7 +162,7 @@ class MaskedRows:
         cells, second = own.cells.ravel(), Ranges(first.start, np.zeros_like(first.length))
         if elsewhere is not None:
             pair_keys = prng.derive(prng.derive(keys[row], 0), slot)
-            first, second, is_random = make_pairs(own, elsewhere, first, pair_keys)
+            first, second, is_random = make_pairs(own, elsewhere, first, pair_keys, self._has_breaks)
             cells = np.concatenate([cells, elsewhere.cells.ravel()])
 
         # [CLS] first [SEP], and then second [SEP] where there is one.

@@ -10,13 +10,14 @@ import numpy as np
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import check_version, file_errors, read_json
+from bertjax.base.notices import notice
 from bertjax.core.data_config import Listed
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.ragged import digest, offsets_of
 from bertjax.pretraining import vocabulary
-from bertjax.pretraining.corpus import Counts, cell_type
+from bertjax.pretraining.corpus import Counts, cell_type, ran_lines_together
 
-VERSION = 1
+VERSION = 2
 MANIFEST, PLAN = "corpus.json", "progress/plan.json"
 _PAGE = 512
 _HEADER_BYTES = 8  # a checksum, and the count of gap cells before the page
@@ -101,6 +102,12 @@ def open_shards(folder: Path, tokenizer: Tokenizer) -> list[ShardFile]:
     for shard in shards:
         if sizes.get(shard.path.name) != shard.size:
             raise BertjaxError(f"{shard.path} is missing or cut short; run the same `bertjax prepare` again")
+    counts = Counts.total(shard.counts for shard in shards)
+    if manifest["version"] == 1 and counts.lines > counts.documents and ran_lines_together(tokenizer):
+        notice(
+            f"{folder} was prepared by an earlier release, which put nothing between a document's lines; "
+            "unless they began with a space, prepare the text again in another folder"
+        )
     return shards
 
 

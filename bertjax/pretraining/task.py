@@ -73,9 +73,7 @@ class Pretrain(PretrainConfig, Task):
             if folder:
                 yield from open_shards(folder, featurizer.tokenizer) * len(list(names))
             else:
-                lines = read_lines(list(names), run.data, self.document_start)
-                if not run.corpus.line_breaks:
-                    lines = (line._replace(follows_break=False) for line in lines)
+                lines = read_lines(list(names), run.data, self.document_start, run.corpus.line_breaks)
                 yield InMemory(tokenize(in_chunks(lines), featurizer.tokenizer))
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:

@@ -177,6 +177,6 @@ def test_a_version_1_corpus_still_opens_and_a_newer_one_is_refused(tmp_path):
     cells = all_cells(folder)
     assert TOKENIZER.decode(corpus.token_ids(cells[cells > 0])) == "where is my card how do i refund my password"
     assert "".join(str(cell & 1) if cell else "." for cell in cells) == "..1000100..100"
-    edit_json(folder / "corpus.json", version=2)
+    edit_json(folder / "corpus.json", version=3)
     with pytest.raises(BertjaxError, match="upgrade bertjax"):
         all_cells(folder)

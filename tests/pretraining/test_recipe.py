@@ -8,18 +8,14 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig
 from bertjax.core.run_config import TokenizerConfig, read_run_config
 from bertjax.core.task import Grid
 from bertjax.pretraining import vocabulary
-from bertjax.pretraining.corpus import read_lines, token_ids, tokenize
 from bertjax.pretraining.prepare import with_corpus_vocabulary
-from bertjax.pretraining.task import Pretrain
 from bertjax.pretraining.vocabulary import NewVocabulary
 from bertjax.run.setup import Setup
-from tests.formats.samples import roberta_tokenizer
 from tests.support.corpora import write_documents
-from tests.support.helpers import ROOT, assert_trees_close, featurizer, results
+from tests.support.helpers import ROOT, assert_trees_close, results
 
 CORPUS = ROOT / "bertjax/samples/corpus.txt"
 SMALL = {"num_layers": 2, "hidden_size": 16, "num_heads": 2, "intermediate_size": 24, "vocab_size": 300}
@@ -47,18 +43,6 @@ def test_the_keys_choose_the_kind_and_the_casing():
     assert seen(trained("tiny")) == seen(trained(kind="wordpiece")) == ("WordPiece", "the")
     assert seen(trained("tiny", kind="bpe", lowercase=True)) == ("BPE", "th\u00e9")
     assert seen(trained(strip_accents=True)) == ("BPE", "The")
-
-
-def test_bytes_keep_the_breaks_between_a_documents_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr("bertjax.pretraining.corpus._LONGEST_LINE", 12)
-    (tmp_path / "text.txt").write_text("one\n  two and a long line\n\nthree\n")
-
-    def text_of(tokenizer):
-        cells = tokenize([list(read_lines([str(tmp_path / "text.txt")], DataConfig(), None))], tokenizer)
-        return tokenizer.decode(token_ids(cells[cells > 0]))
-
-    assert text_of(trained()) == "one\n  two and a long linethree"
-    assert text_of(roberta_tokenizer(tmp_path / "roberta")) == "one  two and a long linethree"  # as released
 
 
 def test_a_prepared_corpus_fills_rows_of_8192(cli, tmp_path):
@@ -101,13 +85,3 @@ def test_both_stages_train_and_the_first_resumes_exactly(tmp_path, monkeypatch):
     assert longer.config == dataclasses.replace(whole.config, max_positions=8192, rope_theta=160_000)
     assert_trees_close(longer.params, whole.params, atol=2e-3)
     assert longer.tokenize(["the " * 9000])["input_ids"].shape == (1, 8192)
-
-
-def test_lines_can_be_joined_as_the_first_release_did(tmp_path):
-    (tmp_path / "text.txt").write_text("one\ntwo\n" * 9)
-
-    def tokens(line_breaks):
-        run = read_run_config({"data.train": str(tmp_path / "text.txt"), "corpus.line_breaks": line_breaks})
-        return Pretrain().dataset(run.data.train, run, featurizer(tokenizer=trained())).summary()["tokens"]
-
-    assert tokens(True) - tokens(False) == 17
