@@ -7,13 +7,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice, notice_once
 from bertjax.core.data_config import DataConfig, Inputs, Listed
 from bertjax.core.task import Record
 from bertjax.data.rows import Skipped, to_records, with_skipped
 from bertjax.readers import cells
 from bertjax.readers.columns import EMPTY, TEXTS, Columns, Row, canonical
-from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts import delimited, trec
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import find_layout, read_rows

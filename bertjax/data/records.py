@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice_once
 from bertjax.core.data_config import ClassId, DataConfig, Inputs, Listed
 from bertjax.core.task import Record
 from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
 from bertjax.readers.columns import LABELS, MATCHES, NEGATIVE, SCORES, Columns, Row
-from bertjax.readers.decoding import notice_once
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import find_layout, read_rows
 

@@ -7,12 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice, notice_once
 from bertjax.core.data_config import DataConfig
 from bertjax.core.task import Record
 from bertjax.readers import columns
 from bertjax.readers.columns import Columns, MissingColumn, Row, canonical
-from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts.headers import SAMPLE_ROWS
 from bertjax.readers.sources import Source
 

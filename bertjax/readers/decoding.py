@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import functools
 import gzip
 import io
 import itertools
@@ -12,20 +11,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from bertjax.base.errors import BertjaxError, reported_as, require
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice_once
 
 RECORD_LIMIT = 16_000_000
 """Characters in one line, row, sentence or JSON record"""
 
 _BLOCK = 1 << 16
+_SAMPLE = 1 << 20  # bytes that an encoding is told by
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-_CODE_PAGES = ["cp1252", "gb18030", "cp932", "cp949", "cp950", "cp1251"]  # that Excel saves in, the likeliest first
-
-notice_once = functools.lru_cache(notice)  # a run reads each file several times
 
 
 def too_long(origin: str, remedy: str = "split it") -> BertjaxError:
@@ -39,7 +35,8 @@ def is_unicode(text: str) -> bool:
 def check_unpacked(name: str, size: int, packed: int, is_streamed: bool) -> None:
     """No real data set shrinks a hundredfold. What is held in memory whole gets less grace than what streams past."""
     if size > 100 * packed + (16 if is_streamed else 4) * RECORD_LIMIT:
-        raise BertjaxError(f"{name} unpacks from {packed:,} bytes to {size:,}, over the limit; save it as plain CSV")
+        remedy = "unpack it, or save it as plain CSV"
+        raise BertjaxError(f"{name} unpacks from {packed:,} bytes to {size:,}, over the limit; {remedy}")
 
 
 def decode(raw: io.BufferedReader, name: str, encoding: str | None, keep_ends: bool) -> Iterator[str]:
@@ -50,14 +47,19 @@ def decode(raw: io.BufferedReader, name: str, encoding: str | None, keep_ends: b
         for block in itertools.chain(iter(lambda: stream.read(_BLOCK) + stream.readline(_BLOCK), b""), [b""]):
             check_unpacked(name, stream.tell(), raw.tell(), is_streamed=True)
             if not decoder and (encoding or not block.isascii() or b"\0" in block):
-                encoding = encoding or _find_encoding(block, name)
+                if not encoding and not _is_utf8(block):
+                    block += stream.read(_SAMPLE) + stream.readline(_BLOCK)
+                    encoding = _guess_encoding(block, name)
+                encoding = encoding or "UTF-8"
                 decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")  # so that the line can be named
             text = decoder.decode(block, final=not block) if decoder else block.decode()
             text = text.removeprefix("\ufeff") if line == 1 else text
             if "\0" in text or not is_unicode(text):
                 line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
-                cause = f"is not {encoding} text" + " (it holds a NUL byte)" * is_unicode(text)
-                raise BertjaxError(f"{name}:{line}: this {cause}; save it as UTF-8, or set data.encoding")
+                if is_unicode(text):
+                    raise BertjaxError(f"{name}:{line}: this is not text, as it holds a NUL byte; remove the byte")
+                remedy = "mend the line, or if the whole file has another encoding, set data.encoding"
+                raise BertjaxError(f"{name}:{line}: this is not {encoding} text; {remedy}")
             line += text.count("\n")
             yield newlines.decode(text, final=not block)
 
@@ -76,20 +78,23 @@ def _decompressed(raw: io.BufferedReader, name: str) -> Any:
     return raw
 
 
-def _find_encoding(block: bytes, name: str) -> str:
-    """Only the lines that are not ASCII are judged, as a few of them would be lost among the rest."""
-    if marked := [encoding for encoding, marks in _MARKS.items() if block.startswith(marks)]:
-        return marked[0]
-    whole = block if len(block) < 2 * _BLOCK else block.rstrip(bytes(range(128, 256)))  # it may end in mid-character
-    lines = [line for line in whole.splitlines() if not line.isascii()]
-    sample, usual = b"\n".join(lines), _CODE_PAGES
-    if block[:64].count(0) > 1:
-        sample, usual = block[: len(block) // 2 * 2], ["utf_16_le", "utf_16_be"]
-    elif 2 * sum(is_unicode(line.decode(errors="surrogateescape")) for line in lines) >= len(lines):
-        return "UTF-8"
-    found = charset_normalizer.from_bytes(sample, threshold=0.6, cp_isolation=usual, preemptive_behaviour=False)
-    # A short file fits many. Its own order then favours two bytes a character even for a lone accent.
-    ranks = {one: m.chaos if m.multi_byte_usage > 0.25 else 1 for m in found for one in m.could_be_from_charset}
-    if best := min((one for one in usual if one in ranks), key=ranks.__getitem__, default=None):
-        notice_once(f"{name} is not UTF-8, and seems to be {best}; if it is not, set data.encoding")
-    return best or "UTF-8"
+def _is_utf8(block: bytes) -> bool:
+    """Also if a few lines are damaged. Those are errors, and no reason to read all the others in another way."""
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block)
+    lines = [line for line in text.split("\n") if not line.isascii()]
+    return "\0" not in text[:64] and 2 * sum(map(is_unicode, lines)) >= len(lines)
+
+
+def _guess_encoding(block: bytes, name: str) -> str | None:
+    """ASCII lines are left out, as they would drown the few that tell. UTF-16, with its NULs, is not cut into lines."""
+    sample = block if b"\0" in block else b"\n".join(line for line in block.splitlines() if not line.isascii())
+    encoding = chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=["shift_jis_2004"],  # it reads a backslash as a yen sign, and cp932 does not
+        prefer_superset=True,
+        compat_names=False,
+    )["encoding"]
+    if encoding and not encoding.startswith("utf"):
+        notice_once(f"{name} is not UTF-8, and seems to be {encoding}; if it is not, set data.encoding")
+    return encoding

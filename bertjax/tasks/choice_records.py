@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
 from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
 from bertjax.readers.columns import CORRECT, OPTION, OPTIONS, PROMPTS, TEXTS, Columns, Row, columns_of
-from bertjax.readers.decoding import notice_once
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
 from bertjax.data.records import class_label, noting_lookalikes, read_by_column, read_records
 from bertjax.readers import cells
 from bertjax.readers.columns import LABEL_SETS, Columns, Row
-from bertjax.readers.decoding import notice_once
 from bertjax.readers.sources import Source
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False, "none": False}

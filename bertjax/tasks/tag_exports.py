@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice_once
 from bertjax.readers.columns import TAGS, Row
-from bertjax.readers.decoding import notice_once
 
 _Item = tuple[str, Any]
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
 from bertjax.data.records import class_label, noting_lookalikes
 from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
 from bertjax.readers.columns import EMPTY, REPEATED, SENTENCE_IDS, TAGS, TEXTS, WORDS, MissingColumn, Row, columns_of
-from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts.conll import is_conll, read_conll
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import find_layout, read_rows

@@ -39,13 +39,22 @@ def workbook(path, *sheets):
         ("cp1251", "Где моя карта"),
         ("cp1252", "it’s"),
         ("cp1252", "não há ação"),
-        ("utf-16-le", "café"),
+        ("cp1250", "Gdzie jest moja przesyłka, którą zamówiłem w środę?"),
+        ("cp1254", "Siparişim nerede? Şifremi değiştirmek istiyorum"),
+        ("cp1253", "Πού είναι το δέμα μου"),
+        ("cp932", "C:\\カード\\請求書はどこですか"),
     ],
 )
 def test_a_guessed_encoding_is_named(read, capsys, encoding, text, plain_rows):
-    content = "text,label\n" + "my card,a\n" * plain_rows + f"{text},b\n"
+    content = "text,label\n" + "my card,a\n" * plain_rows + f'"{text}",b\n'
     assert read("a.csv", content.encode(encoding))[-1] == (text, "b")
     assert capsys.readouterr().err.count("set data.encoding") == 1
+
+
+def test_an_encoding_is_told_by_more_than_its_first_accent(read):
+    polish = "Proszę o zwrot pieniędzy za przesyłkę"
+    content = "text,label\ncafé,a\n" + "my card,a\n" * 9000 + f"{polish},b\n" * 3
+    assert read("a.csv", content.encode("cp1250"))[-1] == (polish, "b")
 
 
 def test_a_stated_encoding_is_not_guessed(read, capsys):

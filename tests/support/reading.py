@@ -2,6 +2,7 @@
 
 import pytest
 
+from bertjax.base.notices import one_call
 from bertjax.core.data_config import DataConfig, Listed
 from bertjax.data.records import read_records
 
@@ -10,6 +11,7 @@ from bertjax.data.records import read_records
 def read_fixture(tmp_path):
     """The texts and labels in a new file, which must give the same texts when its labels are not asked for."""
 
+    @one_call()
     def read(name, content, reader=read_records, labelled=True, **data):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from bertjax.base.errors import reported_as, require
+from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig, with_classes
 from bertjax.readers.columns import Columns, Row
-from bertjax.readers.decoding import RECORD_LIMIT, check_unpacked, notice_once
+from bertjax.readers.decoding import RECORD_LIMIT, check_unpacked
 from bertjax.readers.layouts.delimited import RawRow
 from bertjax.readers.layouts.headers import find_header, guess_names
 from bertjax.readers.sources import Source

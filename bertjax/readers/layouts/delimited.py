@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig
 from bertjax.readers.columns import is_column_name
-from bertjax.readers.decoding import RECORD_LIMIT, notice_once, too_long
+from bertjax.readers.decoding import RECORD_LIMIT, too_long
 from bertjax.readers.sources import Source
 
 T = TypeVar("T")

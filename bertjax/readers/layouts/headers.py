@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig
 from bertjax.readers.columns import EMPTY, REPEATED, Columns, Row, given_columns, is_column_name
-from bertjax.readers.decoding import notice_once
 from bertjax.readers.layouts.delimited import TITLE_LINES, RawRow, look_ahead, usual_width
 
 SAMPLE_ROWS = 1000
