@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from bertjax.base.errors import BertjaxError
 from bertjax.planning.chips import Chip
 from bertjax.planning.hlo import Computation, Instruction, Program
+from bertjax.planning.topology import RING_LINKS, Coordinates, links_for
 
 _VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
 _VIEW_CALLS = {"ConcatBitcast", "AllocateBuffer"}
 _ASYNCHRONOUS = re.compile(r"(copy|slice|dynamic-slice|dynamic-update-slice|async)-(start|update|done)")
 _COLLECTIVE = re.compile(r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start|-done)?")
-# A ring sends both ways at once. A larger torus has more links, which are not counted on.
-_LINKS = 2
 
 
 class Charge(NamedTuple):
@@ -25,8 +26,13 @@ class Charge(NamedTuple):
     """Of all those runs"""
 
 
-def charges(program: Program, chip: Chip, kernel_cycles: Mapping[str, float]) -> list[Charge]:
-    """Every instruction's cost. `kernel_cycles` has one call's cost for each Pallas kernel, by name."""
+def charges(
+    program: Program, chip: Chip, kernel_cycles: Mapping[str, float], coordinates: Coordinates = ()
+) -> list[Charge]:
+    """Every instruction's cost. `kernel_cycles` has one call's cost for each Pallas kernel, by name.
+
+    `coordinates` are in the mesh's order. Without them, every group of devices is taken for a ring.
+    """
 
     def walk(computation: Computation, runs: int) -> Iterator[Charge]:
         for one in computation.values():
@@ -37,7 +43,9 @@ def charges(program: Program, chip: Chip, kernel_cycles: Mapping[str, float]) ->
             # A collective that overlaps other work is printed again in every fusion that it runs beside.
             if not one.name.startswith("async-collective-done") and not one.find(r"calls=%(async_collective_fusion)"):
                 for collective in [one] if _COLLECTIVE.fullmatch(one.opcode) else inside:
-                    yield Charge(collective, "collective", runs, runs * _collective_cycles(collective, chip))
+                    yield Charge(
+                        collective, "collective", runs, runs * _collective_cycles(collective, chip, coordinates)
+                    )
 
             if one.opcode == "while":
                 yield from walk(called, runs * _trip_count(program, one))
@@ -69,16 +77,30 @@ def _collectives_in(program: Program, computation: Computation) -> list[Instruct
     return found
 
 
-def _collective_cycles(one: Instruction, chip: Chip) -> float:
+def _collective_cycles(one: Instruction, chip: Chip, coordinates: Coordinates) -> float:
     if one.opcode.endswith("-done"):
         return 0
-    listed = one.find(r"replica_groups=\{\{([\d,]+)\}")
-    peers = len(listed.split(",")) if listed else int(one.find(r"replica_groups=\[\d+,(\d+)\]") or 0)
+    group = _first_group(one) or range(len(coordinates))
+    links = links_for(chip, coordinates, group) if coordinates else RING_LINKS
+    peers = len(group)
     others = (peers - 1) / peers if peers else 1
     # In results: a reduce-scatter's input is `peers` of them, and an all-reduce is a reduce-scatter and a gather.
-    sent = {"reduce-scatter": max(peers, 1) * others, "all-reduce": 2 * others, "collective-permute": _LINKS}
+    sent = {"reduce-scatter": max(peers, 1) * others, "all-reduce": 2 * others, "collective-permute": links}
     share = sent.get(one.opcode.removesuffix("-start"), others)
-    return one.bytes * share / (_LINKS * chip.link_bandwidth) * chip.clock
+    return one.bytes * share / (links * chip.link_bandwidth) * chip.clock
+
+
+def _first_group(one: Instruction) -> list[int]:
+    """The devices of a collective's first group, which are listed, or given as a range that is reshaped."""
+
+    def numbers(pattern: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", one.find(f"replica_groups={pattern}") or "")]
+
+    if not (shape := numbers(r"(\[[\d,]+\])<=")):
+        return numbers(r"\{\{([\d,]+)\}")
+    devices = np.arange(np.prod(shape)).reshape(numbers(r"\[[\d,]+\]<=(\[[\d,]+\])"))
+    order = numbers(r"\[[\d,]+\]<=\[[\d,]+\]T(\([\d,]+\))")
+    return devices.transpose(order or range(devices.ndim)).reshape(shape)[0].tolist()
 
 
 def _kernel_cycles(one: Instruction, kernel_cycles: Mapping[str, float]) -> float:

@@ -52,7 +52,8 @@ def estimate(trainer: Trainer, batch: Batch, tpu: Slice, hlo_file: Path | None =
         with staged(hlo_file) as draft:
             draft.write_text(text)
     hbm = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    charges = cost.charges(hlo.parse(text), tpu.chip, _kernel_cycles(trainer, batch, tpu))
+    coordinates = [device.coords for device in trainer.mesh.devices.flat]
+    charges = cost.charges(hlo.parse(text), tpu.chip, _kernel_cycles(trainer, batch, tpu), coordinates)
     at_peak = workload.useful_flops(trainer, batch) / tpu.chips / tpu.chip.flops_per_cycle
     return figures | {"fits": hbm <= tpu.chip.hbm_bytes, "hbm_bytes": hbm} | summarize(charges, at_peak, tpu.chip.clock)
 
