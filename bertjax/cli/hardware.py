@@ -44,7 +44,8 @@ def plan(options: Namespace) -> None:
 def _plan(config: str | None, overrides: Mapping[str, Any], tpu: str, hlo_file: str | None) -> dict[str, Any]:
     run = read_run_config(config, overrides)
     if problem := versions.version_problem():
-        if run.compute.attention != "xla":  # without a kernel it may yet work
+        may_work = run.compute.attention == "xla" or versions.has_newer_libtpu()
+        if not may_work:
             raise BertjaxError(problem)
         notice(problem)
     offline.prepare_process()

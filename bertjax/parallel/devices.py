@@ -1,13 +1,12 @@
 """The attached devices, and what to do when they are not the kind that was asked for."""
 
-import functools
 import importlib.util
 import os
 
 import jax
 
 from bertjax.base.errors import BertjaxError, first_line
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice_once
 from bertjax.parallel.versions import version_problem
 
 _EXTRAS = {"tpu": ("libtpu", "jax[tpu]"), "gpu": ("jax_plugins", "jax[cuda12]")}
@@ -37,13 +36,8 @@ def devices(kind: str = "auto") -> list[jax.Device]:
             f"a {kind.upper()} was asked for, and JAX found a {found[0].platform.upper()}; {_remedy(kind)}"
         )
     if found[0].platform == "tpu" and (problem := version_problem()):
-        _notice_once(problem)
+        notice_once(problem)
     return found
-
-
-@functools.cache
-def _notice_once(message: str) -> None:
-    notice(message)
 
 
 def _remedy(kind: str) -> str:

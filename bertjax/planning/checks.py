@@ -17,7 +17,7 @@ from bertjax.core.run_config import RunConfig, read_run_config
 from bertjax.parallel import cpu, sharding, transfer
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import AXES, BY_ROWS, SHARD, describe, first_device, grid_for, make_mesh, on
-from bertjax.parallel.versions import KNOWN_GOOD, installed, version_problem
+from bertjax.parallel.versions import KNOWN_GOOD, installed, is_known_good, version_problem
 
 _PACKAGES = ("bertjax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 # configs/reference_128.toml, with so few layers that it compiles in seconds.
@@ -30,7 +30,7 @@ def versions() -> str:
     found = f"{listed}, Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     if problem := version_problem():
         raise BertjaxError(f"{found}: {problem}")
-    if "libtpu" in present and not KNOWN_GOOD.items() <= present.items():
+    if "libtpu" in present and not is_known_good():
         return f"{found}; only jax {KNOWN_GOOD['jax']} with libtpu {KNOWN_GOOD['libtpu']} is known to work"
     return found
 

@@ -19,6 +19,7 @@ from typing import Any
 from bertjax.base.errors import BertjaxError
 from bertjax.nn.kernels import check
 from bertjax.nn.kernels.catalog import TITLES, Call, Name
+from bertjax.parallel import versions
 from bertjax.planning import offline
 from bertjax.planning.chips import Chip, Slice, parse_slice
 
@@ -28,7 +29,7 @@ PASSES = {
     "blocks": ("blocks_forward", "blocks_backward"),
     "splash": ("splash_mha_fwd", "splash_mha_dkv", "splash_mha_dq"),
 }
-_WAY_OUT = "upgrade libtpu, or plan with compute.attention=xla"
+_WAY_OUT = f"plan with compute.attention=xla, or {versions.remedy()}"
 
 
 def attention_cycles(chip: Chip, kernel: Name, call: Call, rows: int) -> dict[str, float]:

@@ -25,13 +25,13 @@ def test_the_answer_comes_back():
     assert child.call(functools.partial(os.getenv, "ASKED"), {"ASKED": "yes"}) == "yes"
 
 
-def test_a_known_pair_is_refused_before_libtpu_is_loaded(cli, crashing):
+def test_an_old_libtpu_is_refused_before_it_is_loaded(cli, crashing):
     install(crashing, jax="0.7.2", libtpu="0.0.21.1")
     error = cli(*PLAN).error
     assert error.startswith("error: with jax 0.7.2 and libtpu 0.0.21.1") and "pip install jax==" in error
 
 
 def test_a_crash_is_one_line(cli, crashing):
-    install(crashing, jax="0.7.2", libtpu="0.0.23")
-    error = cli(*PLAN, "compute.attention=xla").error  # with which that pair may work
-    assert "crashed (Segmentation fault) with jax 0.7.2 and libtpu 0.0.23" in error and "pip install jax==" in error
+    install(crashing, jax="0.7.2", libtpu="0.0.24")
+    error = cli(*PLAN).error  # a newer libtpu is tried
+    assert "crashed (Segmentation fault) with jax 0.7.2 and libtpu 0.0.24" in error and "pip install jax==" in error
