@@ -12,9 +12,10 @@ from bertjax.nn.compute import Compute
 from bertjax.nn.dropout import Seed, derive, dropout
 from bertjax.nn.kernels import attention_reference
 from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
+from bertjax.nn.kernels.relative import Bias, Disentangled, Terms
 from bertjax.nn.layers import add_bias, dense
 from bertjax.nn.matmul import cpu_matmul
-from bertjax.nn.positions import Positions, disentangled_scores, rotate
+from bertjax.nn.positions import Positions, rotate
 
 
 class Places(NamedTuple):
@@ -69,11 +70,11 @@ class Attention(nn.Module):
         }
         plain: dict[str, Any] = options | {"mask_rule": compute.mask_rule}
         if config.relative_attention != "none":
-            query, plain["bias"] = self._with_bias(query, key, places, seed)
+            query, plain["relative"] = self._relative(query, places, seed)
         if self.is_mutable_collection("intermediates"):  # a fused kernel never holds the weights
             weights = attention_reference.attention_weights(query, key, sequence_ids, **plain)
             self.sow("intermediates", "weights", weights)
-        if "bias" in plain:  # which no fused kernel takes
+        if "relative" in plain:  # which no fused kernel takes
             return self.output(attention_reference.attend(query, key, value, sequence_ids, **plain))
         return self.output(compute.attend(query, key, value, sequence_ids, **options))
 
@@ -90,13 +91,13 @@ class Attention(nn.Module):
         return groups.repeat(config.num_heads // config.kv_heads, axis=2).reshape(*x.shape[:2], config.hidden_size)
 
     @nn.nowrap
-    def _with_bias(self, query: Array, key: Array, places: Places, seed: Seed | None) -> tuple[Array, Array]:
+    def _relative(self, query: Array, places: Places, seed: Seed | None) -> tuple[Array, Terms]:
         """The queries, and what relative positions add to their scaled scores."""
         config = self.config
         if places.relative is None:
             raise BertjaxError("relative attention needs the table that all layers share; call bertjax.nn.Encoder")
         if config.relative_attention == "bias":
-            return query, places.relative
-        vectors = dropout(places.relative, config.dropout, derive(seed, 2))
-        scores = disentangled_scores(query, key, self.query(vectors), self.key(vectors), config.num_heads)
-        return query * 3**-0.5, scores * (3 * config.head_size) ** -0.5  # a score now has three terms
+            return query, Bias(places.relative[::-1])
+        vectors = dropout(places.relative, config.dropout, derive(seed, 2))[::-1]
+        share = 3**-0.5  # a score now has three terms
+        return query * share, Disentangled(self.query(vectors) * share, self.key(vectors))

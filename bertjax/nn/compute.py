@@ -113,9 +113,6 @@ def choose_compute(
         insists_on=None if settings.attention == "auto" else settings.attention,
         device=None if attention == "interpret" else device,
     )
-    if config.relative_attention != "none":
-        _fall_back(fused, f"no kernel adds relative positions ({config.relative_attention}) to the scores")
-        return plain
     calls = layer_calls(fused, config, length)
     if attention == "cudnn" or fused.insists_on == "splash":  # the caller may never turn dropout on
         calls = [call._replace(rate=0.0) for call in calls]
@@ -125,9 +122,8 @@ def choose_compute(
 def layer_calls(compute: Compute, config: ModelConfig, length: int) -> list[Call]:
     """What each layer asks of a kernel."""
     rate = config.attention_dropout if compute.training else 0.0
-    call = Call(
-        length, config.hidden_size, config.num_heads, compute.dtype, rate, None, compute.block, compute.training
-    )
+    call = Call(length, config.hidden_size, config.num_heads, compute.dtype, rate)
+    call = call._replace(block=compute.block, training=compute.training, relative=config.relative_attention)
     return [call._replace(window=config.window_of(index)) for index in range(config.num_layers)]
 
 

@@ -32,25 +32,23 @@ def frequencies(head_size: int, theta: float) -> np.ndarray:
 class Relative(nn.Module):
     """What all layers share of relative attention. A sequence's tokens lie side by side, so columns give distances.
 
-    For "bias" (MPNet) that is the bias itself, `[1, heads, queries, keys]`. For "disentangled" (DeBERTa) it is a vector
-    for each distance from a key to its query, from `-length` to `length`.
+    That is a row for each `query - key`, from `-length` to `length`: each head's bias for "bias" (MPNet), and a vector
+    for "disentangled" (DeBERTa).
     """
 
     config: ModelConfig
     compute: Compute
 
     @nn.compact
-    def __call__(self, length: int) -> Float[Array, "..."]:
+    def __call__(self, length: int) -> Float[Array, "distances width"]:
         config, is_bias = self.config, self.config.relative_attention == "bias"
         shape = config.relative_buckets, config.num_heads if is_bias else config.hidden_size
         table = jnp.asarray(self.param("table", nn.initializers.normal(config.init_std), shape))
         reach = config.relative_distance
         distances = jnp.arange(2 * length + 1) - length
         rows = jnp.asarray(buckets(config))[jnp.clip(distances, -reach, reach) + reach]
-        if not is_bias:
-            return layer_norm(config, self.compute, "norm")(table)[rows]
-        by_distance = table.astype(jnp.float32)[rows[::-1]].T
-        return _by_key(jnp.broadcast_to(by_distance[None, :, None], (1, config.num_heads, length, rows.size)))
+        table = table.astype(jnp.float32) if is_bias else layer_norm(config, self.compute, "norm")(table)
+        return table[rows]
 
 
 def buckets(config: ModelConfig) -> np.ndarray:
@@ -64,26 +62,3 @@ def buckets(config: ModelConfig) -> np.ndarray:
         return np.where(distance < exact, distance, np.minimum(far, half - 1)) + half * (signed < 0)
     far = exact + np.ceil(logs / np.log(np.float32((reach - 1) / exact)) * (exact - 1)).astype(int)
     return np.clip(np.sign(signed) * np.where(distance <= exact, distance, far) + half, 0, 2 * half - 1)
-
-
-def disentangled_scores(
-    query: Float[Array, "rows length hidden"],
-    key: Float[Array, "rows length hidden"],
-    relative_query: Float[Array, "distances hidden"],
-    relative_key: Float[Array, "distances hidden"],
-    heads: int,
-) -> Float[Array, "rows heads length length"]:
-    """Each token's content against the other's position (He et al. 2021), unscaled."""
-
-    def scores(tokens: Array, distances: Array) -> Array:
-        tokens, distances = (x.reshape(*x.shape[:-1], heads, -1) for x in (tokens, distances))
-        return _by_key(jnp.einsum("rlhd,ehd->rhle", tokens, distances, preferred_element_type=jnp.float32))
-
-    return scores(query, relative_key[::-1]) + scores(key, relative_query).mT
-
-
-def _by_key(x: Float[Array, "*each length 2*length+1"]) -> Float[Array, "*each length length"]:
-    """`x[..., i, length + j - i]`. Reading rows one short shifts each by one, where a gather would be slow on a TPU."""
-    *each, length, width = x.shape
-    flat = x.reshape(*each, length * width)[..., : length * (width - 1)]
-    return flat.reshape(*each, length, width - 1)[..., length:]

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Int32
 
 from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_words
+from bertjax.nn.kernels.relative import Terms
 
 Tokens = Float[Array, "rows length hidden"]
 SequenceIds = Int[Array | np.ndarray, "rows length"]
@@ -39,12 +40,12 @@ def attention_weights(
     rate: float = 0.0,
     seed: Seed | None = None,
     window: int | None = None,
-    bias: Float[Array, "#rows #heads #length #length"] | None = None,
+    relative: Terms | None = None,
     mask_rule: MaskRule = keeps,
 ) -> Float[Array, "rows heads length length"]:
     """Each token attends to those with its sequence id, at most `window` places away.
 
-    Padding attends to padding, so no softmax is empty. `bias` is added to the scaled scores.
+    Padding attends to padding, so no softmax is empty.
     """
     rows, length, hidden = query.shape
     q, k = (x.reshape(rows, length, heads, -1) for x in (query, key))
@@ -52,8 +53,8 @@ def attention_weights(
     visible = sequence_ids[:, None, :, None] == sequence_ids[:, None, None, :]
     if window is not None:
         visible &= abs(jnp.arange(length)[:, None] - jnp.arange(length)) <= window
-    if bias is not None:
-        scores += bias
+    if relative is not None:
+        scores += relative.scores(query, key, heads)
     weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN_SCORE))
     if seed is None or not rate:
         return weights

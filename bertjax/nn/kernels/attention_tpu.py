@@ -85,13 +85,13 @@ def attend(
     return _attend(static, Masks(sequence_ids[:, None].astype(jnp.int32), key_words, query_words), (query, key, value))
 
 
-def trace_alone(device: jax.Device, passes: Callable[..., Any], shape: tuple[int, int, int], dtype: str) -> Any:
-    """A kernel's `passes(qkv, out_grad, ids, seed)`, ready to lower for a device that need not be attached."""
+def trace_alone(device: jax.Device, passes: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """A kernel's passes for arguments of these shapes, ready to lower for a device that need not be attached."""
     mesh, whole = Mesh(np.array([device]), ("chip",)), PartitionSpec()
-    shaped = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, whole))
-    tokens = shaped(shape, dtype)
+    sharding = NamedSharding(mesh, whole)
+    placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     on_chip = jax.jit(jax.shard_map(passes, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
-    return on_chip.trace((tokens,) * 3, tokens, shaped(shape[:2], jnp.int32), shaped((), jnp.uint32))
+    return on_chip.trace(*placed)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from bertjax.nn.dropout import MaskRule, Seed, keeps
 from bertjax.nn.kernels import attention_gpu, attention_xla, blocks
 from bertjax.nn.kernels.attention_reference import SequenceIds
+from bertjax.nn.kernels.relative import Bias, Disentangled
 
 Name = Literal["short", "blocks", "splash", "cudnn", "xla"]
 TITLES = {
@@ -34,10 +36,13 @@ class Call(NamedTuple):
     window: int | None = None
     block: int | None = None
     training: bool = True
+    relative: Literal["none", "bias", "disentangled"] = "none"
 
 
 def obstacle(name: Name, call: Call) -> str | None:
     """Why the kernel cannot take this call, or None if it can."""
+    if call.relative != "none":
+        return f"it does not add relative positions ({call.relative}) to the scores"
     if name in ("splash", "cudnn"):
         return "it has no dropout (architecture.attention_dropout)" if call.rate else None
     from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
@@ -48,7 +53,7 @@ def obstacle(name: Name, call: Call) -> str | None:
 
 
 def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = False) -> Callable[..., Array]:
-    """The kernel as a function of query, key, value, sequence ids and seed."""
+    """The kernel as a function of query, key, value, sequence ids and seed, and of any `relative` terms."""
     dropping: dict[str, Any] = {"rate": call.rate, "mask_rule": mask_rule}
     if name == "xla":
         return functools.partial(attention_xla.attend, heads=call.heads, window=call.window, **dropping)
@@ -65,15 +70,28 @@ def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = 
 
 
 def passes(attend: Callable[..., Array], training: bool) -> Callable[..., tuple[Array, ...]]:
-    """The function that gives a bound kernel's output, and in training the gradients of query, key and value."""
+    """The function that gives a bound kernel's output, and in training the gradient of each array in its operands."""
 
-    def run(qkv: tuple[Array, ...], out_grad: Array, ids: Array, seed: Seed) -> tuple[Array, ...]:
+    def run(operands: tuple[Any, ...], out_grad: Array, ids: Array, seed: Seed) -> tuple[Array, ...]:
+        def forward(query: Array, key: Array, value: Array, *relative: Any) -> Array:
+            return attend(query, key, value, ids, seed=seed, **({"relative": relative[0]} if relative else {}))
+
         if not training:
-            return (attend(*qkv, ids, seed=seed),)
-        out, pull_back = jax.vjp(lambda *qkv: attend(*qkv, ids, seed=seed), *qkv)
-        return out, *pull_back(out_grad)
+            return (forward(*operands),)
+        out, pull_back = jax.vjp(forward, *operands)
+        return out, *jax.tree.leaves(pull_back(out_grad))
 
     return run
+
+
+def arguments(call: Call, rows: int) -> tuple[Any, ...]:
+    """The shapes that `passes` takes for this call. Its operands are query, key, value and any relative terms."""
+    tokens = jax.ShapeDtypeStruct((rows, call.length, call.hidden), call.dtype)
+    biases: Any = jax.ShapeDtypeStruct((2 * call.length + 1, call.heads), jnp.float32)
+    vectors: Any = jax.ShapeDtypeStruct((2 * call.length + 1, call.hidden), call.dtype)
+    relative = {"none": (), "bias": (Bias(biases),), "disentangled": (Disentangled(vectors, vectors),)}[call.relative]
+    ids, seed = jax.ShapeDtypeStruct((rows, call.length), jnp.int32), jax.ShapeDtypeStruct((), jnp.uint32)
+    return (tokens, tokens, tokens, *relative), tokens, ids, seed
 
 
 def matmul_flops(name: Name, call: Call, sequence_ids: SequenceIds) -> int:

@@ -13,8 +13,9 @@ from jaxtyping import Array
 from bertjax.nn.dropout import mask_rule_for
 from bertjax.nn.kernels import attention_reference, attention_xla, catalog
 from bertjax.nn.kernels.catalog import Call, Name
+from bertjax.nn.kernels.relative import Terms
 
-_RESULTS = "output", "query gradient", "key gradient", "value gradient"
+_RESULTS = "output", "query gradient", "key gradient", "value gradient", *["gradient of the relative positions"] * 2
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
 _LONGEST_PLAIN_ROW = 1024
 
@@ -50,7 +51,7 @@ def trace(name: Name, call: Call, device: jax.Device, rows: int) -> Any:
     from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
 
     passes = catalog.passes(catalog.bind(name, call, mask_rule_for(device)), call.training)
-    return attention_tpu.trace_alone(device, passes, (rows, call.length, call.hidden), call.dtype)
+    return attention_tpu.trace_alone(device, passes, catalog.arguments(call, rows))
 
 
 def _compile(name: Name, call: Call, device: jax.Device) -> None:
@@ -69,21 +70,34 @@ def _compare(name: Name, call: Call, device: jax.Device) -> str | None:
     return None
 
 
-def _probe(call: Call) -> tuple[np.ndarray, np.ndarray]:
-    """Four tensors of two rows: one of three sequences and padding, which end within blocks, and one that is full."""
-    tensors = np.random.default_rng(0).standard_normal((4, 2, call.length, call.hidden), np.float32)
+def _probe(call: Call) -> tuple[Any, ...]:
+    """Four tensors of two rows, their sequence ids, and any relative terms.
+
+    One row has three sequences and padding, which end within blocks, and the other is full.
+    """
+    random = np.random.default_rng(0).standard_normal
+    tensors = random((4, 2, call.length, call.hidden), np.float32).astype(jnp.dtype(call.dtype))
     packed = np.array([1, 2, 3, 0])[np.digitize(np.arange(call.length) / call.length, [0.15, 0.6, 0.9])]
-    return tensors.astype(jnp.dtype(call.dtype)), np.stack([packed, np.ones_like(packed)]).astype(np.int32)
+    ids = np.stack([packed, np.ones_like(packed)]).astype(np.int32)
+    operands = catalog.arguments(call, rows=2)[0]
+    return tensors, ids, *jax.tree.map(lambda x: random(x.shape, np.float32).astype(x.dtype), operands[3:])
 
 
 def _errors(
-    kernel: Callable[..., Array], plain: Callable[..., Array], training: bool, tensors: Array, ids: Array
+    kernel: Callable[..., Array],
+    plain: Callable[..., Array],
+    training: bool,
+    tensors: Array,
+    ids: Array,
+    *relative: Terms,
 ) -> list[Array]:
     """Each result's worst token, against float32. A maximum over all would hide the small results of long sequences."""
-    seed, exact = jnp.uint32(1), tensors.astype(jnp.float32)
-    actual = catalog.passes(kernel, training)(tuple(tensors[:3]), tensors[3], ids, seed)
+    seed = jnp.uint32(1)
+    given = (*tensors[:3], *relative), tensors[3]
+    exact = jax.tree.map(lambda x: x.astype(jnp.float32), given)
+    actual = catalog.passes(kernel, training)(*given, ids, seed)
     with jax.default_matmul_precision("highest"):
-        wanted = catalog.passes(plain, training)(tuple(exact[:3]), exact[3], ids, seed)
+        wanted = catalog.passes(plain, training)(*exact, ids, seed)
 
     def worst(actual: Array, wanted: Array) -> Array:
         error, size = (jnp.linalg.norm(x, axis=-1) for x in (actual - wanted, wanted))
