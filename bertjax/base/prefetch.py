@@ -14,10 +14,14 @@ R = TypeVar("R")
 def prefetch(items: Iterator[T], ahead: int = 2) -> Iterator[T]:
     """The same items, none of them None, made in a background thread. Its errors are raised here."""
     context = contextvars.copy_context()  # which says what notices are due
+
+    def draw() -> T | None:
+        return context.run(lambda: next(items, None))
+
     with ThreadPoolExecutor(1, "bertjax-prefetch") as worker:
-        pending = deque(worker.submit(context.run, next, items, None) for _ in range(ahead))
+        pending = deque(worker.submit(draw) for _ in range(ahead))
         while (item := pending.popleft().result()) is not None:
-            pending.append(worker.submit(context.run, next, items, None))
+            pending.append(worker.submit(draw))
             yield item
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import one_call
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import ConfigSource, read_run_config
 from bertjax.parallel.mesh import grid_for, make_mesh
@@ -11,6 +12,7 @@ from bertjax.pretraining.prepare import with_corpus_vocabulary
 from bertjax.run.setup import Setup
 
 
+@one_call()
 def batch_at(config: ConfigSource = None, overrides: Mapping[str, Any] | None = None, *, step: int = 0) -> Batch:
     """The packed batch, as NumPy arrays, that this run would train on after `step` updates.
 
