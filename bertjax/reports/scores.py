@@ -9,12 +9,10 @@ import numpy as np
 
 from bertjax.core.task import Readout
 from bertjax.data.sequences import Sequences
-from bertjax.data.windows import Windows
 from bertjax.tasks.base import Task, strings_in
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.multilabel import Multilabel
-from bertjax.tasks.tag import Tag
-from bertjax.tasks.tag_entities import entities_in
+from bertjax.tasks.tag import Tag, TaggedWindows
 from bertjax.tasks.whole_texts import labels_of
 
 _MISTAKES, _BINS, _CHARACTERS, _CONTEXT = 20, 10, 500, 60
@@ -97,13 +95,18 @@ def _of_label_sets(task: Multilabel, readout: Readout, dataset: Sequences) -> It
         yield _Guess(record, name if actual[record, at] else None, predicted, score)
 
 
-def _of_entities(task: Tag, readout: Readout, dataset: Windows) -> Iterator[_Guess]:
-    for record, (tags, scores, spans) in enumerate(task.words(readout, dataset)):
-        sides = dataset.records[record].label, tags
-        actual, predicted = ({(first, stop): label for first, stop, label in entities_in(side)} for side in sides)
-        for first, stop in sorted(actual | predicted):
-            score, span = float(scores[first:stop].mean()), (int(spans[first, 0]), int(spans[stop - 1, 1]))
-            yield _Guess(record, actual.get((first, stop)), predicted.get((first, stop)), score, span)
+def _of_entities(task: Tag, readout: Readout, dataset: TaggedWindows) -> Iterator[_Guess]:
+    for record, (guess, actual) in enumerate(zip(task.guesses(readout, dataset), dataset.entities, strict=True)):
+        unmatched = {entity[:2]: entity for entity in guess.entities}
+        # Where the data has two types for one span, the one that was found comes first.
+        for start, end, label in sorted(actual, key=lambda one: (one[:2], one not in guess.entities, one.label)):
+            if found := unmatched.pop((start, end), None):
+                yield _Guess(record, label, found.label, guess.entities[found], (start, end))
+            else:
+                is_touched = (guess.spans[:, 0] < end) & (start < guess.spans[:, 1])
+                yield _Guess(record, label, None, float(guess.scores[is_touched].mean()), (start, end))
+        for span, found in unmatched.items():
+            yield _Guess(record, None, found.label, guess.entities[found], span)
 
 
 _GUESSERS: dict[type, Any] = {Classify: _of_classes, Multilabel: _of_label_sets, Tag: _of_entities}

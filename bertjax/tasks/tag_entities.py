@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence, Set
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from bertjax.base.errors import BertjaxError
 from bertjax.tasks.tag_records import Entity
 
 OUTSIDE = "O"
+UNTYPED = "entity"
+"""The type of the tags B, I, E and S when they stand alone"""
 _PLACES = {"L": "E", "M": "I", "U": "S", "W": "S"}
 _SPELLINGS = (
     re.compile(r"(?P<place>[BIESLMUWbi])(?:[-_](?P<type>.+))?"),
@@ -25,7 +27,7 @@ def split_tag(tag: str) -> tuple[str, str]:
     for pattern in _SPELLINGS:
         if match := pattern.fullmatch(tag):
             place = match["place"].upper()
-            return _PLACES.get(place, place), match["type"] or "entity"
+            return _PLACES.get(place, place), match["type"] or UNTYPED
     return "I", tag
 
 
@@ -54,3 +56,12 @@ def tags_for(entities: Sequence[Entity], words: np.ndarray) -> list[str]:
         if set(tags[first:stop]) == {OUTSIDE}:
             tags[first:stop] = [f"B-{label}", *[f"I-{label}"] * (stop - first - 1)]
     return tags
+
+
+def entity_scores(guesses: Set[Hashable], truths: Set[Hashable]) -> dict[str, float]:
+    hits = len(guesses & truths)
+    return {
+        "f1": 2 * hits / max(len(guesses) + len(truths), 1),
+        "precision": hits / max(len(guesses), 1),
+        "recall": hits / max(len(truths), 1),
+    }

@@ -1,20 +1,29 @@
 """Which tokens make which word. A word is tagged at its first token."""
 
+import functools
 import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
-from tokenizers import models
 
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.windows import Passage, trimmed
 from bertjax.formats.vocabularies import ROBERTA_TOKENS
 from bertjax.tasks.tag_records import Words
 
+# Scripts, by how Unicode's names for their letters begin, in which one run of letters may hold several words.
+# These have no spaces between words:
+_UNSPACED = (
+    *("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "BOPOMOFO", "YI "),
+    *("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "TAI ", "NEW TAI LUE", "JAVANESE", "BALINESE"),
+)
+# These have spaces, and join a preposition or a particle to the name that it goes with:
+_WITH_CLITICS = "ARABIC", "HEBREW", "SYRIAC", "ETHIOPIC", "HANGUL"
+
 
 def align(passage: Passage, words: Words, tokenizer: Tokenizer) -> Passage:
     """The passage with its tokens numbered by word, from 0, and -1 outside any. Each token spans its whole word."""
-    spans = _own_words(passage, words.text, tokenizer) if words.spans is None else words.spans
+    spans = _own_words(passage, words.text) if words.spans is None else words.spans
     bounds = np.array(spans, np.int32).reshape(-1, 2)
     starts, ends = passage.spans.T
     numbers = np.asarray(np.searchsorted(bounds[:, 0], ends)) - 1
@@ -43,22 +52,43 @@ def first_tokens(passage: Passage) -> np.ndarray:
     return firsts[numbers >= 0]
 
 
-def _own_words(passage: Passage, text: str, tokenizer: Tokenizer) -> Sequence[tuple[int, int]]:
-    # Only BERT's own pipeline splits at punctuation and between Chinese characters.
-    needs_splitting = not isinstance(tokenizer.backend.model, models.WordPiece)
+def is_split_by_token(word: str) -> bool:
+    """Whether each of its tokens would be a word of its own, in text that does not come split."""
+    return not word.isascii() and any(_is_in(character, _UNSPACED + _WITH_CLITICS) for character in word)
+
+
+def is_inside_spaced_word(text: str, at: int) -> bool:
+    """Whether this place is between two letters of a script that has both spaces and clitics."""
+    return at > 0 and all(_is_in(character, _WITH_CLITICS) for character in text[at - 1 : at + 1])
+
+
+def _own_words(passage: Passage, text: str) -> Sequence[tuple[int, int]]:
     words: list[tuple[int, int]] = []
     previous = None
     for number, span in zip(passage.words.tolist(), passage.spans.tolist(), strict=True):
         start, end = trimmed(text, *span)
         if start == end:
             continue
-        is_apart = number != previous or (needs_splitting and any(map(_stands_alone, text[start - 1 : start + 1])))
-        if words and (start < words[-1][1] or not is_apart):  # byte tokens share a character
-            start = words.pop()[0]
+        is_apart = number != previous or any(map(_stands_alone, text[start - 1 : start + 1]))
+        if words and (start < words[-1][1] or not is_apart):  # tokens may share a character, or its marks
+            start, earlier_end = words.pop()
+            end = max(end, earlier_end)
+        while end < len(text) and _is_mark(text[end]):  # which a normalizer may have dropped
+            end += 1
         words.append((start, end))
         previous = number
     return words
 
 
+@functools.lru_cache(1 << 16)
 def _stands_alone(character: str) -> bool:
-    return unicodedata.category(character)[0] == "P" or unicodedata.east_asian_width(character) == "W"
+    is_wide = unicodedata.east_asian_width(character) == "W"
+    return is_wide or unicodedata.category(character)[0] == "P" or is_split_by_token(character)
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character)[0] == "M"
+
+
+def _is_in(character: str, scripts: tuple[str, ...]) -> bool:
+    return unicodedata.category(character)[0] in "LM" and unicodedata.name(character, "").startswith(scripts)

@@ -13,6 +13,7 @@ from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag
 from bertjax.tasks.tag_entities import entities_in
 from bertjax.tasks.tag_records import Entity
+from bertjax.tasks.tag_schemes import Scheme
 from tests.formats.samples import roberta_tokenizer
 from tests.support.helpers import TINY, TOKENIZER, WORDS, featurizer
 
@@ -45,7 +46,8 @@ def perfect_spans(dataset):
 def test_every_word_of_any_text_gets_its_own_tag(tokenizer, seed):
     rng = np.random.default_rng(seed)
     sentences = [rng.choice(ODD_WORDS, rng.integers(1, 60)).tolist() for _ in range(10)]
-    examples = [{"tokens": words, "tags": rng.choice(TAG.labels, len(words)).tolist()} for words in sentences]
+    tags = [Scheme(TAG.labels).respelled(rng.choice(TAG.labels, len(words)).tolist()) for words in sentences]
+    examples = [{"tokens": words, "tags": own} for words, own in zip(sentences, tags, strict=True)]
     task, limit = dataclasses.replace(TAG, overlap=[None, 0, 5, None][seed]), int(rng.integers(8, 24))
     dataset = dataset_of(task, examples, limit, tokenizer)
     assert dataset.lengths.max() <= limit and not dataset.truncated
