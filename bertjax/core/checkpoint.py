@@ -11,10 +11,12 @@ from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Params, flatten, heads_in, inner_widths, unflatten
 from bertjax.core.tokenizer import Tokenizer
 
-# These are stored only when they are set, so that the other models still open in the first release.
+# These are stored only when they are set.
 LATER_TASK_FIELDS = {
     "classify": ("windows",),
     "multilabel": ("windows", "thresholds", "tune_thresholds"),
+    "regress": ("activation", "is_logit"),
+    "rerank": ("activation", "is_logit"),
     "faq": ("label_names",),
 }
 
@@ -46,6 +48,10 @@ class Checkpoint:
     """Which `params` have merged in"""
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """What is known of its `base_model`, `data`, `settings` and `metrics`, for its card"""
+    unrun: tuple[str, ...] = ()
+    """The parts of the source that bertjax does not run. A model with any may be trained, and nothing else."""
+    model_type: str | None = None
+    """The family that it was stored as, even one that is then computed as BERT"""
 
     @property
     def heads(self) -> set[str]:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
 from bertjax.base.settings import Count, Limit, Positive, Rate
+from bertjax.core.similarity import Similarity
 
 # Never plain "gelu": frameworks disagree on which function that is.
 Activation = Literal["gelu_erf", "gelu_tanh", "relu", "silu"]
@@ -219,6 +220,8 @@ class Pooling:
     prompts: tuple[tuple[str, str], ...] = ()  # each a name, and the text that it puts before an input
     prompt: str = ""  # the default one's name or text
     include_prompt: bool = True  # False: the prompt's tokens are attended to, and not pooled
+    similarity: Similarity = "cosine"  # how two of its vectors are scored
+    is_cross_encoder: bool = False  # True: the default prompt also goes before what its classifier reads
 
     def __post_init__(self) -> None:
         _check_fields(self)

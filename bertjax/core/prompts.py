@@ -1,16 +1,14 @@
 """The texts that an embedder puts before its inputs, chosen as sentence-transformers chooses them."""
 
-import functools
 import re
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice_once
 from bertjax.core.model_config import Pooling
 from bertjax.core.tokenizer import Text
 
 ROLES = "query", "document"
 """Names that every model knows. One that has no such prompt puts nothing there."""
-_notice_once = functools.lru_cache(notice)
 
 
 def text_of(pooling: Pooling, prompt: str | None = None) -> str:
@@ -22,10 +20,10 @@ def text_of(pooling: Pooling, prompt: str | None = None) -> str:
         return named[asked]
     has = f"; it has {some(named, 8)}" if named else ""
     if asked in ROLES:
-        _notice_once(f"the model has no {asked} prompt, so none is used{has}")
+        notice_once(f"the model has no {asked} prompt, so none is used{has}")
         return ""
     if re.fullmatch(r"[\w-]+", asked, re.ASCII):
-        _notice_once(f"{asked!r} is joined to each text as it is, since the model has no prompt of that name{has}")
+        notice_once(f"{asked!r} is joined to each text as it is, since the model has no prompt of that name{has}")
     return asked
 
 
@@ -33,6 +31,11 @@ def for_pairs(pooling: Pooling) -> tuple[str, ...]:
     """For an anchor, and for the texts that it is compared with. A model with neither gives both its default."""
     named = dict(pooling.prompts)
     return tuple(named.get(role, "") for role in ROLES) if named.keys() & set(ROLES) else (text_of(pooling),) * 2
+
+
+def for_classifier(pooling: Pooling) -> str:
+    """A cross-encoder's default prompt. A classifier that was trained on top of an embedder has none."""
+    return text_of(pooling) if pooling.is_cross_encoder else ""
 
 
 def prompted(text: Text, prompt: str) -> Text:
