@@ -13,8 +13,9 @@ from bertjax.core.tokenizer import Tokenizer
 
 # These are stored only when they are set.
 LATER_TASK_FIELDS = {
-    "classify": ("windows",),
-    "multilabel": ("windows", "thresholds", "tune_thresholds"),
+    "classify": ("windows", "alphabetical"),
+    "multilabel": ("windows", "thresholds", "tune_thresholds", "alphabetical"),
+    "tag": ("alphabetical",),
     "regress": ("activation", "is_logit"),
     "rerank": ("activation", "is_logit"),
     "faq": ("label_names",),
@@ -73,7 +74,8 @@ class Checkpoint:
 
     def without_metrics(self) -> Self:
         """For a model that has been changed since it was scored."""
-        return dataclasses.replace(self, provenance={key: x for key, x in self.provenance.items() if key != "metrics"})
+        kept = {key: value for key, value in self.provenance.items() if key not in ("metrics", "overlap")}
+        return dataclasses.replace(self, provenance=kept)
 
     def with_tensors(self, tensors: Mapping[str, Any], **changes: Any) -> Self:
         return dataclasses.replace(self, params=unflatten(tensors), **changes)

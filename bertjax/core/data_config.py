@@ -12,6 +12,7 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.settings import Limit, Parser, Rate
 
 SequenceLength = Annotated[int, Limit("of at least 5", lambda value: value >= 5)]  # a pair and its special tokens
+LongTexts = Literal["windows", "cut"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +116,9 @@ class DataConfig:
     NaN."""
     max_length: SequenceLength | None = None
     """Tokens a sequence, special ones included. In pretraining it is the row length. Unset: the model's limit."""
-    long_texts: Literal["windows", "cut"] = "windows"
+    long_texts: LongTexts | None = None
     """What `predict` and `eval` do with a single text that is over `data.max_length`: read all of it
-    [by windows](tasks.md#long-texts), or `cut` it and keep its start."""
+    [by windows](tasks.md#long-texts), or `cut` it and keep its start. Unset: the model's, or `windows`."""
     pack: bool = True
     """`false` gives each example a row of its own, for comparison. Pretraining always packs."""
     encoding: Encoding | None = None

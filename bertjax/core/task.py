@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from bertjax.core.batch import Batch
+from bertjax.core.data_config import LongTexts
 from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.tokenizer import Tokenizer
 
@@ -33,6 +34,8 @@ class Featurizer:
     pack: bool = True
     pooling: Pooling = Pooling()
     """For its prompts, which the tasks that embed put before their texts"""
+    long_texts: LongTexts | None = None
+    """How a single text over `max_length` is read for an answer. None in training, where the task decides."""
 
 
 class Grid(NamedTuple):

@@ -1,7 +1,7 @@
 """A `tokenizers` pipeline, and the special tokens that BERT gives a meaning to."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from bertjax.base.errors import BertjaxError
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice_once
 
 Text = str | tuple[str, str]
 Side = Literal["right", "left"]
@@ -39,16 +39,18 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         self.backend, self.special, self.truncation_side = backend, special, truncation_side
-        self._has_reported_unknown = False
 
     def encode(self, text: str, pair: str | None = None) -> tokenizers.Encoding:
         """`[CLS] text [SEP]` or `[CLS] text [SEP] pair [SEP]`, with `.ids`, `.type_ids`, `.tokens` and `.offsets`."""
         return self.backend.encode(text, pair)
 
-    def encode_batch(self, texts: Sequence[Text], max_length: int) -> list[tokenizers.Encoding]:
+    def encode_batch(
+        self, texts: Sequence[Text], max_length: int, keep_second: bool = False
+    ) -> list[tokenizers.Encoding]:
         """Encodings cut to `max_length`, from the longer side of a pair first. The special tokens always stay.
 
-        One that was cut has something in `.overflowing`, but not all that it lost.
+        With `keep_second`, a pair loses all of its first text before any of its second. An encoding that was cut has
+        something in `.overflowing`, but not all that it lost.
         """
         short = [text if characters(text) <= _CHARACTERS_THAT_FIT * max_length else "" for text in texts]
         encodings = self.backend.encode_batch_fast(short)
@@ -58,29 +60,33 @@ class Tokenizer:
                 for index, text in enumerate(texts)
                 if (text != short[index] or len(encodings[index]) > max_length) and len(sides := _sides(text)) == size
             }
-            room = max(max_length - self.backend.num_special_tokens_to_add(size == 2), 0)
-            ends = iter(self._kept_ends([side for sides in long.values() for side in sides], room))
+            room = self.room(max_length, is_pair=size == 2)
+            # A query stands beside each of its passages, and is tokenized only once.
+            distinct = list(dict.fromkeys(side for sides in long.values() for side in sides))
+            ends = dict(zip(distinct, self._kept_ends(distinct, room), strict=True))
+            for end in ends.values():
+                self._truncate(end, room + 1)
+            count = functools.cache(self._count)
             for index, sides in long.items():
-                encodings[index] = self._cut(sides, [next(ends) for _ in sides], room)
+                copies = [tokenizers.Encoding.merge([ends[side]]) for side in sides]
+                shares = _shares(sides, list(map(len, copies)), room, keep_second, count)
+                for copy, share in zip(copies, shares, strict=True):
+                    self._truncate(copy, share)
+                encodings[index] = self.backend.post_process(copies[0], copies[1] if size == 2 else None)
         return self._checked(encodings)
+
+    def room(self, max_length: int, is_pair: bool) -> int:
+        """How many of a sequence's tokens the special ones leave for its texts."""
+        return max(max_length - self.backend.num_special_tokens_to_add(is_pair), 0)
 
     def encode_whole(self, texts: Sequence[Text]) -> list[tokenizers.Encoding]:
         """Encodings of any length, with offsets."""
         return self._checked(self.backend.encode_batch(list(texts)))
 
-    def _cut(self, sides: Sequence[str], encodings: list[tokenizers.Encoding], room: int) -> tokenizers.Encoding:
-        """The ids of the library's own truncation, which also builds every combination of the parts that it drops."""
-        shares = [room]
-        if len(sides) == 2:
-            first, second = map(len, encodings)
-            shorter = min(first, second, room // 2)
-            if room % 2 and min(first, second) > room:  # the odd token goes to the longer text
-                first, second = map(self._count, sides)
-            shares = [room - shorter, shorter] if first > second else [shorter, room - shorter]
-        for encoding, share in zip(encodings, shares, strict=True):
-            for length in share + 1, share:  # a cut forgets what the one before it dropped
-                encoding.truncate(length, direction=self.truncation_side)
-        return self.backend.post_process(encodings[0], encodings[1] if len(sides) == 2 else None)
+    def _truncate(self, encoding: tokenizers.Encoding, length: int) -> None:
+        """A cut forgets what the one before it dropped, so the second leaves a single token in `.overflowing`."""
+        encoding.truncate(length + 1, direction=self.truncation_side)
+        encoding.truncate(length, direction=self.truncation_side)
 
     def _kept_ends(self, texts: Sequence[str], tokens: int) -> list[tokenizers.Encoding]:
         """Of each whole text, or of enough of it to have more than this many of its tokens. On all cores."""
@@ -113,15 +119,13 @@ class Tokenizer:
 
     def _checked(self, encodings: list[tokenizers.Encoding]) -> list[tokenizers.Encoding]:
         """A vocabulary of another language, or the wrong casing, shows in no other way than in unknown tokens."""
-        if self._has_reported_unknown:
-            return encodings
         ids = [token for encoding in encodings[:_TEXTS_SAMPLED] for token in encoding.ids]
         unknown_id = self.backend.token_to_id(self.special.unk)
         unknown = sum(token == unknown_id for token in ids)
         if unknown >= max(_UNKNOWN_SHARE * len(ids), _UNKNOWN_COUNT):
-            self._has_reported_unknown = True
             remedy = "check the model's language, tokenizer.lowercase and tokenizer.strip_accents"
-            notice(f"{unknown / len(ids):.0%} of the tokens in a sample of the texts are {self.special.unk}; {remedy}")
+            problem = f"{unknown / len(ids):.0%} of the tokens in a sample of the texts are {self.special.unk}"
+            notice_once(f"{problem}; {remedy}", subject="unknown tokens")
         return encodings
 
     def prompt_length(self, prompt: str) -> int:
@@ -163,6 +167,21 @@ def characters(text: Text) -> int:
 
 def _sides(text: Text) -> Sequence[str]:
     return [text] if isinstance(text, str) else text
+
+
+def _shares(
+    sides: Sequence[str], lengths: Sequence[int], room: int, keep_second: bool, count: Callable[[str], int]
+) -> list[int]:
+    """The tokens that each side keeps in the library's own truncation, which also builds all that it drops."""
+    if len(sides) == 1:
+        return [room]
+    first, second = lengths
+    if keep_second:
+        return [max(room - second, 0), room]
+    shorter = min(first, second, room // 2)
+    if room % 2 and min(first, second) > room:  # the odd token goes to the longer text
+        first, second = map(count, sides)
+    return [room - shorter, shorter] if first > second else [shorter, room - shorter]
 
 
 def wordpiece(

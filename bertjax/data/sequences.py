@@ -12,7 +12,7 @@ from tokenizers import Encoding
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Batch
-from bertjax.core.prompts import prompted
+from bertjax.core.prompts import for_classifier, prompted
 from bertjax.core.task import Featurizer, Grid, Record
 from bertjax.core.tokenizer import Text, characters
 from bertjax.data.order import Order
@@ -53,6 +53,7 @@ class Sequences:
     reads_tokens: bool = False
     """Whether the readout has an entry for each token, and not for each sequence"""
     truncated: int = 0
+    """How many records lost some of their text"""
     packed: bool = True
     prompt_lengths: np.ndarray | None = None
     """How many of each sequence's first tokens are not pooled"""
@@ -60,6 +61,8 @@ class Sequences:
     """One vector a token, such as a teacher's logits. No loss is named after them."""
     sources: np.ndarray | None = field(default=None, kw_only=True)
     """Each example's, where a batch is to be of one source"""
+    was_cut: np.ndarray | None = field(default=None, kw_only=True)
+    """For each record, whether it is one of the `truncated`"""
 
     @classmethod
     def encode(
@@ -68,34 +71,41 @@ class Sequences:
         featurizer: Featurizer,
         split: Callable[[Any], Sequence[Text]] | None = None,
         prompts: Sequence[str] = (),
+        keep_second: bool = False,
     ) -> Self:
         """A sequence for each record's text, or a group of them for the texts that `split` makes of it.
 
         Each of the `prompts` goes before the text at its place in a group, and the last before all later ones.
+        With `keep_second`, only the first text of a pair is cut.
         """
         groups = [split(record.text) for record in records] if split else None
         texts = [text for group in groups for text in group] if groups else [record.text for record in records]
+        if not any(prompts):
+            prompts = [for_classifier(featurizer.pooling)]
         if any(prompts):
             ranks = ranges(0, np.array([len(group) for group in groups])) if groups else np.zeros(len(texts), int)
             chosen = np.minimum(ranks, len(prompts) - 1)
             texts = [prompted(text, prompts[index]) for text, index in zip(texts, chosen, strict=True)]
-        tokens, types, lengths, truncated = [], [], [], 0
+        tokens, types, lengths, overflows = [], [], [], []
         sizes = [min(characters(text) + 2, featurizer.max_length) for text in texts]
         firsts = np.unique(np.cumsum(sizes) // _TOKENS_AT_ONCE, return_index=True)[1]
         for first, stop in itertools.pairwise([*firsts, len(texts)]):
-            encodings = featurizer.tokenizer.encode_batch(texts[first:stop], featurizer.max_length)
+            encodings = featurizer.tokenizer.encode_batch(texts[first:stop], featurizer.max_length, keep_second)
             tokens.append(_joined(encodings, "ids", np.int32))
             types.append(_joined(encodings, "type_ids", np.int8))
             lengths.append(np.array([len(one) for one in encodings]))
-            truncated += sum(bool(one.overflowing) for one in encodings)
+            overflows += [bool(one.overflowing) for one in encodings]
+        owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups]) if groups else None
+        was_cut = np.array(overflows) if owners is None else np.bincount(owners, overflows, len(records)) > 0
         sequences = cls(
             np.concatenate(tokens),
             model_types(np.concatenate(types), featurizer),
             np.concatenate(lengths),
             records=records,
-            owners=np.repeat(np.arange(len(groups)), [len(group) for group in groups]) if groups else None,
+            owners=owners,
             grouped=bool(groups),
-            truncated=truncated,
+            truncated=int(was_cut.sum()),
+            was_cut=was_cut,
             packed=featurizer.pack,
         )
         if featurizer.pooling.include_prompt or not any(prompts):

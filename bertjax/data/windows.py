@@ -103,6 +103,7 @@ class Windows(Sequences):
             owners=np.array(owners),
             reads_tokens=True,
             truncated=sum(passage.was_cut for passage in passages),
+            was_cut=np.array([passage.was_cut for passage in passages]),
             packed=featurizer.pack,
             passages=passages,
             parts=parts,

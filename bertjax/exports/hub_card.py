@@ -1,6 +1,8 @@
 """The parts of a card that the Hugging Face Hub indexes, and those that say how the model was trained."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.formats.sentence_transformers import is_embedder
@@ -25,6 +27,9 @@ def metadata(checkpoint: Checkpoint, format: str) -> str:
     pipeline = _PIPELINES.get((checkpoint.task or {}).get("name", ""), usual)
     data, metrics = known.get("data") or {}, known.get("metrics") or {}
     scored_on = ", ".join(data.get("eval", ())) or f"a held-out share of {', '.join(data.get('train', ()))}"
+    if overlap := known.get("overlap"):  # the Hub shows these figures with no room for a caveat
+        metrics = overlap["eval_without_them"]
+        scored_on += ", without the examples that are in the training data"
     results = [
         EvalResult(pipeline, "custom", scored_on, name, round(value, 4))
         for name, value in metrics.items()
@@ -46,10 +51,18 @@ def training(checkpoint: Checkpoint) -> list[str]:
     known = checkpoint.provenance
     keys = {"model": known["base_model"]} if known.get("base_model") else {}
     keys |= {f"data.{key}": files for key, files in (known.get("data") or {}).items()}
-    sections = {"Training": keys | (known.get("settings") or {}), "Evaluation": known.get("metrics") or {}}
-    lines = []
-    for title, values in sections.items():
-        rounded = {key: round(value, 4) for key, value in values.items()} if title == "Evaluation" else values
-        block = "".join(f"{json.dumps(key)[1:-1]} = {json.dumps(value)}\n" for key, value in rounded.items())
-        lines += [f"## {title}\n", f"~~~\n{block}~~~\n"] if values else []
+    lines = _section("Training", keys | (known.get("settings") or {}))
+    lines += _section("Evaluation", _rounded(known.get("metrics") or {}))
+    if overlap := known.get("overlap"):
+        lines.append(f"Of these examples, {int(overlap['in_training']):,} are also in the training data.\n")
+        lines += _section("Evaluation without them", _rounded(overlap["eval_without_them"]))
     return lines
+
+
+def _section(title: str, values: Mapping[str, Any]) -> list[str]:
+    block = "".join(f"{json.dumps(key)[1:-1]} = {json.dumps(value)}\n" for key, value in values.items())
+    return [f"## {title}\n", f"~~~\n{block}~~~\n"] if values else []
+
+
+def _rounded(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(value, 4) for name, value in metrics.items()}

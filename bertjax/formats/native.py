@@ -49,11 +49,18 @@ class _Checksums:
 
 
 @dataclass(frozen=True)
+class _Overlap:
+    in_training: int
+    eval_without_them: dict[str, float]
+
+
+@dataclass(frozen=True)
 class _Provenance:
     base_model: str | None = None
     data: dict[str, tuple[str, ...]] | None = None
     settings: dict[str, Any] | None = None
     metrics: dict[str, float] | None = None
+    overlap: _Overlap | None = None
 
 
 @dataclass(frozen=True)

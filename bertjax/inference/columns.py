@@ -15,7 +15,7 @@ from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 
 _TOGETHER = ("text", "text_pair"), ("label",)
-_ANSWER_KEYS = "label", "labels", "score", "scores", "entities", "words", "tags", "answer", "error"
+_ANSWER_KEYS = "label", "labels", "score", "scores", "entities", "words", "tags", "answer", "error", "truncated"
 
 
 class Kept:

@@ -55,10 +55,13 @@ def load(
     )
     params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
     task, limit = choose_task(checkpoint, run, overrides or {}), run.data.max_length
-    used = {"architecture", "tokenizer", "compute", "data.max_length", *POOLING_KEYS, *keys_of(task)}
+    used = {"architecture", "tokenizer", "compute", "data.max_length", "data.long_texts", *POOLING_KEYS, *keys_of(task)}
     run.report_unused(
         used if checkpoint.params else used | {"train.seed", "train.init"}, f"loading {describe_task(task)}"
     )
+    data_keys = {key: value for key, value in restore_data_keys(checkpoint).items() if key != "max_length" or not limit}
+    if run.data.long_texts:
+        data_keys["long_texts"] = run.data.long_texts
     model = Model(
         checkpoint.config,
         jax.device_put(params),
@@ -68,7 +71,7 @@ def load(
         limit or checkpoint.max_length,
         run.compute,
         None if task else checkpoint.task,
-        {key: value for key, value in restore_data_keys(checkpoint).items() if key != "max_length" or not limit},
+        data_keys,
         checkpoint.adapter,
     )
     is_changed = any(not key.startswith("compute.") for key in run.given)

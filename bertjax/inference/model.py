@@ -13,7 +13,9 @@ import jax
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, about
+from bertjax.base.notices import one_call
 from bertjax.base.storage import PathName, as_path
+from bertjax.core import unrun
 from bertjax.core.adapter import Adapter
 from bertjax.core.batch import Array, Batch
 from bertjax.core.checkpoint import Checkpoint, check_pooling, length_limit
@@ -52,7 +54,7 @@ from bertjax.parallel.mesh import make_mesh
 from bertjax.reports.scores import can_report, report_on
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
-from bertjax.tasks.rerank import as_one_logit
+from bertjax.tasks.rerank import relevance
 from bertjax.tasks.stored import check_storable, choose_task, store_task
 from bertjax.tasks.zero_shot import TEMPLATE, ZeroShot
 
@@ -89,11 +91,13 @@ class Model:
     unknown_task: Mapping[str, Any] | None = field(default=None, repr=False)
     """The stored form of a task that is not registered, so that saving does not lose it"""
     data_keys: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """The columns that it was trained on, and a masked-LM run's row length"""
+    """The columns that it was trained on, how it reads long texts, and a masked-LM run's row length"""
     adapter: Adapter | None = field(default=None, repr=False)
     """The LoRA adapter that `params` have merged in, for `export` as peft"""
     provenance: Mapping[str, Any] = field(default_factory=dict, init=False, repr=False)
     """Its base model, data, settings and metrics, for an export's card. A changed copy has none."""
+    unrun: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    """The parts of its checkpoint that bertjax does not run. With any, it can be trained, and does not answer."""
 
     def __post_init__(self) -> None:
         check_pooling(self.params or {}, self.pooling)
@@ -164,6 +168,7 @@ class Model:
         wanted = ("hidden_states",) * bool(output_hidden_states) + ("attentions",) * bool(output_attentions)
         return forward(bert, params, batch, replacements, dropout_key, wanted)
 
+    @one_call()
     def tokenize(self, texts: Iterable[Text], *, max_length: int | None = None) -> dict[str, np.ndarray]:
         """`input_ids`, `attention_mask` and `token_type_ids` for texts or pairs, padded on the right to the longest."""
         sequences, tokenizer = self._encode(texts, max_length), self._featurizer(DataConfig()).tokenizer
@@ -172,6 +177,7 @@ class Model:
         ids = np.where(batch.sequence_ids, batch.token_ids, pad)
         return {"input_ids": ids, "attention_mask": batch.sequence_ids, "token_type_ids": batch.type_ids}
 
+    @one_call()
     def pack(
         self,
         texts: Iterable[Text],
@@ -198,15 +204,18 @@ class Model:
         length = length or round_up(int(sequences.lengths.max()), 128)
         return dataclasses.replace(sequences, targets=arrays).as_batch(length, max(length // 4, 1), rows)
 
+    @one_call()
     def predict(
         self, texts: Iterable[Any], *, top_k: int | None = None, max_length: int | None = None
     ) -> list[Mapping[str, Any]]:
         """The task's answer for each text, pair of texts, or dict with the columns that a file would have.
 
         With `top_k`, a classifier adds a `ranking` of so many labels, and a mask gets so many tokens. 0 means all.
+        A long single text is read in windows. An answer for an input that had to be cut has `"truncated": True`.
         """
         return list(self._predict([Listed(texts)], _data_config(max_length), self._answering(top_k)))
 
+    @one_call()
     def zero_shot(
         self, texts: Iterable[str], labels: Iterable[str], *, template: str = TEMPLATE, multi_label: bool = False
     ) -> list[Mapping[str, Any]]:
@@ -221,18 +230,28 @@ class Model:
         task = ZeroShot.on(self._task_with_heads(), labels, template, multi_label, top_k=0)
         return list(self._predict([Listed(texts)], DataConfig(), task))
 
+    @one_call()
     def rerank(self, query: str, passages: Iterable[str], *, top_k: int | None = None) -> list[dict[str, Any]]:
-        """The passages' `index`, `text` and `score`, best first, by a cross-encoder with one output or two classes."""
+        """The passages' `index`, `text` and `score`, best first, by a cross-encoder with one output or two classes.
+
+        `top_k` keeps so many, and 0 means all.
+        """
         if widths(self._task_with_heads().heads).get("classifier") not in (1, 2):
             raise BertjaxError("rerank needs a cross-encoder: a regressor, or a classifier with two classes")
         is_list = isinstance(passages, Iterable) and not isinstance(passages, str | Mapping)
         if not is_list or getattr(passages, "ndim", 1) != 1 or (top_k is not None and top_k < 0):
             raise BertjaxError("rerank takes a query, a list of passages, and a top_k of 0 or more")
         passages = list(passages)  # a pandas Series would look a position up among its labels
-        scores = as_one_logit(self._logits(records_from((query, passage) for passage in passages)))[:, 0]
-        order = np.argsort(-scores, kind="stable")[:top_k].tolist()
-        return [{"index": index, "text": passages[index], "score": float(scores[index])} for index in order]
+        pairs = records_from((query, passage) for passage in passages)
+        output = predictor.Output("logits", self._task_with_heads().heads)
+        answers = predictor.predict(self._runner, self._placed_params, output, pairs, self._featurizer(DataConfig()))
+        hits = []
+        for index, answer in enumerate(map(dict, answers)):
+            score = relevance(self.task, answer.pop("logits")[None]).item()
+            hits.append({"index": index, "text": passages[index], "score": score, **answer})
+        return sorted(hits, key=lambda hit: -hit["score"])[: top_k or None]
 
+    @one_call()
     def embed(self, texts: Iterable[Text], *, prompt: str | None = None, max_length: int | None = None) -> np.ndarray:
         """One float32 vector a text, pooled as `self.pooling` says.
 
@@ -245,6 +264,7 @@ class Model:
         blocks = self._embed(records_from(texts), _data_config(max_length), prompt)
         return np.concatenate([np.zeros((0, self.embedding_size), np.float32), *blocks])
 
+    @one_call()
     def evaluate(
         self, files: PathName | Sequence[Any], overrides: Mapping[str, Any] | None = None, *, report: bool = False
     ) -> dict[str, Any]:
@@ -270,6 +290,7 @@ class Model:
         """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
         native.write(self._checkpoint(), as_path(folder))
 
+    @one_call()
     def export(self, folder: PathName, format: str, *, quantize: str | None = None, force: bool = False) -> None:
         """Write the model for serving, as hf, peft, onnx, savedmodel or stablehlo, and check it in that runtime.
 
@@ -301,7 +322,7 @@ class Model:
         validate(params, self.config, "the model", self._stored_task)
         adapter = self.adapter if self.adapter and self.adapter.is_in(params) else None
         parts = self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length
-        return Checkpoint(*parts, adapter=adapter, provenance=self.provenance)
+        return Checkpoint(*parts, adapter=adapter, provenance=self.provenance, unrun=self.unrun)
 
     def _evaluate(self, run: RunConfig, report: bool = False) -> dict[str, Any]:
         task: Task | None = self._task_with_heads() if self._stored_task else None
@@ -365,6 +386,8 @@ class Model:
 
     @functools.cached_property
     def _rounded_params(self) -> Params:
+        """Every answer is computed with these. `apply`, which is for training, takes its caller's."""
+        unrun.refuse(self.unrun)
         with jax.ensure_compile_time_eval():  # the first call may be traced, and a tracer must not be kept
             return rounded(self.params, self.compute, self.config, jax.local_devices()[0])
 
@@ -380,9 +403,11 @@ class Model:
         if self.tokenizer is None:
             raise BertjaxError("the model has no tokenizer; set tokenizer.source to a vocab.txt, folder or Hub name")
         limit = length_limit(self.config, row_length or self.max_length, data.max_length)
-        return Featurizer(self.tokenizer, self.config, limit, data.pack, self.pooling)
+        long_texts = data.long_texts or self.data_keys.get("long_texts", "windows")
+        return Featurizer(self.tokenizer, self.config, limit, data.pack, self.pooling, long_texts)
 
     def _task_with_heads(self) -> Task:
+        unrun.refuse(self.unrun)
         if self.task is None and self.unknown_task:
             remedy = "register it before loading the model, or set task=MODULE:CLASS"
             raise BertjaxError(f"the model's task, {self.unknown_task.get('name')!r}, is not known; {remedy}")

@@ -21,6 +21,8 @@ def describe_task(task: Task | None) -> str:
 
 
 def report_unused_in_evaluation(run: RunConfig, task: Task | None) -> None:
+    if changes := sorted(key for key in run.given if key.startswith("architecture.")):
+        raise BertjaxError(f"{changes[0]} changes the model itself, so give it to bertjax.load")
     used = {"data.eval", "tokenizer", "compute", *POOLING_KEYS, *keys_of(task)}
     used |= {f"data.{key}" for key in vars(run.data) if key != "train" or (task and task.name == "faq")}
     used -= {"data.corpus", "data.queries"} if task and task.name != "embed" else set()

@@ -59,14 +59,21 @@ def predict(
 
     truncated = 0.0
     for chunk, dataset in map_ahead(featurize, _chunks(records)):
-        answers: Iterator[Mapping[str, Any]] = iter(())
+        found: Iterator[Mapping[str, Any]] = iter(())
         if dataset is not None:
             truncated += dataset.summary().get("truncated", 0)
-            answers = iter(task.decode(runner.sweep(params, task, dataset).readout, dataset, featurizer))
+            found = answers(task, runner.sweep(params, task, dataset).readout, dataset, featurizer)
         for row in chunk:
-            yield from [row._asdict()] if isinstance(row, Skipped) else itertools.islice(answers, 1)
-        yield from answers
+            yield from [row._asdict()] if isinstance(row, Skipped) else itertools.islice(found, 1)
+        yield from found
     report_truncation(truncated, "texts", featurizer)
+
+
+def answers(task: Task, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[Mapping[str, Any]]:
+    """The task's answers. One for an input that was cut says so."""
+    cut = set() if dataset.was_cut is None else set(np.flatnonzero(dataset.was_cut).tolist())
+    for index, answer in enumerate(task.decode(readout, dataset, featurizer)):
+        yield {**answer, "truncated": True} if index in cut else answer
 
 
 def _featurize(task: Task, rows: Iterable[Record | Skipped], featurizer: Featurizer) -> Sequences | None:

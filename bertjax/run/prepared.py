@@ -22,7 +22,9 @@ from bertjax.tasks.labels import given_labels
 
 # The fields of our own tasks that leave the examples as they are.
 _FREE = {
-    "multilabel": ("threshold", "thresholds", "tune_thresholds"),
+    "multilabel": ("threshold", "thresholds", "tune_thresholds", "alphabetical"),
+    "classify": ("alphabetical",),
+    "tag": ("alphabetical",),
     "span": ("max_answer", "no_answer", "no_answer_margin"),
     "embed": ("temperature", "matryoshka", "projection"),
 }

@@ -29,6 +29,9 @@ def describe(run: RunConfig, setup: Setup, results: Mapping[str, Any]) -> dict[s
         "settings": dict(sorted(settings.items())),
         "metrics": {name: value for name, value in results["eval"].items() if math.isfinite(value)},
     }
+    if overlap := results.get("overlap"):
+        scores = {name: value for name, value in overlap["eval_without_them"].items() if math.isfinite(value)}
+        found["overlap"] = overlap | {"eval_without_them": scores}
     return json.loads(json.dumps(found, default=repr))
 
 

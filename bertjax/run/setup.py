@@ -41,6 +41,7 @@ from bertjax.run.distillation.teacher import by_labels, inherited_words, load_te
 from bertjax.run.start import featurizer_for, read_start, with_new_vocabulary
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
+from bertjax.tasks.labels import folded
 from bertjax.tasks.stored import check_storable, restore_task
 from bertjax.training.lora import Lora
 from bertjax.training.reporting import summarize
@@ -48,6 +49,7 @@ from bertjax.training.trainer import Trainer
 
 _DEFAULT_EPOCHS = 3
 _CARRIED = ("pooler", "projection")
+_REMEMBERED = ("text", "text_pair", "label", "long_texts")
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Setup:
         if run.train.freeze_encoder and not task.heads:
             problem = f"train.freeze_encoder leaves nothing to train, as task={task.name} has no head"
             raise BertjaxError(f"{problem}; to train only the top layers, set train.freeze_layers")
-        if teacher and kind is not Embed and _labels(task) != teacher.labels:
+        if teacher and kind is not Embed and _labels(task) != _labels(teacher.task):
             raise BertjaxError(f"the data has labels that the teacher lacks; it knows {some(teacher.labels)}")
         if teacher and getattr(task, "windows", False):
             raise BertjaxError(f"a teacher labels whole texts, so distil without {task.name}.windows")
@@ -154,8 +156,12 @@ class Setup:
         return JudgedCorpus.read(files, data, self.featurizer, self.run.train.best_by, only)
 
     def evaluation_data(self) -> Dataset | None:
-        files = self.run.data.eval
-        return self._reported(self.task.dataset(files, self.run, self.featurizer), "evaluation") if files else None
+        return self._reported(self.to_score(self.run.data.eval), "evaluation") if self.run.data.eval else None
+
+    def to_score(self, files: Inputs) -> Dataset:
+        """Examples as `eval` reads them."""
+        featurizer = dataclasses.replace(self.featurizer, long_texts=self.run.data.long_texts or "windows")
+        return self.task.dataset(files, self.run, featurizer)
 
     def trainer(
         self,
@@ -258,7 +264,7 @@ class Setup:
         params = jax.device_put({"encoder": self._blended(trained)["encoder"]} | ({"heads": heads} if heads else {}))
         start, run = self.start, self.run
         limit: int | None = self.featurizer.max_length
-        keys = {key: column for key in ("text", "text_pair", "label") if (column := getattr(run.data, key))}
+        keys = {key: value for key in _REMEMBERED if (value := getattr(run.data, key))}
         if self.task.name == "pretrain" and limit != start.limit:  # a row's length is no limit on texts
             limit, keys = start.max_length, keys | {"max_length": limit}
         model = Model(
@@ -315,4 +321,6 @@ def _task_for(
 
 def _labels(task: Task | None) -> object:
     """What the outputs of a task's head stand for. A task without `labels` is taken as a whole."""
-    return getattr(task, "labels", getattr(task, "projection", task))
+    if (labels := getattr(task, "labels", None)) is not None:
+        return [folded(label) if isinstance(label, str) else label for label in labels]
+    return getattr(task, "projection", task)

@@ -1,4 +1,4 @@
-"""Holding out a share of the training examples, and finding those that evaluation shares with training."""
+"""Holding out a share of the training examples."""
 
 import dataclasses
 import unicodedata
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig, Parsed
 from bertjax.core.task import Record
 from bertjax.tasks.base import Task, strings_in
@@ -29,11 +28,9 @@ def parsed(task: Task, data: DataConfig, seed: int) -> DataConfig:
     return dataclasses.replace(data, train=tuple(train), eval=evaluation, eval_share=0.0)
 
 
-def report_overlap(task: str, training: Sequence[Record], evaluation: Sequence[Record]) -> None:
-    seen = {_folded(_texts(task, record)) for record in training}
-    if shared := [record.origin for record in evaluation if _folded(_texts(task, record)) in seen]:
-        count = f"{len(shared):,} of the {len(evaluation):,} evaluation examples"
-        notice(f"{count} are also in the training data, the first at {shared[0]}, so the scores may be too high")
+def identity(task: str, record: Record) -> Hashable:
+    """What two copies of an example have in common, whatever their case, spacing and labels."""
+    return _folded(_texts(task, record))
 
 
 def _held_out(task: str, records: Sequence[Record], share: float, seed: int) -> list[bool]:

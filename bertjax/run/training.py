@@ -32,9 +32,9 @@ from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
 from bertjax.pretraining import vocabulary
 from bertjax.pretraining.prepare import with_corpus_vocabulary, with_saved_vocabulary
+from bertjax.run import overlap
 from bertjax.run.outcome import REPORT, Outcome, Trained, needs_readout, save
 from bertjax.run.setup import Setup
-from bertjax.run.splitting import report_overlap
 from bertjax.tasks.stored import store_task
 from bertjax.training.best import Best
 from bertjax.training.callbacks import Callback, Callbacks
@@ -130,8 +130,6 @@ class _Job:
             preemption.check_interrupt()
             data, held_out = setup.training_data(), setup.evaluation_data()
             steps, searched = setup.steps(data), setup.judged_corpus
-            if not setup.held_from:
-                report_overlap(setup.task.name, *(getattr(one, "records", ()) for one in (data, held_out)))
             batch_at = data.stream(train.seed, train.batch_size, steps, grid_for(mesh, train.accumulation))
             trainer = setup.trainer(batch_at(0).token_ids.shape[1], steps, mesh, optimizer, batch_at, data)
         if jax.process_count() > 1:
@@ -176,6 +174,7 @@ class _Job:
             evaluate(state.params)
         summary = {"steps": reached, "resumed_from": start, "loss": reporter.last.get("loss")} | self.data.summary()
         results = {"train": summary | figures, "eval": evaluation}
+        results |= overlap.describe(self.setup, self.data, self.held_out, state.params, trainer.mesh)
         return Outcome(transfer.fetch(state.params, trainer.mesh), results, self.readout or None)
 
     def _announce(self, checkpoints: Checkpoints, steps_left: int, progress: Progress) -> None:

@@ -15,7 +15,7 @@ from bertjax.core.schema import heads_in
 class ClassifyConfig:
     _: KW_ONLY
     windows: bool = False
-    """Read [a long text](tasks.md#long-texts) in windows, and not only its start."""
+    """Train on every window of [a long text](tasks.md#long-texts), and not only on its start."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class MultilabelConfig:
     tune_thresholds: bool = False
     """[Choose the thresholds](tasks.md#thresholds) on the held-out examples, after training."""
     windows: bool = False
-    """Read a long text in windows, and take the highest score of each label."""
+    """Train on every window of a long text, and not only on its start."""
 
 
 @dataclass(frozen=True)

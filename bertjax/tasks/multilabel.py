@@ -1,7 +1,8 @@
 """Any number of labels for each text or pair of texts."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import jax
@@ -20,7 +21,7 @@ from bertjax.nn.outputs import Outputs
 from bertjax.tasks import metrics, thresholds, whole_texts
 from bertjax.tasks.base import Task, each_example, made_up
 from bertjax.tasks.config import MultilabelConfig
-from bertjax.tasks.labels import choose_labels, given_labels, match_labels, with_names
+from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, match_labels, with_names
 from bertjax.tasks.multilabel_records import read_label_sets
 from bertjax.tasks.ranking import Ranked
 
@@ -29,6 +30,8 @@ from bertjax.tasks.ranking import Ranked
 class Multilabel(MultilabelConfig, Task):
     name: ClassVar[str] = "multilabel"
     labels: tuple[str, ...] = ()
+    alphabetical: bool = field(default=False, kw_only=True, compare=False)
+    """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it"""
 
     def __post_init__(self) -> None:
         if self.labels and len(self.thresholds) not in (0, len(self.labels)):
@@ -37,11 +40,12 @@ class Multilabel(MultilabelConfig, Task):
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
-        found = {label for record in each_example(cls(), run.data.train, run.data) for label in record.label}
+        found = Counter(label for record in each_example(cls(), run.data.train, run.data) for label in record.label)
         if not found:
             raise BertjaxError("no example in data.train has a label")
         labels = choose_labels(found, run.data, previous.labels)
-        return cls(**vars(run.multilabel), labels=labels)
+        alphabetical = is_alphabetical(labels, found, run.data, previous)
+        return cls(**vars(run.multilabel), labels=labels, alphabetical=alphabetical)
 
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
@@ -63,7 +67,8 @@ class Multilabel(MultilabelConfig, Task):
         return whole_texts.with_targets(dataset, self.targets(dataset.records))
 
     def targets(self, records: Sequence[Record]) -> dict[str, np.ndarray]:
-        classes = match_labels(self.labels, ((label, record.origin) for record in records for label in record.label))
+        found = ((label, record.origin) for record in records for label in record.label)
+        classes = match_labels(self.labels, found, self.alphabetical)
         has_label = np.zeros((len(records), len(self.labels)), bool)
         for row, record in zip(has_label, records, strict=True):
             row[[classes[label] for label in record.label]] = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import optax
@@ -10,17 +10,24 @@ from scipy.special import expit
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Array, Batch
+from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.tasks import metrics
+from bertjax.tasks.base import Task
 from bertjax.tasks.regress import Regress
 
 
 @dataclass(frozen=True)
 class Rerank(Regress):
     name: ClassVar[str] = "rerank"
+
+    @classmethod
+    def for_run(cls, run: RunConfig, previous: Self) -> Self:
+        """Its logits go on meaning the same, so a cross-encoder keeps its activation."""
+        return previous if len(previous.labels) == 1 else cls()
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         if alone := next((record for record in records if isinstance(record.text, str)), None):
@@ -43,7 +50,13 @@ class Rerank(Regress):
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         for logit in as_one_logit(readout["logits"])[:, 0].tolist():
-            yield {"score": logit, "probability": float(expit(logit))}
+            yield {"score": float(self.activated(np.float32(logit))), "probability": float(expit(logit))}
+
+
+def relevance(task: Task | None, logits: np.ndarray) -> np.ndarray:
+    """A cross-encoder's score for each pair: its logit, after the activation that its files declare."""
+    scores = as_one_logit(logits)[:, 0]
+    return task.activated(scores) if isinstance(task, Regress) else scores
 
 
 def as_one_logit(values: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from bertjax.tasks.base import Task
 from bertjax.tasks.labels import name_classes
 
 _ON_A_CLASSIFIER = "classify", "multilabel", "regress", "rerank"
-_REMEMBERED = "text", "text_pair", "label", "max_length"
+_REMEMBERED = "text", "text_pair", "label", "max_length", "long_texts"
 
 
 def restore_task(checkpoint: Checkpoint, kind: Any = None, given: Mapping[str, Any] | None = None) -> Task | None:
@@ -38,6 +38,7 @@ def restore_task(checkpoint: Checkpoint, kind: Any = None, given: Mapping[str, A
     inherited = {"projection": heads.get("projection", 0)}
     if "labels" in (checkpoint.task or {}) and kind.name in _ON_A_CLASSIFIER and "classifier" in heads:
         inherited["labels"] = (checkpoint.task or {})["labels"]
+        inherited["alphabetical"] = (checkpoint.task or {}).get("alphabetical", False)
     changes = {key: value for key, value in {**inherited, **(given or {})}.items() if key in fields}
     return settings.build(kind, stored | changes)
 

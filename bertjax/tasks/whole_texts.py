@@ -1,28 +1,104 @@
-"""Labels for a whole text, which may be read in windows that each stand for it."""
+"""Labels or scores for a whole text, which may be read in windows that each stand for it."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from bertjax.core.prompts import for_classifier, prompted
 from bertjax.core.task import Featurizer, Record
 from bertjax.data.sequences import Sequences
-from bertjax.data.windows import Windows, tokenize
+from bertjax.data.windows import Passage, Windows, tokenize
 
 
-def encode(records: Sequence[Record], featurizer: Featurizer, in_windows: bool) -> Sequences:
-    if not in_windows:
-        return Sequences.encode(records, featurizer)
-    passages = list(tokenize((record.text for record in records), featurizer))
-    return dataclasses.replace(Windows.cut(records, passages, featurizer, overlap=None), reads_tokens=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ReadWhole(Sequences):
+    """A sequence for each record, except that a long single text has its windows."""
+
+    starts: Sequences
+    """The same records, cut"""
+
+    def fingerprint(self) -> str:
+        """Stored runs know their evaluation data by the texts' starts."""
+        return dataclasses.replace(self.starts, targets={"label": labels_of(self)}).fingerprint()
+
+
+def encode(records: Sequence[Record], featurizer: Featurizer, learns_windows: bool = False) -> Sequences:
+    """A model that `learns_windows` also reads them in training, and of a pair's second text."""
+    if learns_windows and featurizer.long_texts != "cut":
+        return _windows(records, featurizer)
+    starts = Sequences.encode(records, featurizer)
+    if featurizer.long_texts != "windows" or not starts.truncated:
+        return starts
+    return _with_long_texts_whole(starts, featurizer)
 
 
 def with_targets(dataset: Sequences, targets: Mapping[str, np.ndarray]) -> Sequences:
-    """Each window gets its record's."""
-    owners = dataset.owners if isinstance(dataset, Windows) else slice(None)
-    return dataclasses.replace(dataset, targets={name: values[owners] for name, values in targets.items()})
+    """Each window gets its record's. Those of a text that is read whole to be scored count as one in the loss."""
+    if dataset.owners is None:
+        return dataclasses.replace(dataset, targets=targets)
+    dataset = dataclasses.replace(dataset, targets={name: values[dataset.owners] for name, values in targets.items()})
+    if not isinstance(dataset, _ReadWhole):
+        return dataset
+    shares = 1 / np.diff(dataset.record_offsets)[dataset.owners]
+    return dataclasses.replace(dataset, weights=dict.fromkeys(targets, shares))
 
 
 def labels_of(dataset: Sequences) -> np.ndarray:
     """One entry a record."""
     return dataset.targets["label"][dataset.record_offsets[:-1]]
+
+
+def mean_of_windows(values: np.ndarray, dataset: Sequences) -> np.ndarray:
+    """From [sequences, outputs] to [records, outputs]."""
+    if dataset.owners is None:
+        return values
+    edges = dataset.record_offsets
+    return np.add.reduceat(values, edges[:-1]) / np.diff(edges)[:, None]
+
+
+def _windows(records: Sequence[Record], featurizer: Featurizer) -> Windows:
+    prompt = for_classifier(featurizer.pooling)
+    passages = list(tokenize((prompted(record.text, prompt) for record in records), featurizer))
+    for index, record in enumerate(records):
+        if prompt and isinstance(record.text, str):
+            passages[index] = _repeating(passages[index], len(prompt))
+    return dataclasses.replace(Windows.cut(records, passages, featurizer, overlap=None), reads_tokens=False)
+
+
+def _repeating(passage: Passage, characters: int) -> Passage:
+    """With its first so many characters, a prompt, at the start of every window."""
+    count = int((passage.spans[:, 1] <= characters).sum())
+    return passage._replace(
+        before=np.concatenate([passage.before, passage.body[:count]]),
+        body=passage.body[count:],
+        spans=passage.spans[count:],
+        words=passage.words[count:],
+    )
+
+
+def _with_long_texts_whole(starts: Sequences, featurizer: Featurizer) -> Sequences:
+    """Only the texts that were cut are tokenized again. Pairs stay cut, as other libraries cut them."""
+    assert starts.was_cut is not None
+    is_long = starts.was_cut & [isinstance(record.text, str) for record in starts.records]
+    if not is_long.any():
+        return starts
+    long = np.flatnonzero(is_long)
+    others = np.flatnonzero(~is_long)
+    windows = _windows([starts.records[index] for index in long.tolist()], featurizer)
+    kept = starts.take(others)
+    owners = np.concatenate([others, long[windows.owners]])
+    still_cut = starts.was_cut & ~is_long
+    both = _ReadWhole(
+        np.concatenate([kept.token_ids, windows.token_ids]),
+        np.concatenate([kept.type_ids, windows.type_ids]),
+        np.concatenate([kept.lengths, windows.lengths]),
+        records=starts.records,
+        owners=owners,
+        truncated=int(still_cut.sum()),
+        was_cut=still_cut,
+        packed=starts.packed,
+        starts=starts,
+    )
+    return both.take(np.argsort(owners, kind="stable"))

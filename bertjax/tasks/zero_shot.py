@@ -52,7 +52,13 @@ class ZeroShot(Task):
         if pair := next((record for record in records if not isinstance(record.text, str)), None):
             raise BertjaxError(f"{pair.origin}: zero-shot takes one text, and this is a pair; set data.text")
         hypotheses = [self.template.replace("{}", label) for label in self.labels]
-        return Sequences.encode(records, featurizer, lambda text: [(text, one) for one in hypotheses])
+        room = featurizer.tokenizer.room(featurizer.max_length, is_pair=True)
+        for label, hypothesis in zip(self.labels, hypotheses, strict=True):
+            length = len(featurizer.tokenizer.backend.encode(hypothesis, add_special_tokens=False))
+            if length >= room:
+                problem = f"with its template, the label {label!r:.60} takes {length} tokens, and a pair has {room}"
+                raise BertjaxError(f"{problem}; shorten one of them to leave room for the text")
+        return Sequences.encode(records, featurizer, lambda text: [(text, one) for one in hypotheses], keep_second=True)
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {}

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from bertjax.base.errors import BertjaxError, suggest
 
-_BETTER_WHEN_LOWER = ("loss", "error", "mse", "mae", "perplexity")
+_BETTER_WHEN_LOWER = ("loss", "error", "mse", "mae", "perplexity", "error_rate")
 
 
 class Best(NamedTuple):
@@ -31,4 +31,5 @@ def _merit(evaluation: Mapping[str, float], metric: str) -> float:
     value = evaluation[metric]
     if math.isnan(value):
         return -math.inf
-    return -value if metric.endswith(_BETTER_WHEN_LOWER) else value
+    name = metric.partition("@")[0].lower()  # loss@64 is the loss at one width
+    return -value if name.endswith(_BETTER_WHEN_LOWER) else value

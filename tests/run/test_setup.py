@@ -100,8 +100,10 @@ def test_evaluate_honours_tokenizer_keys_and_names_those_it_ignores(capsys):
         assert model.evaluate(examples, keys) == bertjax.load(CLASSIFIER, keys).evaluate(examples)
     assert model.evaluate(examples) == bertjax.load(CLASSIFIER).evaluate(examples)
     assert "use" not in capsys.readouterr().err
-    model.evaluate(examples, {"architecture.activation": "relu", "span.max_answer": 3})
-    assert "does not use architecture.activation, span.max_answer" in capsys.readouterr().err
+    model.evaluate(examples, {"span.max_answer": 3})
+    assert "does not use span.max_answer" in capsys.readouterr().err
+    with pytest.raises(bertjax.BertjaxError, match=r"changes the model itself, so give it to bertjax\.load"):
+        model.evaluate(examples, {"architecture.activation": "relu"})
     bertjax.load(CLASSIFIER, {"data.text": "body", "train.epochs": 2})
     assert capsys.readouterr().err.count(
         "uses train.epochs\nnotice: loading a model for classify does not use data.text"

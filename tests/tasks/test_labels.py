@@ -1,10 +1,17 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import bertjax
 from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig
+from bertjax.core.data_config import DataConfig, Listed
+from bertjax.core.run_config import read_run_config
+from bertjax.core.task import Record
+from bertjax.run.setup import Setup
+from bertjax.tasks.classify import Classify
 from bertjax.tasks.labels import choose_labels, given_labels, match_labels
+from bertjax.tasks.multilabel import Multilabel
 from tests.support.helpers import REFERENCE
 
 NAMED, UNNAMED = REFERENCE / "hf-sharded-bf16/model", REFERENCE / "tf1-classifier/model"
@@ -63,3 +70,65 @@ def test_evaluate_takes_a_tasks_keys_too():
     rows = [(text, list(model.labels)) for text in TEXTS]
     scores = [model.evaluate(rows, {"task": "multilabel", "multilabel.threshold": at})["f1"] for at in (0, 1)]
     assert scores == [1, 0]
+
+
+def trained_on(labels, keys=None, kind=Classify, previous=None):
+    run = read_run_config({"data.train": [("a", label) for label in labels]} | (keys or {}))
+    task = kind.for_run(run, previous or kind())
+    return task, task.targets(task.examples(run.data.train, run.data))["label"].tolist()
+
+
+def test_labels_that_differ_in_case_or_spacing_are_one_unless_they_are_listed():
+    typed = ["lost card", "Lost Card", "lost card", "lost\N{NO-BREAK SPACE} card", "Sci/Tech", "Sci / Tech", "Sci/Tech"]
+    task, classes = trained_on(typed)
+    assert (task.labels, classes) == (("Sci/Tech", "lost card"), [1, 1, 1, 1, 0, 0, 0])
+    task, classes = trained_on([["Joy", "love"], ["joy"], ["joy"]], kind=Multilabel)
+    assert (task.labels, classes) == (("joy", "love"), [[1, 1], [1, 0], [1, 0]])
+    assert trained_on(["A", "a"], {"data.labels": ["a", "A"]})[1] == [1, 0]
+    assert trained_on(["1 2", "12"])[1] == [0, 1]
+
+
+def test_a_head_whose_labels_are_in_another_case_is_kept(classify):
+    start = bertjax.load(NAMED)
+    rows = [("my card", label.swapcase()) for label in start.labels]
+    run = read_run_config(classify, {"model": str(NAMED), "data.train": rows})
+    setup = Setup.read(run)
+    assert setup.task.labels == tuple(label.swapcase() for label in start.labels)
+    heads = setup.initial_params()["heads"], start.params["heads"]
+    np.testing.assert_array_equal(*(head["classifier"]["kernel"] for head in heads))
+
+
+def test_numbers_do_not_mean_an_order_that_only_the_alphabet_gave(tmp_path):
+    start = bertjax.load(NAMED)
+    names = ["ok", "fraud", "unsure", "other"][: len(start.labels)]
+    dataclasses.replace(start, task=trained_on(names)[0]).save(tmp_path / "model")
+    model = bertjax.load(tmp_path / "model")
+    rows = [(text, names.index(one["label"])) for text, one in zip(TEXTS, model.predict(TEXTS), strict=True)]
+    for keys in {}, {"task": "multilabel"}:
+        with pytest.raises(BertjaxError, match=r"only sorted; list the names in data\.labels"):
+            model.evaluate(rows, keys)
+    assert model.evaluate(rows, {"data.labels": names})["accuracy"] == 1
+    assert trained_on(names, previous=model.task)[0].alphabetical
+    declared = trained_on(names, {"data.labels": sorted(names)})[0]
+    assert declared.targets([Record("a", "1", "")])["label"].tolist() == [1]
+
+
+def test_a_mark_that_may_be_a_class_is_neither_dropped_nor_guessed():
+    labels = [0, 1, 2] * 10 + [-1] * 4
+    with pytest.raises(BertjaxError, match=r"-1 is on 4 of the 34 rows.*list the classes in data\.labels"):
+        trained_on(labels)
+    assert len(trained_on(labels, {"data.labels": ["-1", "0", "1", "2"]})[1]) == 34
+    task, classes = trained_on(labels, {"data.labels": ["0", "1", "2"]})
+    assert len(classes) == 30
+    rows = [Listed([("a", label) for label in [0, 1, 2, -1] * 2])]
+    with pytest.raises(BertjaxError, match=r"not among the model's classes.*data\.labels"):
+        task.examples(rows, DataConfig())
+    assert len(task.examples(rows, DataConfig(labels=task.labels))) == 6
+
+
+def test_lists_of_labels_do_not_become_classes():
+    cells = ["['a', 'b']", "['b']"]
+    with pytest.raises(BertjaxError, match="set task=multilabel"):
+        trained_on(cells)
+    assert trained_on(cells, kind=Multilabel)[1] == [[1, 1], [0, 1]]
+    assert trained_on(cells, {"data.labels": cells})[1] == [0, 1]

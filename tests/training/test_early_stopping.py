@@ -10,7 +10,11 @@ from tests.support.helpers import assert_trees_close, edit_json, logged, results
 
 
 @pytest.mark.parametrize(
-    ("metric", "step", "waited"), [("accuracy", 3, 2), ("loss", 4, 1), ("masked_lm_loss", 4, 1), ("rmse", 4, 1)]
+    ("metric", "step", "waited"),
+    [
+        *((metric, 3, 2) for metric in ("accuracy", "accuracy@4", "ndcg@10")),
+        *((metric, 4, 1) for metric in ("loss", "loss@4", "masked_lm_loss", "rmse", "error_rate")),
+    ],
 )
 def test_better_means_strictly_higher_or_for_a_loss_lower(metric, step, waited):
     best = Best()
