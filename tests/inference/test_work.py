@@ -165,9 +165,10 @@ def test_texts_that_are_cut_are_tokenized_once_and_together():
 
             return call
 
-    batches, texts = [], ["my card " * 10] * 30 + ["my card " * 1000] * 20
+    batches = []
+    texts = ["my card " * (10 + at) for at in range(15)] + ["my card " * (1000 + at) for at in range(20)]
     assert {len(one) for one in Tokenizer(Counting()).encode_batch(texts, 16)} == {16}
-    assert batches == [30, 20]
+    assert batches == [15, 20]
 
 
 def test_only_concrete_arrays_on_one_device_ask_for_the_kernel(monkeypatch):
