@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bertjax.tasks.tag_entities import entities_in
+from bertjax.tasks.tag_entities import entities_in, entity_scores
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f]")  # Thai, Lao, Japanese, Chinese
@@ -53,14 +53,8 @@ def tagging(predicted: Sequence[Sequence[str]], actual: Sequence[Sequence[str]])
         {(index, entity) for index, tags in enumerate(side) for entity in entities_in(tags)}
         for side in (predicted, actual)
     )
-    hits = len(guesses & truths)
     same = [one == other for pair in zip(predicted, actual, strict=True) for one, other in zip(*pair, strict=True)]
-    return {
-        "f1": float(_f1(hits, len(guesses), len(truths))),
-        "precision": hits / max(len(guesses), 1),
-        "recall": hits / max(len(truths), 1),
-        "accuracy": sum(same) / max(len(same), 1),
-    }
+    return entity_scores(guesses, truths) | {"accuracy": sum(same) / max(len(same), 1)}
 
 
 def answering(predicted: Sequence[str], actual: Sequence[Sequence[str]]) -> dict[str, float]:
