@@ -101,3 +101,10 @@ def test_a_long_query_is_tokenized_once(monkeypatch):
     query = LONG * 9
     TOKENIZER.encode_batch([(query, f"{LONG} {word}") for word in WORDS], 12)
     assert seen.count(query) == 2  # for its start, and for its length
+
+
+def test_a_cross_encoders_prompt_is_in_every_window():
+    pooling = dataclasses.replace(MODEL.pooling, prompt="my card ", is_cross_encoder=True)
+    own = dataclasses.replace(featurizer(14), pooling=pooling, long_texts="windows")
+    data = MODEL.task.featurize([Record(LONG, None, "")], own)
+    assert data.token_ids.tolist() == [token for text in WINDOWS for token in TOKENIZER.encode(f"my card {text}").ids]

@@ -13,6 +13,7 @@ from bertjax.core.run_config import DistillConfig, read_run_config
 from bertjax.retrieval.vectors import unit
 from bertjax.run.distillation import labelling
 from bertjax.run.distillation.losses import of_logits, of_vectors
+from bertjax.run.distillation.teacher import by_labels
 from bertjax.run.setup import Setup
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.embed import Embed
@@ -67,6 +68,12 @@ def test_unlabelled_texts_teach_beside_labelled_ones(tmp_path, capsys):
     found, wanted = (np.diff(model(**model.tokenize(TEXTS)).logits) for model in (taught, teacher))
     assert np.corrcoef(found[:, 0], wanted[:, 0])[0, 1] > 0.9
     assert "texts.jsonl is taken as unlabelled" in capsys.readouterr().err
+
+
+def test_a_label_column_that_no_file_has_is_refused():
+    data = read_run_config({"data.train": [{"text": "my card", "intent": "card"}], "data.label": "intnet"}).data
+    with pytest.raises(bertjax.BertjaxError, match="intnet"):
+        by_labels(TASK, data)
 
 
 @pytest.mark.slow

@@ -54,6 +54,8 @@ def by_labels(task: Task, data: DataConfig) -> tuple[Inputs, Inputs]:
             labelled.append(name)
         except MissingColumn as error:
             next(read_unlabelled(task, [name], data), None)  # or else it is the text's column that is missing
+            if data.label and len(unlabelled) + 1 == len(data.train):  # no file has the column that was asked for
+                raise
             notice(f"{name} is taken as unlabelled, so only the teacher speaks for it ({error})")
             unlabelled.append(name)
     return tuple(labelled), tuple(unlabelled)
