@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 import bertjax
 from bertjax.base.errors import BertjaxError, require
 from bertjax.cli.verbs import load_model, read_settings
-from bertjax.server.limits import Limits
+from bertjax.server.limits import SECONDS_TO_STOP, Limits
 
 _LIMITS = {
     "payload_limit": "bytes in a body",
@@ -17,9 +17,13 @@ _LIMITS = {
 
 def add_arguments(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("--host", default="127.0.0.1", help="0.0.0.0 opens it to other machines (default: %(default)s)")
+    add("--host", default="127.0.0.1", help="0.0.0.0 opens it to other machines, with a key (default: %(default)s)")
     add("--port", type=int, default=8080, help="0 takes a free one (default: %(default)s)")
+    add("--no-key", action="store_true", help="let other machines in without BERTJAX_API_KEY")
     add("--index", metavar="FAQ_INDEX", help="what /faq answers from")
+    add("--show-examples", action="store_true", help="/faq also gives each label's nearest stored example")
+    stopping = "how long accepted requests may take after SIGTERM (default: %(default)s)"
+    add("--shutdown-timeout", type=int, metavar="SECONDS", default=SECONDS_TO_STOP, help=stopping)
     for name, what in _LIMITS.items():
         default = getattr(Limits, name)
         add(_flag(name), type=int, metavar="N", default=default, help=f"the most {what} (default: %(default)s)")
@@ -29,18 +33,22 @@ def serve(options: Namespace) -> None:
     """Answer HTTP requests, as TEI's and OpenAI's clients send them. BERTJAX_API_KEY sets a bearer token."""
     read_settings(options)
     limits = {name: getattr(options, name) for name in _LIMITS}
-    if wrong := [name for name, value in limits.items() if value < 1]:
-        raise BertjaxError(f"{_flag(wrong[0])} must be at least 1, not {limits[wrong[0]]}")
+    for name in *limits, "shutdown_timeout":
+        if (value := getattr(options, name)) < 1:
+            raise BertjaxError(f"{_flag(name)} must be at least 1, not {value}")
+    if options.show_examples and not options.index:
+        raise BertjaxError("--show-examples is for the examples of an index; add --index")
     for module in "starlette", "uvicorn", "httptools", "msgspec", "prometheus_client":
         require(module, "starlette uvicorn httptools msgspec prometheus-client", "serve")
     from bertjax.server import listening
     from bertjax.server.service import Service
 
-    key = listening.read_key()
-    with listening.bind(options.host, options.port) as listener:
+    key = listening.read_key(options.no_key)
+    with listening.bind(options.host, options.port, may_be_wide=key is not None or options.no_key) as listener:
         model = load_model(options)
         index = bertjax.FaqIndex.load(options.index, model) if options.index else None
-        listening.run(Service(model, options.model, Limits(**limits), index), listener, key)
+        service = Service(model, options.model, Limits(**limits), index, options.show_examples)
+        listening.run(service, listener, key, options.shutdown_timeout)
 
 
 def _flag(name: str) -> str:

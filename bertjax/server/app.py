@@ -19,6 +19,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import quiet
 from bertjax.core.task import Readout
 from bertjax.server import limits, routes, tei
 from bertjax.server.batcher import Batcher
@@ -106,6 +107,7 @@ class App(Starlette):
             return self._finish(work, readout)
         return await loop.run_in_executor(self._pool, self._finish, work, readout)
 
+    @quiet()  # a notice may quote a request
     def _read(self, path: str, body: bytes) -> Work | Response:
         try:
             content = msgspec.json.decode(body)
@@ -117,6 +119,7 @@ class App(Starlette):
         self._service.limits.check_tokens(len(work.sequences.token_ids))
         return work
 
+    @quiet()
     def _finish(self, work: Work, readout: Readout) -> Response:
         if not all(np.isfinite(values).all() for values in readout.values()):
             raise Refusal(limits.BACKEND, "the model gave numbers that are not finite")
@@ -171,11 +174,12 @@ def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None
 
 def _error(path: str, cause: Cause, message: str) -> Response:
     headers = {limits.UNAUTHORIZED: {"www-authenticate": "Bearer"}, limits.OVERLOADED: {"retry-after": "1"}}.get(cause)
-    if path != "/v1/embeddings":
-        return _json({"error": message, "error_type": cause.error_type}, cause.status, headers)
+    detail = {"detail": message} if path in routes.JINAS_PATHS else {}  # which is all that Jina's clients show
+    if path not in routes.OPENAIS_PATHS:
+        return _json({"error": message, "error_type": cause.error_type} | detail, cause.status, headers)
     kind = "invalid_request_error" if cause.status < limits.BACKEND.status else "server_error"
     error = {"message": message, "type": kind, "param": None, "code": cause.error_type.lower()}
-    return _json({"error": error}, cause.status, headers)
+    return _json({"error": error, **detail}, cause.status, headers)
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+SECONDS_TO_STOP = 20  # Kubernetes kills after 30
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -16,10 +18,11 @@ class Limits:
             limit = f"the limit is {self.max_client_batch_size} (--max-client-batch-size)"
             raise Refusal(TOO_LARGE, f"the request has {count} {what}, and {limit}")
 
-    def check_tokens(self, count: int) -> None:
+    def check_tokens(self, count: int, is_whole_count: bool = True) -> None:
         if count > self.max_request_tokens:
             limit = f"the limit is {self.max_request_tokens} (--max-request-tokens)"
-            raise Refusal(TOO_LARGE, f"the request has {count} tokens, and {limit}")
+            size = count if is_whole_count else "too many"
+            raise Refusal(TOO_LARGE, f"the request has {size} tokens, and {limit}")
 
 
 class Cause(NamedTuple):

@@ -1,50 +1,57 @@
 """The socket, and the process's life around it."""
 
+import asyncio
 import gc
 import ipaddress
 import os
 import signal
 import socket
 import sys
+import threading
+from types import FrameType
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from bertjax.base.errors import BertjaxError
-from bertjax.base.notices import notice, quiet
 from bertjax.server.app import App
+from bertjax.server.limits import SECONDS_TO_STOP
 from bertjax.server.service import Service
 
 _KEY = "BERTJAX_API_KEY"
 _HEAD_BYTES = 2**16
+_SECONDS_TO_READ = 30
 
 
-def read_key() -> str | None:
+def read_key(is_declined: bool = False) -> str | None:
     key = os.environ.get(_KEY)
     if key is not None and (not key or key != key.strip()):
         raise BertjaxError(f"{_KEY} is empty, or has white space at an end; set a key, or unset it")
+    if key is not None and is_declined:
+        raise BertjaxError(f"{_KEY} is set, and --no-key says that there is no key; drop one of the two")
     return key
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, may_be_wide: bool = False) -> socket.socket:
     """Before the model is loaded, so that a port that is taken does not wait for it."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
+        address = str(socket.getaddrinfo(host or None, 0, family, flags=socket.AI_PASSIVE)[0][4][0])
+        if not (may_be_wide or ipaddress.ip_address(address).is_loopback):
+            remedy = f"set {_KEY} to ask for a key, or add --no-key if that is meant"
+            raise BertjaxError(f"anyone who can reach {address} could use this server; {remedy}")
+        listener = socket.create_server((address, port), family=family)
+    except (OSError, OverflowError, UnicodeError) as error:
         raise BertjaxError(f"cannot listen on {host}, port {port}: {error}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or an answer's body waits for its headers' ACK
     return listener
-
-
-def warn_if_open(address: str, key: str | None) -> None:
-    if key is None and not ipaddress.ip_address(address).is_loopback:
-        notice(f"anyone who can reach {address} can use this server; set {_KEY} to ask for a key")
 
 
 class _Protocol(HttpToolsProtocol):
     """httptools is quicker than h11, but would keep a request's line, headers or trailers at any size."""
 
     _outside_body = 0
+    _watch: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
         self._outside_body += len(data)
@@ -60,16 +67,59 @@ class _Protocol(HttpToolsProtocol):
         self._outside_body = 0
         super().on_message_complete()
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_reading()
 
-def server_for(app: App) -> uvicorn.Server:
-    return uvicorn.Server(uvicorn.Config(app, http=_Protocol, ws="none", log_level="warning", access_log=False))
+    def _watch_reading(self, unread_before: int | None = None) -> None:
+        """A client that stops reading would hold its answer in memory for ever."""
+        if self._watch:
+            self._watch.cancel()
+        unread = self.transport.get_write_buffer_size()
+        if unread == unread_before:
+            self.transport.abort()
+        elif unread:
+            self._watch = self.loop.call_later(_SECONDS_TO_READ, self._watch_reading, unread)
 
 
-def run(service: Service, listener: socket.socket, key: str | None) -> None:
-    """Until SIGTERM or Ctrl-C, after which it finishes what it has accepted."""
+class _Server(uvicorn.Server):
+    """uvicorn's own limit ends only its tasks, and would still wait for a compilation or a device that hangs."""
+
+    def __init__(self, config: uvicorn.Config, seconds_to_stop: float) -> None:
+        super().__init__(config)
+        self._deadline = threading.Timer(seconds_to_stop, self._give_up)
+        self._deadline.daemon = True
+        self._was_told_to_stop = False
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            super().run(sockets)
+        finally:
+            self._deadline.cancel()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self._was_told_to_stop:
+            self._was_told_to_stop = True
+            self._deadline.start()
+        super().handle_exit(sig, frame)
+
+    def _give_up(self) -> None:
+        try:
+            waited = f"{self._deadline.interval:g} seconds (--shutdown-timeout)"
+            print(f"stopping with work unfinished after {waited}", file=sys.stderr, flush=True)
+        finally:
+            os._exit(0)
+
+
+def server_for(app: App, seconds_to_stop: float = SECONDS_TO_STOP) -> uvicorn.Server:
+    config = uvicorn.Config(app, http=_Protocol, ws="none", log_level="warning", access_log=False)
+    return _Server(config, seconds_to_stop)
+
+
+def run(service: Service, listener: socket.socket, key: str | None, seconds_to_stop: float) -> None:
+    """Until SIGTERM or Ctrl-C, after which it has so many seconds to finish what it has accepted."""
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    warn_if_open(host, key)
 
     def when_ready() -> None:
         gc.freeze()  # or each full collection holds every request up, to look through all that compiling left
@@ -77,7 +127,6 @@ def run(service: Service, listener: socket.socket, key: str | None) -> None:
 
     app = App(service, key, when_ready)
     print(f"compiling {len(app.batcher.shapes)} shapes; {url}/health says when they are ready", file=sys.stderr)
-    server = server_for(app)
+    server = server_for(app, seconds_to_stop)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when it is done, which would kill us
-    with quiet():  # a notice may quote a request
-        server.run([listener])
+    server.run([listener])

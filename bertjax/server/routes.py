@@ -1,35 +1,15 @@
-"""OpenAI's route and bertjax's own, and what each path takes."""
+"""bertjax's own routes, and what each path takes."""
 
-import base64
 import dataclasses
-from typing import Any, Literal
+import functools
+from typing import Any
 
 import msgspec
-import numpy as np
 
 from bertjax.core.task import Readout
-from bertjax.server import tei
+from bertjax.server import cohere, openai, tei
 from bertjax.server.limits import BACKEND, EMPTY, Refusal
-from bertjax.server.service import Service, Work
-
-
-class Embeddings(tei.Request, kw_only=True):
-    input: tei.Texts
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: tei.Count | None = None
-    user: str | None = None
-
-    def __call__(self, service: Service) -> Work:
-        def encoded(vector: np.ndarray) -> Any:
-            is_base64 = self.encoding_format == "base64"
-            return base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_base64 else vector.tolist()
-
-        def answer(vectors: np.ndarray, tokens: int) -> dict[str, Any]:
-            data = [{"object": "embedding", "embedding": encoded(one), "index": at} for at, one in enumerate(vectors)]
-            usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-            return {"object": "list", "data": data, "model": service.name, "usage": usage}
-
-        return tei.Embed(inputs=self.input, dimensions=self.dimensions).work(service, answer)
+from bertjax.server.service import Service, Work, cut_marks
 
 
 class Predictions(tei.Request, kw_only=True):
@@ -51,21 +31,34 @@ class Questions(tei.Request, kw_only=True):
         if not (texts := tei.listed(self.inputs)):
             raise Refusal(EMPTY, "there are no inputs")
         service.limits.check_inputs(len(texts))
+        program = service.program("faq", "/faq")
+        sequences = index._encoder.tokenize(texts)
 
         def answer(readout: Readout) -> list[dict[str, Any]]:
             (vectors,) = readout.values()
-            return list(index._answers(vectors, self.top_k))
+            answers = index._answers(vectors, self.top_k)
+            shown = answers if service.shows_examples else map(_without_examples, answers)
+            return [one | mark for one, mark in zip(shown, cut_marks(sequences), strict=True)]
 
-        return Work(service.program("faq", "/faq"), index._encoder.tokenize(texts), answer)
+        return Work(program, sequences, answer)
 
 
+def _without_examples(answer: dict[str, Any]) -> dict[str, Any]:
+    """Stored examples are often what real customers wrote."""
+    return answer | {"ranking": [{"label": one["label"], "score": one["score"]} for one in answer["ranking"]]}
+
+
+OPENAIS_PATHS = "/v1/embeddings", "/embeddings"
+JINAS_PATHS = "/v1/embeddings", "/v1/rerank"
 _REQUESTS: dict[str, type[tei.Request]] = {
     "/embed": tei.Embed,
     "/predict": tei.Predict,
     "/rerank": tei.Rerank,
     "/similarity": tei.Similarity,
     "/tokenize": tei.Tokenize,
-    "/v1/embeddings": Embeddings,
+    **dict.fromkeys(OPENAIS_PATHS, openai.Embeddings),
+    "/v1/rerank": cohere.Rerank,
+    "/v2/rerank": cohere.Rerank,
     "/v1/predict": Predictions,
     "/faq": Questions,
 }
@@ -76,8 +69,18 @@ def read(service: Service, path: str, body: Any) -> Any:
     """The `Work` for the devices, or else the answer itself."""
     if path == "/faq" and not (isinstance(body, dict) and "inputs" in body):
         return _modelscopes(service, body)
-    request: Any = msgspec.convert(body, _REQUESTS.get(path) or tei.at_the_root(service, body))
+    kind = _REQUESTS.get(path) or tei.at_the_root(service, body)
+    if isinstance(body, dict):
+        kind = cohere.Rerank if kind is tei.Rerank and "documents" in body else kind
+        # Many clients send null for what was not set.
+        body = {name: value for name, value in body.items() if value is not None or name in _required(kind)}
+    request: Any = msgspec.convert(body, kind)
     return request(service)
+
+
+@functools.cache
+def _required(kind: type[tei.Request]) -> set[str]:
+    return {field.name for field in msgspec.structs.fields(kind) if field.required}
 
 
 def _modelscopes(service: Service, body: Any) -> Any:

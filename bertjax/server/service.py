@@ -1,30 +1,42 @@
 """A model, as the programs that the server runs and the work that a request makes for them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.storage import as_path, is_remote
 from bertjax.core import prompts
 from bertjax.core.data_config import DataConfig, Listed
 from bertjax.core.schema import heads_in, widths
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.core.tokenizer import Side, Text, Tokenizer
 from bertjax.data.sequences import Sequences
+from bertjax.data.windows import Windows
 from bertjax.faq.encoder import FaqEncoder
 from bertjax.faq.index import FaqIndex
 from bertjax.faq.pipeline import FaqPipeline
 from bertjax.inference.model import Model
 from bertjax.inference.overrides import describe_task
-from bertjax.inference.predictor import Output
+from bertjax.inference.predictor import Output, answers
 from bertjax.server.batcher import Program
+from bertjax.server.counting import Input, check_size
 from bertjax.server.limits import BACKEND, Limits, Refusal
 from bertjax.tasks.base import Task, strings_in
+from bertjax.tasks.classify import Classify
+from bertjax.tasks.multilabel import Multilabel
+from bertjax.tasks.regress import Regress
+from bertjax.tasks.rerank import Rerank
 
 _EMBEDDERS = "embed", "faq", "pretrain"
+MERGING_WINDOWS = Classify | Multilabel | Regress
+"""The tasks that give one answer for all the windows of a long text"""
 _TEXTS_AN_INPUT = 8  # options or masks, on average. Each becomes a sequence with a copy of its context.
 
 
@@ -36,9 +48,26 @@ class Work(NamedTuple):
     """Whether `answer` takes less time than handing it to another thread would"""
 
 
+def cut_marks(sequences: Sequences) -> list[dict[str, bool]]:
+    """What to add to each input's answer, so that one that was cut says so."""
+    were_cut = np.zeros(len(sequences.lengths), bool) if sequences.was_cut is None else sequences.was_cut
+    return [{"truncated": True} if was_cut else {} for was_cut in were_cut.tolist()]
+
+
 class Service:
-    def __init__(self, model: Model, name: str, limits: Limits = Limits(), index: FaqIndex | None = None) -> None:
-        self.model, self.name, self.limits, self.index = model, name, limits, index
+    def __init__(
+        self,
+        model: Model,
+        source: str,
+        limits: Limits = Limits(),
+        index: FaqIndex | None = None,
+        shows_examples: bool = False,
+    ) -> None:
+        self.model = model
+        self.name = _public_name(source)
+        self.limits = limits
+        self.index = index
+        self.shows_examples = shows_examples
         self.featurizer = model._featurizer(DataConfig())
         self.max_length = max(self.featurizer.max_length, index._encoder.featurizer.max_length if index else 0)
         self.programs: dict[str, Program] = {}
@@ -60,8 +89,19 @@ class Service:
         return self.programs[name]
 
     def encode(self, texts: Sequence[Text], side: Side | None = None, prompt: str = "") -> Sequences:
-        records = [Record(text, None, "") for text in texts]
-        return Sequences.encode(records, self._cutting(side), prompts=[prompt])
+        """One sequence for each text, which is cut if it is long."""
+        self.check_size([Input(list(strings_in(text)), self.featurizer.max_length) for text in texts])
+        return Sequences.encode(_as_records(texts), self._cutting(side), prompts=[prompt])
+
+    def encode_as_predict_does(self, texts: Sequence[Text]) -> Sequences:
+        """For the classifier's logits. A long text may have several windows."""
+        task = self.model.task
+        if isinstance(task, Rerank) or not isinstance(task, MERGING_WINDOWS):
+            return self.encode(texts)
+        return self._featurize(_as_records(texts))
+
+    def check_size(self, inputs: Sequence[Input]) -> None:
+        check_size(inputs, self.featurizer.tokenizer, self.limits)
 
     def prompt(self, name: str | None) -> str:
         """A name only: any other word would be joined to the texts."""
@@ -76,17 +116,39 @@ class Service:
         records = self._records(inputs)
         pieces = sum(max(text.count(mask), 1) for record in records for text in strings_in(record.text))
         self.limits.check_inputs(pieces // _TEXTS_AN_INPUT, f"times {_TEXTS_AN_INPUT} options or masks")
-        data = program.task.featurize(records, self.featurizer)
-        return Work(program, data, lambda readout: list(program.task.decode(readout, data, self.featurizer)))
+        data = self._featurize(records)
+        return Work(program, data, lambda readout: list(answers(program.task, readout, data, self.featurizer)))
 
     def warm_up(self) -> None:
         """What runs after the encoder: an index's fit, and a trained FAQ head."""
         if self.index:
             self.index._selection(self.index._set)
+            self.index._threshold_of(self.index._set)  # its notice is for the operator, and requests are quiet
         if self.pipeline and self.pipeline.preprocessor._encoder.task.network in ("relation", "mgimn"):
             keys = self.pipeline.preprocessor._keys
             example = {keys.text_in_support_set: "a", keys.label_in_support_set: "a"}
             self.pipeline({keys.query_set: ["a"], keys.support_set: [example]})
+
+    def _featurize(self, records: Sequence[Record]) -> Sequences:
+        self.check_size([one for record in records for one in self._inputs_of(record.text)])
+        return self.programs["predict"].task.featurize(records, self.featurizer)
+
+    def _inputs_of(self, text: Any) -> Iterator[Input]:
+        """What the model's task will make of a record's text, as far as its size goes."""
+        program = self.programs["predict"]
+        strings = list(strings_in(text))
+        limit = self.featurizer.max_length
+        reads_whole = isinstance(program.task, MERGING_WINDOWS) and self.featurizer.long_texts == "windows"
+        if isinstance(program.sample, Windows) or (reads_whole and isinstance(text, str)):
+            yield Input(strings, None)
+        elif program.task.name == "choice":
+            yield from (Input((text.context, option), limit) for option in text.options)
+        elif program.sample.masked_offsets is not None:
+            yield Input(
+                strings, limit, copies=sum(one.count(self.featurizer.tokenizer.special.mask) for one in strings)
+            )
+        else:
+            yield Input(strings, limit)
 
     def _add(self, name: str, task: Task, sample: Sequences, **pooling: Any) -> None:
         model = self.model
@@ -125,3 +187,16 @@ class Service:
         if side in (None, own.truncation_side):
             return self.featurizer
         return dataclasses.replace(self.featurizer, tokenizer=Tokenizer(own.backend, own.special, side))
+
+
+def _as_records(texts: Sequence[Text]) -> list[Record]:
+    return [Record(text, None, f"input {at}") for at, text in enumerate(texts)]
+
+
+def _public_name(source: str) -> str:
+    """A Hub name as it is. Of a path only the last part, as the rest tells of the machine and its users."""
+    path = as_path(source)
+    if is_remote(source):
+        return path.name
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.exists()
+    return source if is_hub_name else Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)

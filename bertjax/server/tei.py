@@ -1,33 +1,49 @@
 """The routes of Text Embeddings Inference, with its fields and defaults."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
-from scipy.special import expit, softmax
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.schema import widths
+from bertjax.core.similarity import paired_scores
 from bertjax.core.task import Readout
-from bertjax.core.tokenizer import Side, Text
+from bertjax.core.tokenizer import Side, Text, Tokenizer
 from bertjax.data.sequences import Sequences
+from bertjax.nn.compute import choose_compute
+from bertjax.parallel.mesh import first_device
 from bertjax.retrieval.vectors import unit
-from bertjax.server.limits import BACKEND, EMPTY, TOO_LARGE, Refusal
-from bertjax.server.service import Service, Work
-from bertjax.tasks.rerank import as_one_logit
+from bertjax.server import scores
+from bertjax.server.counting import Input
+from bertjax.server.limits import EMPTY, TOO_LARGE, Refusal
+from bertjax.server.service import Service, Work, cut_marks
 
 _FEW = 4
+_SEND_TEXTS = "send texts instead, which LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
+Natural = Annotated[int, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Texts = str | list[str | int | list[int]]
 """A text, a text's token ids, or a list of either"""
+Document = str | dict[str, Any]
+"""A text, or an object with a `text`"""
+
+
+class _Options(msgspec.Struct, forbid_unknown_fields=True):
+    """What the Hub's clients tell its own service. Neither changes an answer."""
+
+    use_cache: bool = True
+    wait_for_model: bool = False
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     """A field that is not known might have been meant to change the answer, so it is refused."""
 
     model: str | None = None
+    options: _Options | None = None
 
 
 class Cut(Request, kw_only=True):
@@ -37,7 +53,16 @@ class Cut(Request, kw_only=True):
     def encode(self, service: Service, texts: Sequence[Text], prompt: str = "") -> Sequences:
         _check(service, texts)
         side: Side | None = self.truncation_direction and self.truncation_direction.lower()  # type: ignore[assignment]
-        sequences = service.encode(texts, side, prompt)
+        return self._allowed(service, service.encode(texts, side, prompt))
+
+    def encode_for_classifier(self, service: Service, texts: Sequence[Text]) -> Sequences:
+        """All of a long text is read, as in `predict`, unless the request asks for a cut."""
+        if self.truncate or (self.truncate is None and self.truncation_direction):
+            return self.encode(service, texts)
+        _check(service, texts)
+        return self._allowed(service, service.encode_as_predict_does(texts))
+
+    def _allowed(self, service: Service, sequences: Sequences) -> Sequences:
         if sequences.truncated and self.truncate is False:
             limit = f"the model's {service.featurizer.max_length} tokens"
             raise Refusal(TOO_LARGE, f"{sequences.truncated} of the inputs are longer than {limit}; set truncate")
@@ -46,22 +71,26 @@ class Cut(Request, kw_only=True):
 
 class Embed(Cut, kw_only=True):
     inputs: Texts
-    normalize: bool = True
+    normalize: bool | None = None
     prompt_name: str | None = None
     dimensions: Count | None = None
+    encoding_format: Literal["float"] = "float"
 
     def __call__(self, service: Service) -> Work:
-        return self.work(service, lambda vectors, tokens: vectors.tolist())
+        return self.work(service, lambda vectors, sequences: vectors.tolist())
 
-    def work(self, service: Service, answer: Callable[[np.ndarray, int], Any]) -> Work:
+    def work(self, service: Service, answer: Callable[[np.ndarray, Sequences], Any]) -> Work:
         program, width = service.program("embed", "embedding"), service.model.embedding_size
         if (self.dimensions or 0) > width:
             raise BertjaxError(f"dimensions is {self.dimensions}, but the model's vectors have only {width}")
         sequences = self._sequences(service)
+        # Where a model is not scored by cosines, its vectors' lengths count.
+        pooling = service.model.pooling
+        is_unit = (pooling.normalize or pooling.similarity == "cosine") if self.normalize is None else self.normalize
 
         def finish(readout: Readout) -> Any:
             vectors = readout["sentence_embedding"][:, : self.dimensions]
-            return answer(unit(vectors) if self.normalize else vectors, len(sequences.token_ids))
+            return answer(unit(vectors) if is_unit else vectors, sequences)
 
         return Work(program, sequences, finish, is_quick=len(sequences.lengths) <= _FEW)
 
@@ -93,7 +122,8 @@ class Similarity(Request, kw_only=True):
         _check(service, self.inputs.sentences)
         given = msgspec.structs.asdict(self.parameters) if self.parameters else {}
         embed = Embed(inputs=[self.inputs.source_sentence, *self.inputs.sentences], **given)
-        return embed.work(service, lambda vectors, tokens: (vectors[1:] @ vectors[0]).tolist())
+        similarity = service.model.pooling.similarity
+        return embed.work(service, lambda vectors, _: paired_scores(similarity, vectors[1:], vectors[:1]).tolist())
 
 
 class Predict(Cut, kw_only=True):
@@ -129,24 +159,24 @@ class Classify(Cut, kw_only=True):
 
 class Rerank(Cut, kw_only=True):
     query: str
-    texts: list[str]
+    texts: list[Document]
     raw_scores: bool = False
     return_text: bool = False
+    top_n: Natural | None = None
 
     def __call__(self, service: Service) -> Work:
-        program = service.program("logits", "/rerank")
-        if widths(program.task.heads)["classifier"] > 2:
-            raise Refusal(BACKEND, "/rerank needs a cross-encoder, with one output or two classes; use /predict")
+        program = scores.cross_encoder(service)
+        texts = texts_of(self.texts)
+        sequences = self.encode(service, [(self.query, text) for text in texts])
 
         def finish(readout: Readout) -> list[dict[str, Any]]:
-            logits = as_one_logit(readout["logits"])[:, 0]
-            scores = (logits if self.raw_scores else expit(logits)).tolist()
+            marks = cut_marks(sequences)
             return [
-                {"index": at, "score": scores[at]} | ({"text": self.texts[at]} if self.return_text else {})
-                for at in np.argsort(-logits, kind="stable").tolist()
+                {"index": at, "score": score} | ({"text": texts[at]} if self.return_text else {}) | marks[at]
+                for at, score in scores.ranking(service.model.task, readout["logits"], self.top_n, self.raw_scores)
             ]
 
-        return Work(program, self.encode(service, [(self.query, text) for text in self.texts]), finish)
+        return Work(program, sequences, finish)
 
 
 class Tokenize(Request, kw_only=True):
@@ -157,6 +187,7 @@ class Tokenize(Request, kw_only=True):
     def __call__(self, service: Service) -> list[list[dict[str, Any]]]:
         inputs, prompt = listed(self.inputs), service.prompt(self.prompt_name)
         _check(service, inputs)
+        service.check_size([Input((prompt + text,), None) for text in inputs])
         texts, backend = [prompt + text for text in inputs], service.featurizer.tokenizer.backend
         encodings = backend.encode_batch(texts, add_special_tokens=self.add_special_tokens)
         service.limits.check_tokens(sum(map(len, encodings)))
@@ -165,6 +196,13 @@ class Tokenize(Request, kw_only=True):
 
 def listed(inputs: str | list[Any]) -> list[Any]:
     return [inputs] if isinstance(inputs, str) else inputs
+
+
+def texts_of(documents: Sequence[Document]) -> list[str]:
+    texts: list[Any] = [one if isinstance(one, str) else one.get("text") for one in documents]
+    if odd := [at for at, text in enumerate(texts) if not isinstance(text, str)]:
+        raise BertjaxError(f"document {odd[0]} must be a text, or an object with a `text`")
+    return texts
 
 
 def at_the_root(service: Service, body: Any) -> type[Request]:
@@ -179,10 +217,12 @@ def info(service: Service, batch_tokens: int, workers: int) -> dict[str, Any]:
     classes = {"id2label": dict(enumerate(model.labels)), "label2id": {x: at for at, x in enumerate(model.labels)}}
     kind = "reranker" if len(model.labels) == 1 else "classifier"
     is_embedder = "embed" in service.programs
+    any_kernel = dataclasses.replace(model.compute, attention="xla")
+    compute = choose_compute(any_kernel, model.config, 1, first_device(model._runner.mesh))
     return {
         "model_id": service.name,
         "model_sha": None,
-        "model_dtype": str(model._placed_params["encoder"]["embeddings"]["words"].dtype),
+        "model_dtype": compute.dtype,
         "model_type": {"embedding": {"pooling": model.pooling.mode}} if is_embedder else {kind: classes},
         "task": model.task and model.task.name,
         "max_concurrent_requests": limits.max_concurrent_requests,
@@ -207,29 +247,45 @@ def _check(service: Service, inputs: Sequence[Any]) -> None:
 def _as_they_are(service: Service, inputs: list[list[int]]) -> Sequences:
     _check(service, inputs)
     size, limit = service.featurizer.tokenizer.vocab_size, service.featurizer.max_length
+    service.limits.check_tokens(sum(map(len, inputs)))
+    before, after = _special_ids(service.featurizer.tokenizer)
+    if not (before or after):
+        raise BertjaxError(f"the model has no special tokens by which to know its own ids; {_SEND_TEXTS}")
+    for at, own in enumerate(inputs):
+        if own[: len(before)] != before or own[max(len(own) - len(after), len(before)) :] != after:
+            problem = (
+                f"the token ids of input {at} are not this model's, which begin with {before} and end with {after}"
+            )
+            raise BertjaxError(f"{problem}; {_SEND_TEXTS}")
     if not all(0 <= token < size for own in inputs for token in own):
-        raise BertjaxError(f"token ids must be this model's, from 0 to {size - 1}; send texts instead")
+        raise BertjaxError(f"token ids must be this model's, from 0 to {size - 1}; {_SEND_TEXTS}")
     if (longest := max(map(len, inputs))) > limit:
         raise Refusal(TOO_LARGE, f"an input has {longest} token ids, and the model takes {limit}; ids are never cut")
     ids = np.concatenate(inputs).astype(np.int32)
     return Sequences(ids, np.zeros(len(ids), np.int8), np.array([len(own) for own in inputs]))
 
 
+def _special_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Those that stand before a text, and those after it."""
+    encoding = tokenizer.encode("a")
+    own = [at for at, side in enumerate(encoding.sequence_ids) if side is not None]
+    return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+
 def _classified(
     service: Service, cut: Cut, inputs: list[list[str]], function: str | None, top_k: int | None = None
 ) -> Work:
     program, model = service.program("logits", "/predict"), service.model
-    count, task = widths(program.task.heads)["classifier"], model.task and model.task.name
-    labels = model.labels or [f"LABEL_{at}" for at in range(count)]
-    usual = "sigmoid" if count == 1 or task == "multilabel" else "none" if task == "regress" else "softmax"
-    apply: Any = {"sigmoid": expit, "softmax": lambda x: softmax(x, -1), "none": np.asarray}[function or usual]
+    labels = model.labels or [f"LABEL_{at}" for at in range(widths(program.task.heads)["classifier"])]
+    sequences = cut.encode_for_classifier(service, [one[0] if len(one) == 1 else (one[0], one[1]) for one in inputs])
 
     def finish(readout: Readout) -> list[list[dict[str, Any]]]:
-        orders, scores = np.argsort(-readout["logits"], kind="stable")[:, :top_k], apply(readout["logits"]).tolist()
-        rows = zip(orders.tolist(), scores, strict=True)
-        return [[{"score": own[at], "label": labels[at]} for at in order] for order, own in rows]
+        found = scores.label_scores(model.task, readout["logits"], sequences, function)
+        orders = np.argsort(-found, kind="stable")[:, :top_k]
+        rows = zip(orders.tolist(), found.tolist(), cut_marks(sequences), strict=True)
+        return [[{"score": own[at], "label": labels[at]} | mark for at in order] for order, own, mark in rows]
 
-    return Work(program, cut.encode(service, [one[0] if len(one) == 1 else (one[0], one[1]) for one in inputs]), finish)
+    return Work(program, sequences, finish)
 
 
 def _tokens(text: str, encoding: Any) -> list[dict[str, Any]]:

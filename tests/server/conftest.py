@@ -7,10 +7,10 @@ import httpx
 import pytest
 
 from bertjax import Model
-from bertjax.server import listening
+from bertjax.server import listening, routes
 from bertjax.server.app import App
 from bertjax.server.limits import Limits
-from bertjax.server.service import Service
+from bertjax.server.service import Service, Work
 from tests.support.helpers import TINY, TOKENIZER, random_params
 
 
@@ -49,12 +49,21 @@ def serving(model, key=None, index=None, wait=True, **limits):
     assert not thread.is_alive()
 
 
+def answered(service, path, **body):
+    """A request's answer with no socket and no queue, so that only the shapes it needs are compiled."""
+    work = routes.read(service, path, body)
+    if not isinstance(work, Work):
+        return work
+    program = work.program
+    return work.answer(program.runner.sweep(program.params, program.task, work.sequences).readout)
+
+
 def metric(client, name):
     [line] = [line for line in client.get("/metrics").text.splitlines() if line.startswith(f"bertjax_{name} ")]
     return float(line.split()[-1])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def embedder():
     with serving(model_for(), max_client_batch_size=200, payload_limit=50_000, max_request_tokens=3000) as client:
         yield client

@@ -12,6 +12,7 @@ from scipy.special import expit, softmax
 import bertjax
 from bertjax.pretraining.task import Pretrain
 from bertjax.retrieval.vectors import unit
+from bertjax.server.service import Service
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.embed import Embed
@@ -20,7 +21,7 @@ from bertjax.tasks.rerank import Rerank
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag
 from tests.retrieval.samples import PROMPTED
-from tests.server.conftest import metric, model_for, serving, small_calls
+from tests.server.conftest import answered, metric, model_for, serving, small_calls
 from tests.support.examples import examples
 from tests.support.helpers import REFERENCE
 
@@ -152,15 +153,21 @@ def test_prompts_that_are_not_pooled_and_an_index():
     model = small_calls(bertjax.load(PROMPTED))
     model = dataclasses.replace(model, pooling=dataclasses.replace(model.pooling, include_prompt=False))
     index = bertjax.FaqIndex(model, TEXTS, ["card", "refund", "login"])
+    ids = model.tokenizer.encode("a").ids
     with serving(model, index=index) as client:
         before = metric(client, "compilations_total")
         vectors = {name: post(client, "/embed", inputs=TEXTS, prompt_name=name) for name in (None, "query")}
-        answers, _ = post(client, "/faq", inputs=["my card"], top_k=2), post(client, "/embed", inputs=[2, 5, 3])
+        answers, _ = post(client, "/faq", inputs=["my card"], top_k=2), post(client, "/embed", inputs=ids)
         assert metric(client, "compilations_total") == before
         assert "no prompt called 'qery'" in client.post("/embed", json={"inputs": "a", "prompt_name": "qery"}).text
     for name, found in vectors.items():
         assert_close(found, unit(model.embed(TEXTS, prompt=name)).tolist())
-    assert_close(answers, index.query("my card", top_k=2))
+    expected = index.query("my card", top_k=2)
+    showing = Service(model, "tiny", index=index, shows_examples=True)
+    assert_close(answered(showing, "/faq", inputs="my card", top_k=2), expected)
+    for rank in expected[0]["ranking"]:
+        del rank["example"]
+    assert_close(answers, expected)
 
 
 @pytest.mark.slow

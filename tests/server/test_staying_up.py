@@ -1,5 +1,6 @@
 import json
 import os
+import queue
 import re
 import signal
 import socket
@@ -59,14 +60,17 @@ def held_devices(monkeypatch):
         ({"inputs": "a", "normalise": False}, 422, "unknown field `normalise`"),
         ({"inputs": "a", "dimensions": 0}, 422, "$.dimensions"),
         ({"inputs": ["a", [2]]}, 422, "all be texts"),
-        ({"inputs": [2, 10**30]}, 422, "from 0 to 36"),
+        ({"inputs": [2, 10**30, 3]}, 422, "from 0 to 36"),
         ({"inputs": []}, 400, "no inputs"),
         ({"inputs": ["a", ""]}, 400, "input 1 is empty"),
         ({"inputs": ["a"] * 201}, 413, "--max-client-batch-size"),
         ({"inputs": ["a " * 30] * 100}, 413, "--max-request-tokens"),
         ({"inputs": "a" * 50_000}, 413, "--payload-limit"),
         ({"inputs": "a " * 40, "truncate": False}, 413, "32 tokens"),
-        ({"inputs": [2] * 33}, 413, "never cut"),
+        ({"inputs": [2] * 32 + [3]}, 413, "never cut"),
+        ({"inputs": [[2, 9, 3], [2, 9]]}, 422, "input 1 are not this model's"),
+        ({"inputs": [9] * 40 + [3]}, 422, "check_embedding_ctx_length=False"),
+        ({"inputs": [2]}, 422, "begin with [2] and end with [3]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -144,16 +148,54 @@ def test_headers_have_a_limit_that_bodies_do_not_count_towards():
         assert client.post("/embed", json={"inputs": "a " * 300_000}).is_success
 
 
-def test_it_warns_only_of_a_wide_address_with_no_key(capsys):
-    for address, key, warns in ("127.0.0.1", None, False), ("0.0.0.0", "key", False), ("0.0.0.0", None, True):
-        listening.warn_if_open(address, key)
-        assert ("BERTJAX_API_KEY" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize("host", ["0.0.0.0", "0", ""])
+def test_a_wide_address_needs_a_key_or_the_flag(host, cli, monkeypatch):
+    def refuse(address, family):
+        raise OSError(f"would listen on {address[0]}")
+
+    monkeypatch.setattr(socket, "create_server", refuse)
+    monkeypatch.delenv("BERTJAX_API_KEY", raising=False)
+    command = "serve", "nothing", "--host", host
+    assert "set BERTJAX_API_KEY to ask for a key, or add --no-key" in cli(*command).error
+    assert "would listen on 0.0.0.0" in cli(*command, "--no-key").error
+    monkeypatch.setenv("BERTJAX_API_KEY", "sesame")
+    assert "would listen on 0.0.0.0" in cli(*command).error
+    assert "drop one of the two" in cli(*command, "--no-key").error
+
+
+def test_a_client_that_stops_reading_loses_its_connection(monkeypatch):
+    monkeypatch.setattr(listening, "_SECONDS_TO_READ", 0.05)
+    aborted, lost = threading.Event(), listening._Protocol.connection_lost
+    with serving(model_for()) as client:
+        monkeypatch.setattr(app.App, "_read", lambda *_: app.Response(bytes(30_000_000)))
+        monkeypatch.setattr(listening._Protocol, "connection_lost", lambda *given: (lost(*given), aborted.set()))
+        client.close()
+        aborted.wait(10)
+        aborted.clear()
+        with raw(client, b"Content-Length: 2", b"{}") as connection:
+            assert aborted.wait(10) and len(connection.makefile("rb").read()) < 30_000_000
+
+
+def test_stopping_has_a_deadline_that_no_work_can_hold_up(embedder, monkeypatch, capsys):
+    codes = queue.Queue()
+    monkeypatch.setattr(os, "_exit", codes.put)
+    server = listening.server_for(embedder.app, seconds_to_stop=0.01)
+    for _ in range(2):
+        server.handle_exit(signal.SIGTERM, None)
+    assert codes.get(timeout=10) == 0 and "--shutdown-timeout" in capsys.readouterr().err
+
+
+def test_a_notice_that_would_quote_a_request_is_not_logged(embedder, capfd):
+    conflict = [{"text": "my secret", "label": label} for label in "ab"]
+    assert embedder.post("/faq", json={"query_set": ["a"], "support_set": conflict}).is_success
+    assert "secret" not in capfd.readouterr().err
 
 
 def test_a_bad_start_is_named_before_the_model_is_read(cli, monkeypatch):
     with listening.bind("127.0.0.1", 0) as taken:
         assert "cannot listen" in cli("serve", "nothing", "--port", taken.getsockname()[1]).error
     assert "--payload-limit must be at least 1" in cli("serve", "nothing", "--payload-limit", 0).error
+    assert "add --index" in cli("serve", "nothing", "--show-examples").error
     monkeypatch.setenv("BERTJAX_API_KEY", "")
     assert "BERTJAX_API_KEY is empty" in cli("serve", "nothing").error
 

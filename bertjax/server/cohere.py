@@ -1,0 +1,52 @@
+"""Reranking as Cohere's clients ask for it, and with them Jina's, vLLM's and Infinity's."""
+
+import uuid
+from typing import Any
+
+from bertjax.base.errors import BertjaxError
+from bertjax.core.task import Readout
+from bertjax.server import scores, tei
+from bertjax.server.service import Service, Work, cut_marks
+
+
+class Rerank(tei.Cut, kw_only=True):
+    query: str
+    documents: list[tei.Document]
+    top_n: tei.Natural | None = None
+    return_documents: bool = False
+    rank_fields: list[str] | None = None
+    max_chunks_per_doc: tei.Count | None = None
+    max_tokens_per_doc: tei.Count | None = None
+    priority: int | None = None
+    """Says when a request is served, and not how"""
+
+    def __call__(self, service: Service) -> Work:
+        program = scores.cross_encoder(service)
+        self._refuse_other_readings(service.featurizer.max_length)
+        sequences = self.encode(service, [(self.query, text) for text in tei.texts_of(self.documents)])
+
+        def finish(readout: Readout) -> dict[str, Any]:
+            marks = cut_marks(sequences)
+            results = [
+                {"index": at, "relevance_score": score} | self._echo(at) | marks[at]
+                for at, score in scores.ranking(service.model.task, readout["logits"], self.top_n)
+            ]
+            usage = {"total_tokens": len(sequences.token_ids)}
+            return {"id": str(uuid.uuid4()), "model": service.name, "results": results, "usage": usage}
+
+        return Work(program, sequences, finish)
+
+    def _refuse_other_readings(self, max_length: int) -> None:
+        if self.rank_fields not in (None, [], ["text"]):
+            raise BertjaxError("only a document's text is ranked; join its fields into that, and leave rank_fields out")
+        if (self.max_chunks_per_doc or 1) > 1:
+            raise BertjaxError("a document is read as one chunk; split it yourself, and leave max_chunks_per_doc out")
+        if (self.max_tokens_per_doc or max_length) < max_length:
+            remedy = "leave max_tokens_per_doc out, or start the server with a lower data.max_length"
+            raise BertjaxError(f"a query and a document are cut together, at {max_length} tokens; {remedy}")
+
+    def _echo(self, at: int) -> dict[str, Any]:
+        document = self.documents[at]
+        if not self.return_documents:
+            return {}
+        return {"document": {"text": document} if isinstance(document, str) else document}

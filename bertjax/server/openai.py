@@ -1,0 +1,61 @@
+"""Embeddings as OpenAI's clients ask for them, with the fields that other services have added to its protocol."""
+
+import base64
+from typing import Any, Literal
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError
+from bertjax.data.sequences import Sequences
+from bertjax.server import tei
+from bertjax.server.service import Service, Work, cut_marks
+
+_Encoding = Literal["float", "base64"]
+_ROLES = {"retrieval.query": "query", "retrieval.passage": "document", "passage": "document"}
+
+
+class Embeddings(tei.Cut, kw_only=True):
+    input: tei.Texts
+    encoding_format: _Encoding | None = None
+    dimensions: tei.Count | None = None
+    user: str | None = None
+    prompt_name: str | None = None
+    input_type: str | None = None
+    # Jina's:
+    task: str | None = None
+    encoding_type: _Encoding | None = None
+    late_chunking: bool = False
+
+    def __call__(self, service: Service) -> Work:
+        if self.late_chunking:
+            raise BertjaxError("each input is embedded by itself; leave late_chunking out")
+
+        def answer(vectors: np.ndarray, sequences: Sequences) -> dict[str, Any]:
+            data = [
+                {"object": "embedding", "embedding": self._encoded(vector), "index": at} | mark
+                for at, (vector, mark) in enumerate(zip(vectors, cut_marks(sequences), strict=True))
+            ]
+            usage = dict.fromkeys(("prompt_tokens", "total_tokens"), len(sequences.token_ids))
+            return {"object": "list", "data": data, "model": service.name, "usage": usage}
+
+        embed = tei.Embed(
+            inputs=self.input,
+            dimensions=self.dimensions,
+            prompt_name=self._prompt_name(service),
+            truncate=self.truncate,
+            truncation_direction=self.truncation_direction,
+        )
+        return embed.work(service, answer)
+
+    def _prompt_name(self, service: Service) -> str | None:
+        own = dict(service.model.pooling.prompts)
+        given = (name for name in (self.prompt_name, self.input_type, self.task) if name is not None)
+        names = {name if name in own else _ROLES.get(name, name) for name in given}
+        if len(names) > 1:
+            raise BertjaxError("prompt_name, input_type and task each name a prompt; give one of them")
+        return next(iter(names), None)
+
+    def _encoded(self, vector: np.ndarray) -> Any:
+        if (self.encoding_format or self.encoding_type) == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()

@@ -1,0 +1,57 @@
+"""A classifier's or a cross-encoder's logits, as the scores that every protocol gives."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from bertjax.core.schema import widths
+from bertjax.data.sequences import Sequences
+from bertjax.server.batcher import Program
+from bertjax.server.limits import BACKEND, Refusal
+from bertjax.server.service import MERGING_WINDOWS, Service
+from bertjax.tasks.base import Task
+from bertjax.tasks.multilabel import Multilabel
+from bertjax.tasks.regress import Regress
+from bertjax.tasks.rerank import Rerank, as_one_logit
+
+_FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "none": np.asarray,
+    "sigmoid": expit,
+    "softmax": lambda logits: softmax(logits, -1),
+    "tanh": np.tanh,
+}
+
+
+class Rank(NamedTuple):
+    at: int
+    """Its place among the request's passages"""
+    score: float
+
+
+def label_scores(task: Task | None, logits: np.ndarray, sequences: Sequences, function: str | None) -> np.ndarray:
+    """[inputs, labels]. The windows of a long text are merged as the task merges them."""
+    scores = _FUNCTIONS[function or _own_function(task, logits.shape[-1])](logits)
+    return task.of_records(scores, sequences) if isinstance(task, MERGING_WINDOWS) else scores
+
+
+def cross_encoder(service: Service) -> Program:
+    program = service.program("logits", "reranking")
+    if widths(program.task.heads)["classifier"] > 2:
+        raise Refusal(BACKEND, "reranking needs a cross-encoder, with one output or two classes; use /predict")
+    return program
+
+
+def ranking(task: Task | None, logits: np.ndarray, top_n: int | None, is_raw: bool = False) -> list[Rank]:
+    """Best first. A `top_n` of 0 means all, as it does in `Model.rerank`."""
+    odds = as_one_logit(logits)[:, 0]
+    scores = _FUNCTIONS["none" if is_raw else _own_function(task, 1)](odds).tolist()
+    return [Rank(at, scores[at]) for at in np.argsort(-odds, kind="stable")[: top_n or None].tolist()]
+
+
+def _own_function(task: Task | None, outputs: int) -> str:
+    """What the model's files declare. Failing that, a logit becomes a probability, and a regressor's number stays."""
+    if isinstance(task, Regress):
+        return task.activation or ("sigmoid" if isinstance(task, Rerank) or task.is_logit else "none")
+    return "sigmoid" if outputs == 1 or isinstance(task, Multilabel) else "softmax"
