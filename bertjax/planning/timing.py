@@ -24,6 +24,7 @@ def time_steps(
 ) -> dict[str, Any]:
     batches = [batch_at(step) for step in range(steps)]
     for batch in [*{batch.token_ids.shape: batch for batch in batches}.values()] * 2:  # compile and warm every shape
+        trainer.compile_for(trainer.step.place(batch))
         state, _ = jax.block_until_ready(trainer.step(state, batch))
 
     metrics: Any = None

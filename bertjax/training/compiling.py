@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from bertjax.base.notices import status
@@ -21,27 +21,33 @@ def compiled_ahead(
 ) -> Iterator[Callable[[int], Batch]]:
     """Compiles the first steps' shapes side by side. Gives `batch_at`, which now looks out for later ones."""
     like = trainer.abstract_state()
-    step_function = trainer.step.compiled_for(like)
     known = first_steps(batch_at, steps[:_STEPS_AHEAD])
 
     def lower(batch: Batch) -> Any:
-        return step_function.lower(like, trainer.step.place(batch))
+        return trainer.step.compiled_for(like).lower(like, batch)
+
+    def compile_first_shapes() -> None:
+        batches = [trainer.step.place(batch_at(step)) for step in known.values()]
+        programs = [compiler.submit(divergence.examine.lower(like).compile)]
+        # Tracing stays in this thread, which has the caller's JAX settings.
+        with contextlib.suppress(Exception):  # it comes again below, where the hosts deal with it together
+            for batch in batches:
+                programs.append(compiler.submit(lower(batch).compile))
+        wait(programs)
+        for batch in batches:
+            trainer.compile_for(batch)
 
     def looking_ahead(step: int) -> Batch:
         later = step + _STEPS_AHEAD
         if isinstance(batch_at, Stream) and later in steps and (shape := batch_at.shape_at(later)) not in known:
             known[shape] = later
             batch = batch_at(later)
-            compiler.submit(lambda: lower(batch).compile())  # an error comes again at that step
+            compiler.submit(lambda: lower(trainer.step.place(batch)).compile())  # an error comes again at that step
         return batch_at(step)
 
     if len(known) > 1:
         shapes = ", ".join(f"{shape.rows} x {shape.length}" for shape in sorted(filter(None, known)))
         status(f"compiling for batches of {shapes} tokens")
     with ThreadPoolExecutor(_AT_ONCE, "bertjax-compile") as compiler:
-        # Tracing stays in this thread, which has the caller's JAX settings.
-        programs = [compiler.submit(lower(batch_at(step)).compile) for step in known.values()]
-        programs.append(compiler.submit(divergence.examine.lower(like).compile))
-        for program in programs:
-            program.result()
+        compile_first_shapes()
         yield looking_ahead

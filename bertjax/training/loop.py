@@ -81,6 +81,7 @@ class Loop:
         for step, batch in enumerate(feed(self.trainer, batch_at, steps), steps.start + 1):
             if self._is_over:
                 break
+            self.trainer.compile_for(batch)
             state, metrics = self.trainer.step(state, batch)
             # Metrics are read a step late, so the device has this step to get on with meanwhile.
             if self._unread and (step - 1) % train.log_every == 0:

@@ -17,7 +17,7 @@ from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Array, Batch
 from bertjax.core.run_config import TrainConfig
 from bertjax.nn.dropout import derive
-from bertjax.parallel import cpu, sharding, transfer
+from bertjax.parallel import cpu, overlap, sharding, transfer
 from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, first_device, host_count, make_mesh, mesh_of, on
 from bertjax.training.objective import LossFn, Metrics, accumulate, replay, shares_of, total_weights
 
@@ -129,11 +129,15 @@ class Step:
         leaves, structure = jax.tree.flatten(state.params)
         if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._compiled:
             shardings = self._shardings(state), on(self.mesh, WHOLE)
-            options = cpu.compiler_options(self.mesh)
+            options = cpu.compiler_options(self.mesh) | overlap.compiler_options(self.mesh, self.config.overlap)
             jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
             parts = self._parts(state.params, "fsdp"), self._parts(self._trainable(state.params), "fsdp", "optimizer")
             self._compiled[key] = (self._pmapped if self.config.parallel == "pmap" else self._shard_mapped)(jit, *parts)
         return self._compiled[key]
+
+    def forget(self) -> None:
+        """Drop what has been compiled, because `loss_fn` would now trace another program."""
+        self._compiled = {}
 
     def _fresh_state(self, params: Tree) -> TrainState:
         if not jax.tree.leaves(trainable := self._trainable(params)):

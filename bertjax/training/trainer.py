@@ -13,9 +13,14 @@ from bertjax.core.run_config import TrainConfig
 from bertjax.core.schema import Params, schema, unflatten
 from bertjax.nn.bert import Bert, init_flax_heads
 from bertjax.nn.outputs import Outputs
+from bertjax.training import fallback
 from bertjax.training.lora import Lora
 from bertjax.training.optimizer import make_optimizer, make_schedule, trainable_mask
 from bertjax.training.step import Step, TrainState
+
+_STEP = fallback.Subject(
+    "the training step", "raise train.accumulation, set compute.remat=true or lower train.batch_size"
+)
 
 
 class Trainer:
@@ -36,7 +41,9 @@ class Trainer:
         `compare` replaces `losses`, and gets the sentence embeddings of all microbatches at once.
         """
         self.bert, self.losses, self.train, self.lora = bert, losses, train, lora
-        self.bert_at = bert_at or (lambda length: bert)
+        self._first_choice_at = bert_at or (lambda length: bert)
+        self._fallbacks: dict[int, Bert] = {}
+        self._compiled_shapes: set[Any] = set()
         layers = bert.config.distinct_layers
         schedule = None if optimizer else make_schedule(train, steps)
         optimizer = optimizer or make_optimizer(train, steps, layers)
@@ -45,6 +52,31 @@ class Trainer:
         forward = self._embed if compare else self._loss
         self.step = Step(forward, optimizer, trainable, mesh, train, self._rounded, schedule, compare)
         self.mesh = self.step.mesh
+
+    def bert_at(self, length: int) -> Bert:
+        """The model with the attention kernel that rows of this length get."""
+        return self._fallbacks.get(length) or self._first_choice_at(length)
+
+    def compile_for(self, placed: Batch) -> None:
+        """Make sure that the step compiles for batches of this shape, with the next kernel if it must.
+
+        Every host must call it alike. It costs nothing for a shape that it has seen.
+        """
+        if (shapes := fallback.shapes_of(placed)) in self._compiled_shapes:
+            return
+        length = placed.token_ids.shape[1]
+        state = self.abstract_state()
+
+        def compile_with(bert: Bert) -> None:
+            if bert.compute != self.bert_at(length).compute:
+                self._fallbacks[length] = bert
+                self._compiled_shapes.clear()
+                self.step.forget()
+            self.step.compiled_for(state).lower(state, placed).compile()
+
+        subject = _STEP if self.train.overlap == "default" else _STEP._replace(if_refused="set train.overlap=default")
+        fallback.settle(self.bert_at(length), length, compile_with, subject, self.mesh)
+        self._compiled_shapes.add(shapes)
 
     def abstract_state(self) -> TrainState:
         config, heads = self.bert.config, self.bert.heads

@@ -1,0 +1,153 @@
+"""Compiling a real program with the first attention kernel that it compiles with on every host.
+
+A kernel that passes its own check may still fail inside a whole step, or for another number of rows.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from bertjax.base.errors import BertjaxError, first_line
+from bertjax.base.notices import notice
+from bertjax.core.batch import Batch
+from bertjax.core.schema import Params
+from bertjax.nn.bert import Bert
+from bertjax.nn.compute import kernel_for, kernels_for, kernels_in_use, layer_calls
+from bertjax.nn.kernels.catalog import TITLES, Name
+from bertjax.parallel import hosts, versions
+from bertjax.parallel.mesh import host_count
+
+
+class Subject(NamedTuple):
+    """What is compiled, in the words of its errors."""
+
+    title: str
+    if_too_large: str
+    if_refused: str = f"run `bertjax doctor`, and {versions.remedy()}"
+
+
+FORWARD_PASS = Subject("the forward pass", "lower compute.tokens_per_call or data.max_length")
+
+
+class _Outcome(NamedTuple):
+    """One host's attempt."""
+
+    kernels: list[Name]
+    """For each layer"""
+    reason: str | None = None
+    is_final: bool = False
+    """Whether no other kernel could mend it"""
+
+
+def settle(
+    bert: Bert, length: int, compile_with: Callable[[Bert], object], subject: Subject, mesh: Mesh | None
+) -> Bert:
+    """`bert`, less any kernel with which `compile_with` fails on some host. Every host of `mesh` must call it alike."""
+    given_up: dict[Name, str] = {}
+    while True:
+        own, error = _attempt(bert, length, compile_with)
+        outcomes = _from_all(own, mesh)
+        if failure := _first_failure(outcomes):
+            kernel = _preferred(failure.kernels)
+            if failure.is_final or kernel == "xla":
+                if error and not isinstance(error, jax.errors.JaxRuntimeError):  # a fault in the code that was traced
+                    raise error
+                raise _refusal(subject, length, failure) from error
+            reason = f"{subject.title} does not compile with it ({failure.reason})"
+        elif disputed := _disputed(outcomes):
+            kernel = _preferred(disputed)
+            reason = "it fails its check on some hosts"
+        else:
+            break
+        given_up[kernel] = f"{TITLES[kernel]}: {reason}"
+        bert = bert.clone(compute=bert.compute.without(kernel))
+        if not kernels_for(bert.compute, bert.config, length):
+            problem = f"compute.attention is {bert.compute.insists_on!r}, but no kernel serves rows of {length}"
+            raise BertjaxError(f"{problem}; {'; '.join(given_up.values())}; set compute.attention=auto") from error
+    if given_up:
+        used = " and ".join(TITLES[name] for name in kernels_in_use(bert.compute, bert.config, length))
+        notice(f"using {used} for rows of {length} in place of {'; '.join(given_up.values())}")
+    return bert
+
+
+class ForwardPass:
+    """A jitted function of parameters and a batch, which settles its kernel when a shape of batch first comes."""
+
+    def __init__(self, bert: Bert, length: int, jitted_for: Callable[[Bert], Any], mesh: Mesh | None = None) -> None:
+        self._bert = bert
+        self._length = length
+        self._jitted_for = functools.cache(jitted_for)
+        self._mesh = mesh
+        self._by_shape: dict[Any, Any] = {}
+
+    def __call__(self, params: Params, batch: Batch, *others: Any) -> Any:
+        def compile_with(bert: Bert) -> None:
+            self._jitted_for(bert).lower(params, batch, *others).compile()
+
+        if (shapes := shapes_of(batch)) not in self._by_shape:
+            self._bert = settle(self._bert, self._length, compile_with, FORWARD_PASS, self._mesh)
+            self._by_shape[shapes] = self._jitted_for(self._bert)
+        return self._by_shape[shapes](params, batch, *others)
+
+    def kernels(self) -> list[Name]:
+        """Those that have compiled for the latest shape."""
+        return kernels_in_use(self._bert.compute, self._bert.config, self._length)
+
+
+def shapes_of(batch: Batch) -> tuple[tuple[int, ...], ...]:
+    return tuple(leaf.shape for leaf in jax.tree.leaves(batch))
+
+
+def _attempt(bert: Bert, length: int, compile_with: Callable[[Bert], object]) -> tuple[_Outcome, Exception | None]:
+    kernels: list[Name] = []
+    try:
+        kernels = [kernel_for(bert.compute, call) for call in layer_calls(bert.compute, bert.config, length)]
+        compile_with(bert)
+    except Exception as error:  # Pallas, XLA, libtpu and cuDNN each raise their own kinds
+        reason = first_line(error)
+        is_final = isinstance(error, BertjaxError) or _is_out_of_memory(reason)
+        return _Outcome(kernels, reason[:300], is_final), error
+    return _Outcome(kernels), None
+
+
+def _from_all(own: _Outcome, mesh: Mesh | None) -> list[_Outcome]:
+    if mesh is None or host_count(mesh) == 1:
+        return [own]
+    return [_Outcome(*outcome) for outcome in hosts.exchange("compiling", own)]
+
+
+def _first_failure(outcomes: list[_Outcome]) -> _Outcome | None:
+    for host, outcome in enumerate(outcomes):
+        if outcome.reason:
+            is_everywhere = all(one.reason for one in outcomes)
+            return outcome if is_everywhere else outcome._replace(reason=f"on host {host}, {outcome.reason}")
+    return None
+
+
+def _disputed(outcomes: list[_Outcome]) -> list[Name]:
+    """The kernels that the hosts took for layers on which they differ."""
+    by_layer = zip(*(outcome.kernels for outcome in outcomes), strict=True)
+    return [kernel for kernels in by_layer if len(set(kernels)) > 1 for kernel in kernels]
+
+
+def _preferred(kernels: list[Name]) -> Name:
+    return next((name for name in TITLES if name in kernels), "xla")
+
+
+def _is_out_of_memory(reason: str) -> bool:
+    """Of the device's main memory. A kernel that wants too much vector or scalar memory is another matter."""
+    is_main_memory = re.search(r"hbm|HBM|Out of memory", reason) and not re.search(r"(?i)[vs]mem", reason)
+    return "RESOURCE_EXHAUSTED" in reason and bool(is_main_memory)
+
+
+def _refusal(subject: Subject, length: int, failure: _Outcome) -> BertjaxError:
+    what = f"{subject.title} for rows of {length}"
+    if _is_out_of_memory(failure.reason or ""):
+        return BertjaxError(f"{what} does not fit in the device's memory ({failure.reason}); {subject.if_too_large}")
+    if failure.is_final:
+        return BertjaxError(failure.reason)
+    return BertjaxError(f"{what} does not compile, even with XLA's attention ({failure.reason}); {subject.if_refused}")
