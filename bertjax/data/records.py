@@ -1,24 +1,21 @@
 """Texts and pairs of texts, with a label, a set of labels or a score."""
 
 import contextlib
-import functools
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from bertjax.base.errors import BertjaxError, some
+from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice_once
 from bertjax.core.data_config import ClassId, DataConfig, Inputs, Listed
 from bertjax.core.task import Record
+from bertjax.data.matches import Matches, has_negatives
 from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
-from bertjax.readers.columns import LABELS, MATCHES, NEGATIVE, SCORES, Columns, Row
+from bertjax.readers.columns import LABELS, SCORES, Row, Wanted
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import find_layout, read_rows
 
 _MATCH_SCORES = (*SCORES, "is_duplicate")
-_MATCHES = (*MATCHES, ("query", "pos"))
-_UNUSED_BESIDE_POS = ("pos_scores", "neg_scores", "prompt")
 _LabelReader = Callable[[Row], Any]
 
 
@@ -50,8 +47,9 @@ def read_records(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator
 
 
 def read_scored(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    """Each label is a finite float."""
-    return read_by_column(files, data, _score_reader) if labelled else read_records(files, data, labelled=False)
+    """Each label is a finite float. Where there are none, a query's positives score 1 and its negatives 0."""
+    for source in find_sources(files, data.encoding):
+        yield from _scored_in(source, data, labelled)
 
 
 def read_matches(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
@@ -62,8 +60,7 @@ def read_matches(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator
 
 def records_in(source: Source, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     rows = read_rows(source, data, labelled, _name_texts)
-    records = to_records(source, rows, data, labelled, lambda row: (_texts(row), _label(row) if labelled else None))
-    return noting_lookalikes(records, lambda label: (label,)) if labelled else records
+    return to_records(source, rows, data, labelled, lambda row: (_texts(row), _label(row) if labelled else None))
 
 
 def records_from(texts: Iterable[Any]) -> Iterator[Record]:
@@ -76,38 +73,28 @@ def is_plain_text(source: Source, data: DataConfig) -> bool:
 
 
 def read_by_column(
-    files: Inputs, data: DataConfig, reader: Callable[[Source, list[Row]], _LabelReader]
+    files: Inputs, data: DataConfig, reader: Callable[[Source, list[Row]], _LabelReader], wanted: Wanted
 ) -> Iterator[Record]:
     """For labels whose reading depends on the rest of their column."""
     for source in find_sources(files, data.encoding):
-        sample, rows = sample_of(read_rows(source, data, True, _name_texts))
+        sample, rows = sample_of(read_rows(source, data, True, _name_texts, wanted))
         label = reader(source, sample)
         yield from to_records(source, rows, data, True, lambda row: (_texts(row), label(row)))  # noqa: B023
 
 
-def noting_lookalikes(records: Iterable[Record], names_in: Callable[[Any], Iterable[str]]) -> Iterator[Record]:
-    """Labels that differ only in how they were typed stay apart, which may not be what was meant."""
-    seen, spellings = set(), dict[str, str]()
-    for record in records:
-        for label in names_in(record.label):
-            if label not in seen:
-                seen.add(label)
-                if (other := spellings.setdefault(_folded(label), label)) != label:
-                    notice_once(f"{record.origin}: the labels {label!r} and {other!r} are taken as different classes")
-        yield record
-
-
 def _label(row: Row) -> str:
     cell = row.label(LABELS)
+    if (flags := cells.by_class(cell)) is not None:
+        cell = cells.true_classes(flags)
+        if len(flags) == 1 and not cell:
+            raise BertjaxError(f"the text is not {next(iter(flags))!r}, and has no other class; set task=multilabel")
     if not isinstance(cell, list | tuple):
         return class_label(cell)
-    if len(cell) != 1:  # annotation tools write one label as a list too
+    if not cell:
+        raise BertjaxError("the text has no label")
+    if len(cell) > 1:  # annotation tools write one label as a list too
         raise BertjaxError(f"the label is {cells.shown(cell)}; for any number of labels a text, set task=multilabel")
     return class_label(cell[0])
-
-
-def _folded(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().replace(" ", "_").rstrip(".")
 
 
 def _texts(row: Row) -> str | tuple[str, ...]:
@@ -131,79 +118,66 @@ def _name_match(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
     return fields | {"score": item[-1]} if has_score else fields
 
 
+def _scored_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
+    rows = read_rows(source, data, labelled, _name_texts, "score")
+    sample, rows = sample_of(rows) if labelled else ([], rows)
+    score = _score_reader(sample, SCORES)
+    matches = _matches(source, data, labelled)
+
+    def convert(row: Row) -> tuple[list[Any], list[float | None]]:
+        if not has_negatives(row.columns) or data.label or row.columns.find(SCORES) is not None:
+            return [_texts(row)], [score(row) if labelled else None]
+        if not labelled:
+            return matches.pairs(row), [None]
+        query = matches.anchor(row)
+        positives = [text for text in matches.positives(row) if text.strip()]
+        negatives = matches.negatives(row)
+        if not positives and not negatives:
+            raise BertjaxError("the query has no passages")
+        return [(query, text) for text in (*positives, *negatives)], [*[1.0] * len(positives), *[0.0] * len(negatives)]
+
+    for texts, scores, origin in to_records(source, rows, data, labelled, convert):
+        yield from (Record(text, score, origin) for text, score in zip(texts, scores, strict=True))
+
+
 def _matches_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
     """A score ranks pairs and has no use for negatives. Given both, the negatives count, unless `data.label` is set."""
-    sample, rows = sample_of(read_rows(source, data, False, _name_match))
-    score, is_scored = _score_reader(source, sample, _MATCH_SCORES), labelled
+    sample, rows = sample_of(read_rows(source, data, labelled, _name_match, "positives"))
+    score = _score_reader(sample, _MATCH_SCORES)
+    matches = _matches(source, data, labelled)
+    has_both = False
     for row in sample:
         with contextlib.suppress(BertjaxError):  # the row's own turn will come
-            if not data.label and row.columns.find(_MATCH_SCORES) is not None and _negatives(row):
-                is_scored = False
+            has_both |= row.columns.find(_MATCH_SCORES, data.label) is not None and bool(matches.negatives(row))
+    is_scored = labelled and bool(data.label or not has_both)
+    if is_scored and has_both:
+        notice_once(f"{source.name}: the pairs are ranked by their scores, so their negatives are not used")
 
-    def convert(row: Row) -> tuple[list[tuple[str, ...]], float | None]:
-        pairs = _pairs(source, row, labelled)
-        if not is_scored or row.columns.find(_MATCH_SCORES, data.label) is None:
-            negatives = _negatives(row)
-            return [(*pair, *negatives) for pair in pairs], None
-        if _negatives(row):
-            notice_once(f"{source.name}: the pairs are ranked by their scores, so their negatives are not used")
-        return pairs, score(row)
+    def convert(row: Row) -> tuple[Sequence[tuple[str, ...]], float | None]:
+        pairs = matches.pairs(row)
+        negatives = matches.negatives(row)
+        if is_scored and row.columns.find(_MATCH_SCORES, data.label) is not None:
+            return pairs, score(row)
+        if labelled and not all(map(str.strip, pairs[0])):
+            raise BertjaxError("one text of the pair is empty, so it matches nothing; fill it in")
+        return [(*pair, *negatives) for pair in pairs], None
 
     records = to_records(source, rows, data, labelled, convert)
     return (record._replace(text=texts) for record in records for texts in record.text)
 
 
-def _pairs(source: Source, row: Row, labelled: bool) -> list[tuple[str, ...]]:
-    """One for each positive, but only the first where every row is to get one answer."""
-    first, second = _match_columns(row.columns)[0]
-    if not _has_lists(row):
-        return [(row.text(first), row.text(second))]
-    if not (positives := _listed_texts(row.cells[second], "pos")):
-        raise BertjaxError("'pos' has no text")
-    if labelled and (unused := [name for name in _UNUSED_BESIDE_POS if row.get(name) is not None]):
-        notice_once(f"{source.name}: 'query', 'pos' and 'neg' are read, and not {some(unused)}")
-    if not labelled and len(positives) > 1:
-        notice_once(f"{source.name}: a row gets one answer, which is for the first text of its 'pos'")
-    return [(row.text(first), positive) for positive in (positives if labelled else positives[:1])]
+def _matches(source: Source, data: DataConfig, labelled: bool) -> Matches:
+    return Matches(source, labelled, is_spreadsheet=find_layout(source, data) in ("delimited", "xlsx"))
 
 
-def _has_lists(row: Row) -> bool:
-    """Whether it is of the `query`, `pos`, `neg` kind. A text that `data.text_pair` names is read as any other."""
-    columns, second = row.columns, _match_columns(row.columns)[0][1]
-    return columns.canonical[second] == "pos" and (not columns.data.text_pair or isinstance(row.cells[second], list))
+def _score_reader(sample: list[Row], names: Sequence[str]) -> _LabelReader:
+    def written(row: Row) -> Any:
+        cell = row.label(names, "score")
+        return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell  # as annotation tools write it
 
-
-def _listed_texts(cell: Any, column: str) -> list[str]:
-    items = cells.nested(cell)
-    if isinstance(cell, str) and not (isinstance(items, list) and all(isinstance(item, str) for item in items)):
-        items = cell
-    items = [item for item in (items if isinstance(items, list) else [items]) if not cells.is_empty(item)]
-    if not all(isinstance(item, str) for item in items):  # some projects publish ids under the same names
-        raise BertjaxError(f"{column!r} is {cells.shown(cell)}, not a text or a list of texts")
-    return [cells.text(item, column) for item in items]
-
-
-def _negatives(row: Row) -> list[str]:
-    texts = _listed_texts(row.get("neg"), "neg") if _has_lists(row) else []
-    for index in _match_columns(row.columns)[1]:
-        cell = row.cells[index]
-        cell = cells.nested(cell) if row.columns.canonical[index].endswith("s") else cell
-        negatives = cell if isinstance(cell, list) else [cell]
-        texts += [cells.text(negative, "negative") for negative in negatives if not cells.is_empty(negative)]
-    return texts
-
-
-@functools.lru_cache
-def _match_columns(columns: Columns) -> tuple[tuple[int, ...], list[int]]:
-    if len(pair := columns.pair(_MATCHES)) < 2:
-        raise columns.missing("second text", "call two columns anchor and positive, or set data.text_pair")
-    return pair, [index for index in columns.numbered(NEGATIVE) if index not in pair]
-
-
-def _score_reader(source: Source, sample: list[Row], names: Sequence[str] = SCORES) -> _LabelReader:
-    written = []
+    column = []
     for row in sample:
         with contextlib.suppress(BertjaxError):
-            written.append(row.label(names))
-    mark = cells.decimal_mark(written)
-    return lambda row: cells.number(row.label(names, "score"), mark)
+            column.append(written(row))
+    mark = cells.decimal_mark(column)
+    return lambda row: cells.number(written(row), mark)

@@ -1,5 +1,6 @@
 """From rows to records, with an account of every row that is skipped and every column that is not read."""
 
+import contextlib
 import contextvars
 import itertools
 import re
@@ -16,8 +17,13 @@ from bertjax.readers.layouts.headers import SAMPLE_ROWS
 from bertjax.readers.sources import Source
 
 _LABELS = {*map(canonical, (*columns.LABEL_SETS, *columns.SCORES, *columns.TAGS, *columns.ANSWERS, *columns.CORRECT))}
-_HARMLESS = {columns.EMPTY: "skipped {} blank lines", columns.REPEATED: "skipped {} repeats of the header"}
-_OF_TRAINING = re.compile(rf"{columns.NEGATIVE.pattern}|neg|(sample|example)?weights?")
+_HARMLESS = {
+    columns.EMPTY: "skipped {} blank lines",
+    columns.REPEATED: "skipped {} repeats of the header",
+    columns.REJECTED: "left out {} tasks that were rejected or ignored",
+    columns.NO_POSITIVE: "left out {} queries that have no positive passage",
+}
+_OF_TRAINING = re.compile(rf"{columns.NEGATIVE.pattern}|(sample|example)?weights?")
 
 
 class Skipped(NamedTuple):
@@ -72,6 +78,7 @@ def to_records(
     checked: set[tuple[str, ...]] = set()
     last, missing = None, None
     tally = _Tally()
+    rows = iter(rows)
     for row in rows:
         if row.problem in _HARMLESS and not data.skip_bad_rows:
             tally.add(_HARMLESS[row.problem], row.origin)
@@ -85,7 +92,8 @@ def to_records(
             problem = f"{row.origin} {error}" if row.problem.startswith("must be") else f"{row.origin}: {error}"
             is_missing = isinstance(error, MissingColumn)
             if not data.skip_bad_rows:
-                hint = "" if is_missing or source.listed else "; to leave such rows out, set data.skip_bad_rows=true"
+                may_skip = not source.listed and (last is not None or _any_is_good(rows, convert))
+                hint = "; to leave such rows out, set data.skip_bad_rows=true" if may_skip else ""
                 raise (MissingColumn if is_missing else BertjaxError)(problem + hint) from None
             missing = missing or (problem if is_missing else None)
             tally.add("skipped {} bad rows", problem)
@@ -107,9 +115,19 @@ def to_records(
         say(f"{what.format(count)}, the first at {first}")
 
 
+def _any_is_good(rows: Iterator[Row], convert: Callable[[Row], Any]) -> bool:
+    """Where all rows are bad in the same way, skipping them is no remedy."""
+    with contextlib.suppress(BertjaxError):
+        for row in itertools.islice(rows, SAMPLE_ROWS):
+            with contextlib.suppress(BertjaxError):
+                if not row.problem and convert(row):
+                    return True
+    return False
+
+
 def _has_empty(text: Any) -> bool:
     """A list has a row's several examples."""
-    if isinstance(text, list) and text and isinstance(text[0], tuple):
+    if isinstance(text, list) and text:
         return any(map(_has_empty, text))
     return not text or (isinstance(text, tuple) and "" in text)
 

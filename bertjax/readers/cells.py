@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,6 +19,10 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+") for mark in ",."}
 
 
+class Merged(str):
+    """A spreadsheet's cell that is covered by one to its left. It looks empty, but is no empty text."""
+
+
 def shown(cell: Any) -> str:
     return "null" if cell is None else f"{cell!r:.60}"
 
@@ -27,11 +31,21 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
+def is_missing(cell: Any) -> bool:
+    """Empty, or the NaN that pandas puts in place of an absent key."""
+    return is_empty(cell) or (isinstance(cell, float) and math.isnan(cell))
+
+
 def text(cell: Any, column: str) -> str:
     """Empty text is valid and "NA" is a word. Only a real null or NaN is missing."""
     if isinstance(cell, str) and is_unicode(cell):
         if len(cell) > RECORD_LIMIT:
             raise BertjaxError(f"{column!r} is longer than the limit of {RECORD_LIMIT:,} characters; split it")
+        if type(cell) is Merged:
+            raise BertjaxError(f"{column!r} is merged with the cell to its left, so it has no value of its own")
+    elif isinstance(cell, Mapping) and cell:
+        inner = next((key for key, value in cell.items() if isinstance(value, str)), next(iter(cell)))
+        raise BertjaxError(f"{column!r} is {shown(cell)}, not text; name a column inside it, as in '{column}.{inner}'")
     elif not isinstance(cell, Integral | np.bool_) and not (isinstance(cell, Real) and math.isfinite(cell)):
         raise BertjaxError(f"{column!r} is {shown(cell)}, not text")
     return str(cell)
@@ -45,6 +59,30 @@ def label(cell: Any) -> str:
     if name in ("True", "TRUE", "False", "FALSE"):
         return name.lower()
     return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
+
+
+def at_hashes(cell: str) -> list[str]:
+    """The labels that doccano joined. One may start or end with a hash of its own, as C# does."""
+    return re.split(r"(?<=.)#(?=[^#])", cell) if cell else []
+
+
+def by_class(cell: Any) -> Mapping[str, Any] | None:
+    """Each class's flag, from `{"good": 1, "bad": 0}` or `[{"label": "good", "value": 1}, ...]`; else None."""
+    match nested(cell):
+        case {"cats": inner} if not isinstance(inner, Real):
+            return by_class(inner)
+        case {**flags} if all(isinstance(flag, Real | np.bool_) for flag in flags.values()):
+            return {str(name): flag for name, flag in flags.items()}
+        case [_, *_] as items if all(isinstance(item, Mapping) and item.keys() >= {"label", "value"} for item in items):
+            return {str(item["label"]): item["value"] for item in items}
+    return None
+
+
+def true_classes(flags: Mapping[str, Any]) -> list[str]:
+    for name, flag in flags.items():
+        if flag not in (0, 1):
+            raise BertjaxError(f"the class {name!r} has the value {shown(flag)}, not 0 or 1; round it")
+    return [name for name, flag in flags.items() if flag]
 
 
 def whole_number(cell: Any) -> int | None:

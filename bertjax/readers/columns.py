@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.core.data_config import DataConfig
@@ -27,6 +27,8 @@ PAIRS = (
     ("query", "document"),
 )
 MATCHES = (("anchor", "positive"), ("query", "positive"), ("question", "answer"), ("query", "answer"), *PAIRS)
+ANCHORS = ("anchor", "query", "question")
+POSITIVES = ("positive", "positives", "pos")
 LABELS = (
     *("label", "gold_label", "labels", "category", "class", "intent", "target", "sentiment"),
     *("quality", "is_duplicate"),
@@ -42,10 +44,19 @@ TAGS = ("ner_tags", "tags", "labels", "label", "entities", "spans")
 CONTEXTS = ("context", "passage", "paragraph", "context_text")
 ANSWERS = ("answers", "answer", "answer_text")
 
-EMPTY, REPEATED = "the row is empty", "the row repeats the header"  # problems that are no errors
+# Problems that are no errors.
+EMPTY = "the row is empty"
+REPEATED = "the row repeats the header"
+REJECTED = "the task was rejected or ignored"
+NO_POSITIVE = "the query has no positive passage"
+
+Fields = Mapping[str, Any]
+"""A row's cells by their names"""
+Wanted = Literal["label", "score", "labels", "entities", "positives", "id"]
+"""What goes with a text: one class, a number, any number of classes, parts of it, texts that match it, or its id"""
 
 OPTION = re.compile(r"(?:choice|option|ending|answer)(\d+|[a-h])")
-NEGATIVE = re.compile(r"(?:hard)?negatives?(\d*)")
+NEGATIVE = re.compile(r"(?:hard)?(?:negatives?|neg$)(\d*)")
 
 
 def canonical(name: str) -> str:
@@ -96,7 +107,7 @@ class Columns:
             return None
         if given.isdecimal() and 1 <= int(given) <= len(self.names):
             return int(given) - 1
-        raise self.missing(f"column {given!r}", "check the column's name or number")
+        raise self.missing(f"column {given!r}", "check the column's name, number or path")
 
     def need(self, key: str, usual: Sequence[str], what: str | None = None) -> int:
         """The column that `data.KEY` names, or else the first with a usual name."""
@@ -141,6 +152,10 @@ class Row(NamedTuple):
     problem: str = ""
     """Why it cannot be read. It stays among the others, so that answers can line up with the rows."""
 
+    @property
+    def fields(self) -> Fields:
+        return dict(zip(self.columns.names, self.cells, strict=False))
+
     def text(self, index: int) -> str:
         return cells.text(self.cells[index], self.columns.names[index])
 
@@ -150,3 +165,7 @@ class Row(NamedTuple):
     def get(self, *usual: str) -> Any:
         index = self.columns.find(usual)
         return None if index is None else self.cells[index]
+
+
+def row_of(origin: str, fields: Fields, data: DataConfig) -> Row:
+    return Row(origin, columns_of(tuple(map(str, fields)), data), tuple(fields.values()))

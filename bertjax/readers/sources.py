@@ -3,11 +3,13 @@
 import functools
 import glob
 import io
+import itertools
 import os
 import re
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -131,7 +133,7 @@ def _local(name: str) -> Iterator[Source]:
         elif (path / "examples.json").is_file():
             raise BertjaxError(f"{name} holds prepared examples, which only a fine-tuning run's data.train takes")
         elif path.is_dir():
-            raise BertjaxError(f"{name} is a folder; name its files, as in '{Path(name, '*.txt')}'")
+            raise BertjaxError(f"{name} is a folder; name its files, as in '{_pattern_for(name, path)}'")
         elif path.exists():
             yield Source(name, path)
         elif matches := sorted(one for one in glob.glob(str(path), recursive=True) if not Path(one).is_dir()):  # noqa: PTH207
@@ -139,6 +141,16 @@ def _local(name: str) -> Iterator[Source]:
         else:
             remedy = "; download it first, as only hf:// and gs:// are fetched" if "://" in name else ""
             raise BertjaxError(f"{name} does not exist{remedy}")
+
+
+def _pattern_for(name: str, folder: Path) -> Path:
+    """For the ending that has most of the bytes near the folder's top."""
+    sizes = Counter[str]()
+    for depth in "*", "*/*":
+        for file in itertools.islice(folder.glob(depth), 1000):
+            if file.is_file() and not any(part.startswith(".") for part in file.relative_to(folder).parts):
+                sizes[f"{depth}{file.suffix}"] += file.stat().st_size
+    return Path(glob.escape(name), max(sizes, key=sizes.__getitem__, default="*"))
 
 
 def _piped(name: str, pipe: IO[bytes]) -> Iterator[Source]:

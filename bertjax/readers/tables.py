@@ -10,16 +10,24 @@ import numpy as np
 from bertjax.base.errors import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed, by_rows
 from bertjax.readers.cells import shown
-from bertjax.readers.columns import EMPTY, Columns, MissingColumn, Row, columns_of, given_columns, is_column_name
-from bertjax.readers.layouts import binary, delimited, headers
+from bertjax.readers.columns import (
+    EMPTY,
+    Columns,
+    MissingColumn,
+    Row,
+    Wanted,
+    columns_of,
+    given_columns,
+    is_column_name,
+)
+from bertjax.readers.layouts import delimited, fasttext, headers, known, parquet, spacy, workbook
 from bertjax.readers.layouts.json_values import read_json
+from bertjax.readers.paths import with_paths
 from bertjax.readers.sources import Source
 
-Layout = Literal["listed", "parquet", "xlsx", "json", "delimited", "text"]
+Layout = Literal["listed", "parquet", "xlsx", "json", "delimited", "fasttext", "text"]
 TupleFields = Callable[[Sequence[Any], bool], Mapping[str, Any]]
 """Names the parts of a Python tuple, given whether it ends with a label"""
-Unwrap = Callable[[Iterable[tuple[str, Any]]], Iterable[tuple[str, Any]]]
-"""Finds the records among a JSON file's values, each of which comes after its origin"""
 
 _LAYOUTS: dict[str, Layout] = {".csv": "delimited", ".tsv": "delimited", ".parquet": "parquet", ".xlsx": "xlsx"}
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[ *\n\s*"')
@@ -36,30 +44,50 @@ def find_layout(source: Source, data: DataConfig) -> Layout:
     if source.magic.startswith(b"\xd0\xcf\x11\xe0"):
         raise BertjaxError(f"{source.name} is an old or encrypted Excel file; save it as xlsx or CSV")
     if source.suffix in _LAYOUTS:
-        return _LAYOUTS[source.suffix]
+        return (
+            "fasttext"
+            if _LAYOUTS[source.suffix] == "delimited" and _is_fasttext(source, data)
+            else _LAYOUTS[source.suffix]
+        )
     if source.suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(source.head):
         return "json"
+    if _is_fasttext(source, data):
+        return "fasttext"
     return "delimited" if source.path.name != "seq.in" and _is_table(source, data) else "text"
 
 
 def read_rows(
-    source: Source, data: DataConfig, labelled: bool, shape: TupleFields, unwrap: Unwrap = iter
+    source: Source, data: DataConfig, labelled: bool, shape: TupleFields, wanted: Wanted = "label"
 ) -> Iterator[Row]:
+    """With a column for each path that `data` names, and plain columns for the layouts of known tools."""
+    rows = with_paths(_rows(source, data, labelled, shape, wanted), given_columns(data))
+    return known.plain_rows(source.name, rows, data, wanted, labelled)
+
+
+def _rows(source: Source, data: DataConfig, labelled: bool, shape: TupleFields, wanted: Wanted) -> Iterator[Row]:
     match find_layout(source, data):
         case "listed":
             assert source.listed is not None
             return _listed_rows(source.listed, data, labelled, shape)
         case "parquet":
-            return binary.read_parquet(source, data)
+            return parquet.read_parquet(source, data)
         case "xlsx":
-            return headers.named_rows(source.name, binary.read_sheet(source, data), data, None)
+            return headers.named_rows(source.name, workbook.read_sheet(source, data), data, None, wanted)
         case "json":
-            return _object_rows(unwrap(read_json(source)), data, "a JSON object")
-        case "delimited":
-            delimiter = delimited.find_delimiter(source, data)
-            return headers.named_rows(source.name, delimited.split(source, delimiter), data, delimiter)
-        case "text":
-            return _text_rows(source, labelled)
+            return _object_rows(spacy.docs_in(read_json(source), wanted), data, "a JSON object")
+        case "fasttext":
+            return fasttext.read_fasttext(source, data, labelled)
+        case "text" if not (wanted in ("positives", "score") and _has_matches(source, wanted)):
+            return _text_rows(source, labelled and wanted != "positives")
+    delimiter = delimited.find_delimiter(source, data)
+    return headers.named_rows(source.name, delimited.split(source, delimiter), data, delimiter, wanted)
+
+
+def _is_fasttext(source: Source, data: DataConfig) -> bool:
+    """A table with a header may have such labels in a column, and keeps them whole."""
+    if not fasttext.is_fasttext(source) or any(column.isdecimal() for column in given_columns(data)):
+        return False
+    return headers.find_header(delimited.preview(source, delimited.find_delimiter(source, data)), data) is None
 
 
 def _is_table(source: Source, data: DataConfig) -> bool:
@@ -69,12 +97,20 @@ def _is_table(source: Source, data: DataConfig) -> bool:
     rows = delimited.preview(source, delimiter)
     header, width = headers.find_header(rows, data), delimited.usual_width(rows)
     if header is None:
-        is_even = all(len(row) >= width for row in rows if any(row))
+        is_even = all(len(row) >= width for row in rows if any(map(str.strip, row)))
         return delimiter == "\t" and is_even and bool({"label", "score"} & set(headers.guess_names(rows).values()))
+    if rows[header] not in delimited.possible_headers(source, delimiter):
+        return False
     names = sum(is_column_name(cell, data) for cell in rows[header])
     # Prose may well begin "Question, ...", so one name is enough only if the other lines bear it out.
     is_borne_out = len(rows[header]) == width > 1 and (delimiter == "\t" or source.suffix != ".txt")
     return is_borne_out or (names > 1 and delimited.usual_width(rows[header + 1 :]) in (0, len(rows[header])))
+
+
+def _has_matches(source: Source, wanted: Wanted) -> bool:
+    """A text alone may hold a tab, so only a task that needs more than one looks for them."""
+    rows = delimited.preview(source, "\t")
+    return bool(headers.guess_matches(rows, wanted)) or (wanted == "positives" and delimited.usual_width(rows) > 1)
 
 
 def _text_rows(source: Source, labelled: bool) -> Iterator[Row]:
@@ -88,7 +124,8 @@ def _with_labels(source: Source) -> Iterator[tuple[str, ...]]:
     """Intent data sets keep their texts in `seq.in` and, line for line, their labels in `label`."""
     path = source.path.with_name("label")
     if source.path.name != "seq.in" or not path.is_file():
-        raise MissingColumn(f"{source.name} is plain text and has no labels; give a table with a header, or JSON Lines")
+        remedy = "if it has columns, set data.text and data.label to their numbers"
+        raise MissingColumn(f"{source.name} is plain text and has no labels; {remedy}")
     labels = Source(str(path), path, encoding=source.encoding)
     for text, label in itertools.zip_longest(source.lines(), labels.lines(), fillvalue="\n"):
         if label.strip() and not text.strip():

@@ -12,7 +12,7 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
 from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
-from bertjax.readers.columns import CORRECT, OPTION, OPTIONS, PROMPTS, TEXTS, Columns, Row, columns_of
+from bertjax.readers.columns import CORRECT, OPTION, OPTIONS, PROMPTS, TEXTS, Columns, Row, row_of
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 
@@ -46,11 +46,11 @@ def _choices_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Re
 
 def _flat(row: Row) -> Row:
     """ARC and CommonsenseQA put a `stem` and the `choices` inside the `question`."""
-    fields = dict(zip(row.columns.names, row.cells, strict=False))
+    fields = dict(row.fields)
     if not isinstance(inner := fields.get("question"), dict):
         return row
     fields |= inner | {"question": inner.get("stem")}
-    return Row(row.origin, columns_of(tuple(fields), row.columns.data), tuple(fields.values()))
+    return row_of(row.origin, fields, row.columns.data)
 
 
 def _counts_from_one(sample: list[Row]) -> bool:

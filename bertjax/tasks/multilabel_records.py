@@ -11,7 +11,7 @@ from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
-from bertjax.data.records import class_label, noting_lookalikes, read_by_column, read_records
+from bertjax.data.records import class_label, read_by_column, read_records
 from bertjax.readers import cells
 from bertjax.readers.columns import LABEL_SETS, Columns, Row
 from bertjax.readers.sources import Source
@@ -24,7 +24,7 @@ def read_label_sets(files: Inputs, data: DataConfig, *, labelled: bool) -> Itera
     """Each label is a tuple of names, which may be empty."""
     if not labelled:
         return read_records(files, data, labelled=False)
-    return noting_lookalikes(read_by_column(files, data, label_set_reader), tuple)
+    return read_by_column(files, data, label_set_reader, "labels")
 
 
 def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple[str, ...]]:
@@ -37,6 +37,7 @@ def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple
     others = {name for name, are_flags in seen.items() if 2 * sum(are_flags) < len(are_flags)}
     flagged = seen.keys() - others
     has_two_flags = _has_two_flags(source, sample)
+    has_hashes = _are_joined_by_hashes(sample)
 
     @functools.lru_cache
     def flag_columns(columns: Columns) -> list[int]:
@@ -63,7 +64,10 @@ def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple
                 raise BertjaxError(f"{name!r} is {cells.shown(cell)}, not 0 or 1; data.labels can list the columns")
         if flags:
             return tuple(name for name, cell in flags.items() if _flag(cell))
-        names = _listed(row.label(LABEL_SETS))
+        cell = row.label(LABEL_SETS)
+        if (by_class := cells.by_class(cell)) is not None:
+            return tuple(map(class_label, cells.true_classes(by_class)))
+        names = _listed(cells.at_hashes(cell) if has_hashes and isinstance(cell, str) else cell)
         if _are_flags(names) and len(names) > (1 if has_two_flags else 2):  # no set repeats a name
             return tuple(str(index) for index, name in enumerate(names) if _flag(name))
         return tuple(dict.fromkeys(names))
@@ -72,6 +76,8 @@ def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple
 
 
 def _flag(cell: Any) -> bool | None:
+    if type(cell) is cells.Merged:
+        return None
     written = str(cell).strip().lower()
     return _FLAGS[written] if written in _FLAGS else {0: False, 1: True, None: None}.get(cells.whole_number(written))
 
@@ -86,6 +92,18 @@ def _has_two_flags(source: Source, sample: list[Row]) -> bool:
     if lists == {("0", "1")}:
         notice_once(f"{source.name}: every label is [0, 1], which is taken for a flag a class and not for both classes")
     return all(len(names) == 2 for names in lists)
+
+
+def _are_joined_by_hashes(sample: list[Row]) -> bool:
+    """As doccano joins them. A hash is also found inside names, so some part must occur as a label by itself."""
+    written = set()
+    for row in sample:
+        with contextlib.suppress(BertjaxError):  # the row's own turn will come
+            if isinstance(cell := row.label(LABEL_SETS), str):
+                written.add(cell.strip())
+    joined = [parts for cell in written if len(parts := cells.at_hashes(cell)) > 1]
+    has_other_marks = any(re.search("[|;,]", cell) for cell in written)
+    return not has_other_marks and any(not written.isdisjoint(parts) for parts in joined)
 
 
 def _are_flags(names: list[str]) -> bool:

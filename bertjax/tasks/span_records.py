@@ -9,7 +9,7 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
 from bertjax.data.rows import to_records
 from bertjax.readers import cells
-from bertjax.readers.columns import ANSWERS, CONTEXTS, Row, canonical, columns_of
+from bertjax.readers.columns import ANSWERS, CONTEXTS, Row, canonical, row_of
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 
@@ -71,7 +71,7 @@ def _name_parts(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
 def _one_question_a_row(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
     """SQuAD's articles have paragraphs, and those have questions."""
     for row in rows:
-        fields = dict(zip(row.columns.names, row.cells, strict=False))
+        fields = dict(row.fields)
         key = "qas" if "qas" in fields else "paragraphs"
         if key not in fields:
             yield row
@@ -85,7 +85,7 @@ def _one_question_a_row(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
         for number, part in enumerate(parts, 1):
             inner = shared | part
             origin = f"{row.origin}, {'question' if key == 'qas' else 'paragraph'} {part.get('id', number)}"
-            yield from _one_question_a_row([Row(origin, columns_of(tuple(inner), data), tuple(inner.values()))], data)
+            yield from _one_question_a_row([row_of(origin, inner, data)], data)
 
 
 def _stated_answers(row: Row, context: str) -> list[tuple[Any, Any]]:

@@ -10,18 +10,20 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
-from bertjax.data.records import class_label, noting_lookalikes
+from bertjax.data.records import class_label
 from bertjax.data.rows import sample_of, to_records
 from bertjax.readers import cells
 from bertjax.readers.columns import EMPTY, REPEATED, SENTENCE_IDS, TAGS, TEXTS, WORDS, MissingColumn, Row, columns_of
 from bertjax.readers.layouts.conll import is_conll, read_conll
+from bertjax.readers.mentions import Range, in_characters
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import find_layout, read_rows
-from bertjax.tasks.tag_exports import plain_records
 
 _WORD, _TAG = (*WORDS, "word", "token"), (*TAGS[:4], "tag", "ner", "ner_tag")
 _TYPE_KEYS = "label", "type", "entity_group", "entity", "tag", "labels"
 _ENTITY_KEYS = ("start", "start_offset"), ("end", "end_offset"), _TYPE_KEYS
+_UNKNOWN = ("-", "-100")  # spaCy's mark for a word that nobody has tagged, and Transformers'
+_OF_ENTITIES = re.compile(r"O|[BIESLUM][-_].+|\d+")
 
 
 class Words(NamedTuple):
@@ -41,13 +43,9 @@ class Entity(NamedTuple):
 def read_tagged(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
     """Input that is split into words has a tuple of tags as its label. Other text has a tuple of entities."""
     for source in find_sources(files, data.encoding):
-        records = to_records(source, _rows(source, data, labelled), data, labelled, lambda row: _convert(row, labelled))
-        yield from noting_lookalikes(records, _names) if labelled else records
-
-
-def _names(labels: Iterable[str | Entity]) -> Iterator[str]:
-    """Types are compared, as B-PER and I-per never make one entity."""
-    return (label.label if isinstance(label, Entity) else re.sub("^[BIESLMU][-_]", "B-", label) for label in labels)
+        yield from to_records(
+            source, _rows(source, data, labelled), data, labelled, lambda row: _convert(row, labelled)
+        )
 
 
 def _rows(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row]:
@@ -59,12 +57,14 @@ def _rows(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row]:
         return read_conll(source, data, labelled)
     if layout == "text" and labelled:
         raise MissingColumn(f"{source.name} is plain text and has no tags; if it has CoNLL columns, name it *.conll")
-    sample, rows = sample_of(read_rows(source, data, labelled, _name_parts, lambda x: plain_records(x, labelled)))
+    sample, rows = sample_of(read_rows(source, data, labelled, _name_parts, "entities"))
     if len(sample) < 2 or not _has_a_word_a_row(sample):
         return rows
     ids = {str(key) for row in sample if not cells.is_empty(key := row.get(*SENTENCE_IDS))}
     if 0 < len(ids) < len(sample):
         return _sentences((row for row in rows if row.problem not in (EMPTY, REPEATED)), labelled)
+    if labelled and any(str(row.get(*_TAG)).startswith("I-") for row in sample):
+        raise BertjaxError(f"{source.name} has a word a row; add a column sentence_id, which says where sentences end")
     if not data.text:
         notice_once(f"{source.name}: each row has one word, and is a sentence; a sentence_id column would join them")
     return rows
@@ -126,10 +126,10 @@ def _convert(row: Row, labelled: bool) -> tuple[Words, tuple[Any, ...] | None]:
     if isinstance(given, dict) and isinstance(given.get("entities"), list | tuple):  # spaCy's, in Python
         given = list(given["entities"])
     labels = _by_mention(given, text) if isinstance(given, dict) else _items(given, "entities")
-    if labels and all(isinstance(label, str | int) for label in labels):  # a tag for each word between spaces
+    if labels and all(isinstance(label, str | int | None) for label in labels):  # a tag for each word between spaces
         spans = tuple(word.span() for word in re.finditer(r"\S+", text))
         return Words(text, spans), _tags(labels, len(spans))
-    return Words(text), tuple(_entity(entity, text) for entity in labels)
+    return Words(text), _entities(labels, text)
 
 
 def _by_mention(types: dict[str, Any], text: str) -> list[Any]:
@@ -158,29 +158,39 @@ def _joined(words: list[str]) -> Words:
 def _tags(tags: list[Any], words: int) -> tuple[str, ...]:
     if len(tags) != words:
         raise BertjaxError(f"there are {words} words and {len(tags)} tags; give each word one tag")
-    return tuple(map(class_label, tags))
+    names = tuple("-" if tag is None else class_label(tag) for tag in tags)
+    known = [name for name in names if name not in _UNKNOWN]
+    # Among parts of speech, a hyphen is the tag of a hyphen.
+    if len(known) < len(names) and (None in tags or all(map(_OF_ENTITIES.fullmatch, known))):
+        place = next(at for at, name in enumerate(names) if name in _UNKNOWN)
+        cause = f"word {place + 1} has the tag {cells.shown(tags[place])}, which means that its tag is unknown"
+        raise BertjaxError(f"{cause}; tag it, with O if it is in no entity")
+    return names
 
 
-def _entity(given: Any, text: str) -> Entity:
+def _entities(given: list[Any], text: str) -> tuple[Entity, ...]:
+    stated = [_stated(entity) for entity in given]
+    ranges = in_characters([one for one, _ in stated], text)
+    for start, end, _ in ranges:
+        if not 0 <= start < end <= len(text):
+            where = f"from {start} to {end}"
+            raise BertjaxError(f"the entity {where} is empty or outside its text of {len(text)} characters")
+    return tuple(Entity(one.start, one.end, label) for one, (_, label) in zip(ranges, stated, strict=True))
+
+
+def _stated(given: Any) -> tuple[Range, str]:
     parts = given
+    mention = None
     if isinstance(given, Mapping):
         parts = [next((given[key] for key in keys if key in given), None) for keys in _ENTITY_KEYS]
+        mention = next((given[key] for key in ("text", "mention") if isinstance(given.get(key), str)), None)
     if not isinstance(parts, list | tuple) or len(parts) != 3 or None in parts:
         raise BertjaxError(f"an entity needs a start, an end and a label, not {cells.shown(given)}")
     start, end = (cells.offset(part, "an entity's offset") for part in parts[:2])
-    if isinstance(given, Mapping) and isinstance(given.get("text"), str):
-        start, end = _in_characters(start, end, text, given["text"])
     names = parts[2] if isinstance(parts[2], list) else [parts[2]]
     if len(names) != 1:
         raise BertjaxError(f"the entity from {start} to {end} has the labels {cells.shown(names)}; give it one")
-    if not 0 <= start < end <= len(text):
-        raise BertjaxError(f"the entity from {start} to {end} is empty or outside its text of {len(text)} characters")
-    return Entity(start, end, cells.label(names[0]))
-
-
-def _in_characters(start: int, end: int, text: str, mention: str) -> tuple[int, int]:
-    """A tool in a browser may count an emoji as two, which shows in the mention that it wrote beside the offsets."""
-    if text[start:end] == mention:
-        return start, end
-    first = len(text.encode("utf-16-le")[: 2 * start].decode("utf-16-le", "ignore"))
-    return (first, first + len(mention)) if first != start and text.startswith(mention, first) else (start, end)
+    label = cells.label(names[0])
+    if label == "-" or label.startswith("!"):  # spaCy's !PER says only that it is no PER
+        raise BertjaxError(f"the entity from {start} to {end} has the label {label!r}, so its type is unknown")
+    return Range(start, end, mention or None), label

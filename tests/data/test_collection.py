@@ -2,7 +2,7 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
-from bertjax.data.collection import check_judged, read_corpus, read_qrels, read_queries
+from bertjax.data.collection import check_judged, read_corpus, read_judged, read_qrels, read_queries
 
 TEXTS = {"007": "Cards Mine is lost & gone", "d2": "NA"}
 CORPORA = {
@@ -12,6 +12,8 @@ CORPORA = {
     "marco.tsv": "007\tCards Mine is lost & gone\nd2\tNA\n",
     "bare.csv": "007,Cards Mine is lost & gone\nd2,NA\n",
     "table.csv": "Body;Title;Doc ID\nMine is lost & gone;Cards;007\nNA;;d2\n",
+    "news.xml": '<?xml version="1.0"?>\n<news>\n<DOC id="007" type="story"><HEADLINE>Cards</HEADLINE><!-- <DOC> -->\n'
+    '<![CDATA[Mine is lost & gone]]></DOC>\n<DOC id="d2">NA <!-- left open</DOC></news>',
     "trec.sgml": "<DOC>\n<DOCNO> 007 </DOCNO>\n<HEAD>Cards</HEAD>\n<TEXT>\nMine is <B>lost</B>\n&amp; gone</TEXT>\n"
     "</DOC><DOC><DOCNO>d2</DOCNO>NA</DOC>\n",
 }
@@ -21,6 +23,14 @@ QUERIES = {
     "spreadsheet.tsv": "51;lost card;\n",
     "table.csv": "qid,query\n51,lost card\n",
     "topics": "<top>\n<num> Number: 051\n<title> Topic: lost card\n\n<desc> Description:\nWhat to do?\n</top>\n",
+    "web.txt": '<?xml version="1.0"?>\n<!DOCTYPE track [\n  <!ELEMENT track (topic)*>\n]>\n'
+    '<!-- Each is a\n<topic> -->\n<track>\n<topic number="51" type="single">\n<query>lost <b>card</b></query>\n'
+    '<subtopic number="1">Why?</subtopic>\n</topic>\n</track>\n',
+    "cacm.txt": "<DOC>\n<DOCNO> 51 </DOCNO>\n\n lost card\n\n</DOC>\n",
+    "microblog.txt": "<top>\n<num> Number: MB051 </num>\n<title> lost card </title>\n"
+    "<querytweettime> 3 </querytweettime>\n</top>\n",
+    "ntcir.xml": "<queries>\n<query>\n<qid>51</qid>\n<content>lost card</content>\n</query>\n</queries>\n",
+    "prefaced.txt": "Topics of this year\n\n<top>\n<num>51</num><title>lost card</title></top>\n",
     "topics.xml": '<topics>\n<topic number="51">\n<query>lost card</query>\n<question>Why?</question></topic></topics>',
 }
 QRELS = {
@@ -62,6 +72,59 @@ def test_columns_can_be_named(file):
     table = file("table.csv", "sku,title,blurb,text\nx1,Cards,a card,no\n")
     assert read_corpus(table, DataConfig(text="blurb"), "sku") == {"x1": "a card"}
     assert read_queries(file("topics", QUERIES["topics"]), DataConfig(text="desc")) == {"51": "What to do?"}
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.tsv", "a.qa.csv"])
+@pytest.mark.parametrize("answers", ["['late', 'lost']", '["late", "lost"]', '"[""late"", ""lost""]"'])
+def test_answers_beside_questions_are_no_part_of_them(name, answers, file):
+    content = f"where, now, is my card\t{answers}\nhow do i pay\t['card']\n"
+    assert read_queries(file(name, content)) == {"0": "where, now, is my card", "1": "how do i pay"}
+
+
+def test_documents_with_an_address_and_a_title(file):
+    content = "D1\thttp://a.example/1\tCards\tMine is lost\nD2\thttp://a.example/2\t\tWe pay it back\n"
+    assert read_corpus(file("a.tsv", content)) == {"D1": "Cards Mine is lost", "D2": "We pay it back"}
+
+
+def test_an_id_may_be_a_path(file):
+    assert read_corpus(file("a.jsonl", '{"meta": {"key": 7}, "text": "a"}'), id_column="meta.key") == {"7": "a"}
+
+
+def test_queries_numbered_with_colons(file):
+    assert read_queries(file("a.txt", "7:1:lost card\n8:2:pay: how\n")) == {"7": "lost card", "8": "pay: how"}
+    assert read_queries(file("a.txt", "9:30 tea\n10:15 more\n")) == {"0": "9:30 tea", "1": "10:15 more"}
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.txt"])
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize(
+    "text", ["Bring a passport, ID, or licence", "You can call, text, or email us", "Send the id, text, title", "a; id"]
+)
+def test_a_word_between_commas_is_no_header(name, place, text, file):
+    texts = ["Cards arrive soon", "Refunds take five days", "It is late"]
+    texts.insert(place, text)
+    expected = {str(number): text for number, text in enumerate(texts, 1)}
+    assert read_corpus(file(name, "".join(f"{key}\t{text}\n" for key, text in expected.items()))) == expected
+    assert list(read_corpus(file("plain.txt", "\n".join(texts))).values()) == texts
+
+
+@pytest.mark.parametrize(("read", "files"), [(read_corpus, CORPORA), (read_queries, QUERIES), (read_qrels, QRELS)])
+@pytest.mark.parametrize("blank", [" ", "\t", " \t "])
+def test_a_line_of_spaces_changes_nothing(read, files, blank, file):
+    for name, content in files.items():
+        expected = read(file(name, content))
+        lines = content.splitlines()
+        for place in range(len(lines) + 1):
+            assert read(file(name, "\n".join([*lines[:place], blank, *lines[place:], ""]))) == expected, (name, place)
+
+
+def test_triples_of_ids(file):
+    corpus = file("corpus.tsv", "400\ta late card\n500\ta refund\n600\ta fee\n")
+    data = DataConfig(corpus=tuple(corpus), queries=tuple(file("queries.tsv", "1\tmy card\n")))
+    triples = file("triples.tsv", "1\t400\t500\n1\t400\t600\n")
+    expected = [("my card", "a late card", "a refund"), ("my card", "a late card", "a fee")]
+    assert [record.text for record in read_judged(triples, data)] == expected
+    assert read_qrels(triples) == {"1": {"400": 1}}
 
 
 def test_rows_with_no_id_are_numbered_and_a_skipped_one_keeps_its_number(file):

@@ -174,7 +174,6 @@ def test_a_label_that_is_also_a_column_name_makes_no_header(read):
 def test_doubtful_rows_are_kept_with_a_notice(read, capsys):
     assert read("a.csv", "text,label\na,Card\n,card\n") == [("a", "Card"), ("", "card")]
     notices = capsys.readouterr().err
-    assert "'card' and 'Card'" in notices
     assert "1 examples have an empty text" in notices
 
 
@@ -297,8 +296,7 @@ def test_query_pos_neg_makes_a_record_of_each_positive(tmp_path):
     assert texts("a.jsonl", lines) == [("q", "a", "c", "d"), ("q", "b", "c", "d"), ("r", "[1]")]
     assert texts("a.jsonl", lines, labelled=False) == [("q", "a", "c", "d"), ("r", "[1]")]
     table = "query,pos,neg\nq,['a'],c\n"
-    assert texts("a.csv", table) == [("q", "a", "c")]
-    assert texts("a.csv", table, text_pair="pos") == [("q", "['a']")]  # as stored runs read it
+    assert texts("a.csv", table) == texts("a.csv", table, text_pair="pos") == [("q", "a", "c")]
     for cell, problem in ("[]", "'pos' has no text"), ("[7]", "not a text or a list of texts"):
         with pytest.raises(BertjaxError, match=f"a.jsonl:1: .*{problem}"):
             texts("a.jsonl", f'{{"query": "q", "pos": {cell}}}')

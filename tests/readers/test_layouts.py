@@ -10,20 +10,22 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
-from bertjax.data.records import read_records, read_scored
+from bertjax.data.records import read_matches, read_records, read_scored
 from bertjax.tasks.labels import choose_labels, match_labels, with_names
 from bertjax.tasks.tag_records import read_tagged
 
 EXAMPLES = [("a", "x"), ("b", "y")]
 
 
-def workbook(path, *sheets):
+def workbook(path, *sheets, merged=()):
     book = openpyxl.Workbook()
     book.remove(book.active)
     for rows in sheets:
         sheet = book.create_sheet()
         for row in rows:
             sheet.append(row)
+    for cells in merged:
+        book.worksheets[0].merge_cells(cells)
     book.save(path)
 
 
@@ -90,6 +92,20 @@ def test_a_workbook_with_a_cover_sheet_and_texts_like_formulas(read, tmp_path):
     rows = [("=) thanks", "x"), ("a_x000D_\nb", "y")]
     workbook(tmp_path / "a.xlsx", [], [["This book holds our tickets"]], [("text", "label"), *rows])
     assert read("a.xlsx", None) == [("=) thanks", "x"), ("a\r\nb", "y")]
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(read, tmp_path):
+    pairs = [("a", "x"), ("b", "x"), ("c", "y"), ("d", "y"), ("e", "y"), ("f", "z")]
+    rows = [("Our answers",), ("question", "answer"), *pairs, (), ("g", "z")]
+    workbook(tmp_path / "a.xlsx", rows, merged=["A1:B1", "B3:B4", "B5:B7", "A8:A9", "B8:B9"])
+    assert read("a.xlsx", None, read_matches) == [(pair, None) for pair in [*pairs, ("g", "z")]]
+
+
+def test_a_heading_across_a_table_is_no_example(read, tmp_path):
+    workbook(tmp_path / "a.xlsx", [("question", "answer"), ("a", "x"), ("Billing",), ("b", "y")], merged=["A3:B3"])
+    with pytest.raises(BertjaxError, match=r"a\.xlsx:3: 'answer' is merged .*skip_bad_rows"):
+        read("a.xlsx", None, read_matches)
+    assert read("a.xlsx", None, read_matches, skip_bad_rows=True) == [(pair, None) for pair in EXAMPLES]
 
 
 def test_a_formula_gives_its_saved_value(read, tmp_path):

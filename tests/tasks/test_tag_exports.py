@@ -65,6 +65,52 @@ def test_other_shapes_of_export(tmp_path):
         read(str(tmp_path / "a.spacy"))
 
 
+@pytest.mark.parametrize(
+    "count",
+    [
+        len,
+        lambda text: len(text.replace("\r\n", "\n")),
+        lambda text: len(text.encode("utf-16-le")) // 2,
+        lambda text: len(text.replace("\r\n", "\n").encode("utf-16-le")) // 2,
+        lambda text: len(text.encode()),
+    ],
+)
+def test_offsets_are_counted_so_that_they_meet_their_mentions(count):
+    text = "\U0001f600\r\n\r\nZoë\r\nin New\r\nYork"
+    ranges = [(5, 8, "PER"), (13, 22, "LOC")]
+    spans = [
+        {"start": count(text[:a]), "end": count(text[:b]), "text": text[a:b].replace("\r\n", "\\n"), "label": label}
+        for a, b, label in ranges
+    ]
+    assert list(read(Listed([(text, spans)]))[0].label) == ranges
+
+
+def test_offsets_that_miss_their_mention_are_refused():
+    with pytest.raises(BertjaxError, match="from 6 to 9 is 'in ', and not its mention 'Ada'"):
+        read(Listed([(TEXT, [{"start": 6, "end": 9, "text": "Ada", "label": "PER"}])]))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"paragraphs": [{"sentences": [{"tokens": [{"orth": "Ada", "ner": "-"}, {"orth": "sang", "ner": "O"}]}]}]},
+        {"paragraphs": [{"sentences": [{"tokens": [{"orth": "Ada"}]}]}]},
+        ["Ada sang", {"entities": [None, "O"]}],
+        ["Ada sang", {"words": ["Ada", "sang"], "entities": ["U-PER", "-"]}],
+        ["Ada sang", {"entities": [[0, 3, "!LOC"]]}],
+        {"tokens": ["Ada", "sang"], "ner_tags": [-100, 0]},
+    ],
+)
+def test_an_unknown_tag_is_no_class(tmp_path, record):
+    (tmp_path / "a.json").write_text(json.dumps([record]))
+    with pytest.raises(BertjaxError, match="is unknown"):
+        read(str(tmp_path / "a.json"))
+
+
+def test_a_hyphen_may_be_a_part_of_speech():
+    assert read(Listed([(["well", "-"], ["RB", "-"])]))[0].label == ("RB", "-")
+
+
 def test_of_overlapping_entities_the_longest_stays(capsys):
     run = read_run_config(
         {"data.train": [("my card is a refund", [(0, 2, "Y"), (0, 10, "X"), (8, 12, "Y"), (13, 19, "Y")])]}

@@ -19,6 +19,7 @@ RawRow = tuple[int, list[str]]
 """The number of the line that a row starts on, and its cells"""
 
 TITLE_LINES = 10
+DELIMITERS = "\t;,|"
 _AHEAD = 4_000_000
 _DOUBLED = re.compile(r'(^|\t)"[^"\t]*(""[^"\t]*)+"[\t\r\n]')
 
@@ -52,12 +53,28 @@ def preview(source: Source, delimiter: str) -> list[list[str]]:
     return list(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True))
 
 
+def possible_headers(source: Source, delimiter: str) -> list[list[str]]:
+    """The first rows that are not blank. One is emptied if its delimiters are only the commas of a sentence."""
+    rows = [row for row in preview(source, delimiter) if any(map(str.strip, row))]
+    if delimiter != "\t" and usual_width(preview(source, "\t")) > 1:
+        rows = [[] if "\t" in "".join(row) else row for row in rows]
+    return [
+        [] if len(row) > 1 and (usual_width(rows[place + 1 :] or rows[:place]) == 1 or _is_list(row)) else row
+        for place, row in enumerate(rows[:TITLE_LINES])
+    ]
+
+
+def _is_list(row: list[str]) -> bool:
+    """As in "call, text, or write"."""
+    return row[-1].lstrip().startswith(("or ", "and "))
+
+
 def find_delimiter(source: Source, data: DataConfig) -> str:
     """The one that brings out a header, or else the one that splits the rows evenly."""
 
     def merit(delimiter: str) -> tuple[int, bool, float]:
-        rows = [row for row in preview(source, delimiter) if any(row)]
-        names = [sum(is_column_name(cell, data) for cell in row) for row in rows[:TITLE_LINES]]
+        rows = [row for row in preview(source, delimiter) if any(map(str.strip, row))]
+        names = [sum(is_column_name(cell, data) for cell in row) for row in possible_headers(source, delimiter)]
         width = usual_width(rows)
         most = max(names, default=0)
         if names[:1] == [most] == [1] and len(rows[0]) == 1:  # a header of one name
@@ -66,7 +83,7 @@ def find_delimiter(source: Source, data: DataConfig) -> str:
         return (most if most > 1 or names[:1] == [1] else 0), width > 1, evenness * (width > 1)
 
     default = "," if source.suffix == ".csv" else "\t"
-    best = max("\t;,|", key=merit)
+    best = max(DELIMITERS, key=merit)
     return best if merit(best)[1] or merit(best) > merit(default) else default
 
 
@@ -149,4 +166,4 @@ def _uses_quotes(lines: list[str]) -> bool:
 
 def _misfits(rows: list[list[str]]) -> int:
     width = usual_width(rows)
-    return sum(len(row) != width for row in rows if any(row))
+    return sum(len(row) != width for row in rows if any(map(str.strip, row)))

@@ -1,6 +1,7 @@
 """Where a table starts, and what its columns are when no header says."""
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice_once
 from bertjax.core.data_config import DataConfig
-from bertjax.readers.columns import EMPTY, REPEATED, Columns, Row, given_columns, is_column_name
+from bertjax.readers.columns import EMPTY, REPEATED, Columns, Row, Wanted, given_columns, is_column_name
 from bertjax.readers.layouts.delimited import TITLE_LINES, RawRow, look_ahead, usual_width
 
 SAMPLE_ROWS = 1000
@@ -18,14 +19,16 @@ _CODE = re.compile(r"[^\W\d]\S*\d\S*")
 _UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
 
 
-def named_rows(name: str, lines: Iterator[RawRow], data: DataConfig, delimiter: str | None) -> Iterator[Row]:
+def named_rows(
+    name: str, lines: Iterator[RawRow], data: DataConfig, delimiter: str | None, wanted: Wanted
+) -> Iterator[Row]:
     """The rows below the header, if there is one. A spreadsheet has no delimiter, and its rows may end early."""
     sample = look_ahead(itertools.islice(lines, SAMPLE_ROWS), lambda line: sum(map(len, line[1])))
     rows = [cells for _, cells in sample]
     if delimiter is None:
         widest = max(map(len, rows), default=0)
         rows = [cells + [""] * (widest - len(cells)) for cells in rows]
-    columns, start, has_header = _find_columns(name, rows, data)
+    columns, start, has_header = _find_columns(name, rows, data, wanted)
     width, longer = len(columns.names), 0
     named = max((index + 1 for index, name in enumerate(columns.names) if name.strip()), default=0)
     empty = range(0)  # held back, as those at the end of the table are no rows
@@ -72,7 +75,7 @@ def guess_names(rows: Sequence[Sequence[str]]) -> dict[int, str]:
     width = usual_width(rows)
     whole = [row for row in rows if len(row) >= width and _filled(row)]
     columns = {index: [row[index].strip() for row in whole] for index in range(width)}
-    prose = [index for index, cells in columns.items() if _is_prose(cells)]
+    prose = [index for index, cells in columns.items() if is_prose(cells)]
     full = (index for index, cells in columns.items() if 4 * _filled(cells) >= 3 * len(cells))
     others = {index: columns[index] for index in full if index not in prose}
     starts_with_data = any(_NUMERIC.fullmatch(cells[0]) or cells[0] in cells[1:] for cells in others.values())
@@ -91,7 +94,7 @@ def guess_names(rows: Sequence[Sequence[str]]) -> dict[int, str]:
     return names
 
 
-def _find_columns(name: str, rows: list[list[str]], data: DataConfig) -> tuple[Columns, int, bool]:
+def _find_columns(name: str, rows: list[list[str]], data: DataConfig, wanted: Wanted) -> tuple[Columns, int, bool]:
     """The columns, the first row of data, and whether there is a header."""
     header, width = find_header(rows, data), usual_width(rows)
     first = next((index for index, row in enumerate(rows) if _filled(row)), 0)
@@ -106,17 +109,47 @@ def _find_columns(name: str, rows: list[list[str]], data: DataConfig) -> tuple[C
     if width > 1 and (title := _title_length(rows[first:])):
         notice_once(f"{name}: {some(rows[first][:1])} is taken for a title")
         first += title
-    guessed = guess_names(rows[first:])
+    guessed = guess_matches(rows[first:], wanted) or guess_names(rows[first:])
     given = given_columns(data)
     if not guessed and not any(column.isdecimal() for column in given):
-        remedy = "set data.text and data.label to the columns' names, or to their numbers if there is no header"
         row = some((cell[:40] for cell in rows[first]), 12)
-        raise BertjaxError(f"{name}: no {f'column {given[0]!r}' if given else 'text column'} among {row}; {remedy}")
+        cause = f"no {f'column {given[0]!r}' if given else 'text column'} among {row}"
+        raise BertjaxError(f"{name}: {cause}; {_remedy(rows[first:], wanted)}")
     chosen = {"text": data.text, "text_pair": data.text or data.text_pair, "label": data.label, "score": data.label}
-    guessed = {index: role for index, role in guessed.items() if not chosen[role] and str(index + 1) not in given}
+    chosen |= {"anchor": data.text, "positive": data.text_pair}
+    guessed = {at: role for at, role in guessed.items() if not chosen.get(role) and str(at + 1) not in given}
+    if data.label or {data.text, data.text_pair} - {None, "1", "2"}:
+        guessed = {at: role for at, role in guessed.items() if not role.startswith("negative")}
     found = "".join(f"; column {index + 1} is the {role}" for index, role in sorted(guessed.items()))
     notice_once(f"{name} has no header, so its first row is data{found}")
     return Columns([guessed.get(index, str(index + 1)) for index in range(width)], data, rows[first]), first, False
+
+
+def guess_matches(rows: Sequence[Sequence[str]], wanted: Wanted) -> dict[int, str]:
+    """Nothing but texts are a query, its positive and any negatives, as in MS MARCO's triples. A query may be short."""
+    width = usual_width(rows)
+    whole = [row for row in rows if len(row) >= width and _filled(row)]
+    if width < {"positives": 2, "score": 3}.get(wanted, math.inf) or max(map(_words, whole[0])) < 4:
+        return {}
+    queries, *passages = ([row[index].strip() for row in whole] for index in range(width))
+    if not all(map(is_prose, passages)) or not any(_words(query) > 1 for query in queries):
+        return {}
+    negatives = ["negative"] if width == 3 else [f"negative_{number}" for number in range(1, width - 1)]
+    return dict(enumerate(["anchor", "positive", *negatives]))
+
+
+def _remedy(rows: Sequence[Sequence[str]], wanted: Wanted) -> str:
+    """For a table in which no column is evident."""
+    if wanted == "id":
+        options = "`bertjax search` also takes the text's name or number in --corpus-text or --query-text"
+        return f"give it a header that calls two columns id and text ({options})"
+    if wanted != "positives":
+        return "set data.text and data.label to the columns' names, or to their numbers if there is no header"
+    if all(_NUMERIC.fullmatch(cell) or _CODE.fullmatch(cell) for row in rows for cell in row if cell.strip()):
+        return "if these are ids, set data.queries and data.corpus to the files of their texts"
+    if usual_width(rows) > 2:
+        return "give it a header that calls the columns anchor, positive and, if there is one, negative"
+    return "set data.text and data.text_pair to the columns' names, or to their numbers if there is no header"
 
 
 def _title_length(rows: Sequence[Sequence[str]]) -> int:
@@ -145,6 +178,6 @@ def _are_scores(cells: list[str]) -> bool:
     return all(map(_DECIMAL.fullmatch, cells)) and ("." in marks or ("," in marks and not _repeats(cells)))
 
 
-def _is_prose(cells: list[str]) -> bool:
+def is_prose(cells: list[str]) -> bool:
     words = [_words(cell) for cell in cells if not _NUMERIC.fullmatch(cell)]
     return 2 * sum(count > 1 for count in words) > len(cells) and (sum(words) > 4 * len(cells) or not _repeats(cells))
