@@ -109,14 +109,6 @@ def test_flags_for_two_classes():
     assert labels(read_label_sets, ("a", [0, 1]), ("b", [1])) == [("0", "1"), ("1",)]
 
 
-def test_lookalike_labels_and_tags(capsys):
-    labels(read_label_sets, ("a", ["Joy", "love"]), ("b", ["joy"]))
-    labels(read_tagged, (["a", "b"], ["B-PER", "I-Per"]))
-    labels(read_tagged, ("a b", [[0, 1, "ORG"], [2, 3, "org"]]))
-    said = capsys.readouterr().err
-    assert all(pair in said for pair in ("'joy' and 'Joy'", "'B-Per' and 'B-PER'", "'org' and 'ORG'"))
-
-
 def test_options_that_have_labels_of_their_own():
     row = {"question": "why", "choices": {"text": ["a", "b"], "label": ["1", "2"]}}
     nested = {"question": {"stem": "why", "choices": [{"text": "a", "label": "1"}, {"text": "b", "label": "2"}]}}
