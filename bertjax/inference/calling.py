@@ -14,17 +14,17 @@ from bertjax.data.ragged import round_up
 from bertjax.nn.compute import Compute, choose_compute
 from bertjax.parallel.sharding import row_axes
 
-_LANES = 128
+LANES = 128
 
 
 def compute_for_call(settings: ComputeConfig, config: ModelConfig, length: int, arrays: Any, is_plain: bool) -> Compute:
     """`is_plain`: without attention weights, and without dropout, whose masks must not change when it is traced."""
-    is_short = length <= _LANES // 2  # and would be mostly padding
+    is_short = length <= LANES // 2  # and would be mostly padding
     is_inference = is_plain and _is_direct(arrays)
     if settings.attention == "auto" and (is_short or not (row_axes.get() or is_inference)):
         settings = dataclasses.replace(settings, attention="xla")
-    compute = choose_compute(settings, config, round_up(length, _LANES), jax.local_devices()[0], not is_inference)
-    return compute if compute.attention == "xla" or length % _LANES == 0 else _Padding(**vars(compute))
+    compute = choose_compute(settings, config, round_up(length, LANES), jax.local_devices()[0], not is_inference)
+    return compute if compute.attention == "xla" or length % LANES == 0 else _Padding(**vars(compute))
 
 
 def _is_direct(arrays: Any) -> bool:
@@ -47,5 +47,5 @@ class _Padding(Compute):
 
     def attend(self, query: Array, *others: Array, **options: Any) -> jax.Array:
         length = query.shape[1]
-        widths = [(0, 0), (0, -length % _LANES), (0, 0)]
+        widths = [(0, 0), (0, -length % LANES), (0, 0)]
         return super().attend(*(jnp.pad(x, widths[: x.ndim]) for x in (query, *others)), **options)[:, :length]

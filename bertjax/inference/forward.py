@@ -13,10 +13,13 @@ from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.schema import MASKED_LM, Params
+from bertjax.data.ragged import round_up
+from bertjax.inference.calling import LANES
 from bertjax.nn.bert import Bert
 from bertjax.nn.heads import MaskedLm
 from bertjax.nn.inputs import PADDED_KEYS, as_batch
 from bertjax.nn.outputs import Deferred, Outputs
+from bertjax.training.fallback import ForwardPass
 
 
 def read_batch(config: ModelConfig, batch: Any, has_choices: bool) -> tuple[Batch, dict[str, Array]]:
@@ -46,11 +49,25 @@ def forward(
     others = tuple(head for head in bert.heads if head != MASKED_LM)
     is_alone = all(head.name in ("pooler", "next_sentence", "span", "projection") for head in others)
     if others == bert.heads or not is_alone or batch.masked_positions is not None:
-        return _forward(bert, params, batch, replacements, key, wanted)
-    outputs = _forward(bert.clone(heads=others), params, batch, replacements, key, wanted)
+        return _run(bert, params, batch, replacements, key, wanted)
+    outputs = _run(bert.clone(heads=others), params, batch, replacements, key, wanted)
     own = jax.tree.map(jnp.asarray, (params["heads"]["masked_lm"], params["encoder"]["embeddings"]["words"]))
     head = MaskedLm(bert.config, bert.compute, parent=None)
     return outputs._replace(logits=Deferred(functools.partial(_fill_masks, head, *own, outputs.last_hidden_state)))
+
+
+def _run(
+    bert: Bert, params: Params, batch: Batch, replacements: dict[str, Array], key: Array, wanted: tuple[str, ...]
+) -> Outputs:
+    if bert.compute.training:  # it has no kernel, or the caller's own trace compiles it
+        return _forward(bert, params, batch, replacements, key, wanted)
+    length = round_up(batch.token_ids.shape[-1], LANES)
+    return _forward_pass(bert, length, wanted)(params, batch, replacements, key)
+
+
+@functools.lru_cache(maxsize=256)
+def _forward_pass(bert: Bert, length: int, wanted: tuple[str, ...]) -> ForwardPass:
+    return ForwardPass(bert, length, lambda bert: jax.jit(functools.partial(_forward, bert, wanted=wanted)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

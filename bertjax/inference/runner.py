@@ -23,6 +23,7 @@ from bertjax.nn.bert import Bert, bert_for
 from bertjax.parallel import cpu, preemption, sharding, transfer
 from bertjax.parallel.mesh import AXES, BY_ROWS, WHOLE, first_device, grid_for, host_count, on
 from bertjax.tasks.base import Task
+from bertjax.training.fallback import ForwardPass
 from bertjax.training.objective import weighted
 
 _CALLS_IN_FLIGHT = 2
@@ -88,14 +89,23 @@ class Runner:
         `whole` also fetches the empty entries, so that nothing is compiled to pick the others out.
         """
         mesh, length = self.mesh, batch.token_ids.shape[1]
-        bert = bert_for(
-            first_device(mesh), length, self.settings, self.config, task.heads, self.pooling, training=False
-        )
+        forward_pass = self.forward_pass(task, length)
         if host_count(mesh) > 1:  # first, so that the devices have the batch to run while the hosts wait for these
             places = transfer.start_fetch(transfer.place_rows(places, mesh), mesh)
-        readout, sums = _compile(bert, task, mesh)(placed, transfer.place_rows(batch, mesh))
+        readout, sums = forward_pass(placed, transfer.place_rows(batch, mesh))
         places, readout = (places, readout) if whole else _used_part(np.asarray(places), readout, mesh)
         return Call(places, *transfer.start_fetch((readout, sums), mesh))
+
+    def forward_pass(self, task: Task, length: int) -> ForwardPass:
+        """The program for rows of this length, which takes the next attention kernel if one does not compile."""
+        device = first_device(self.mesh)
+        bert = bert_for(device, length, self.settings, self.config, task.heads, self.pooling, training=False)
+        return _forward_pass(bert, task, self.mesh, length)
+
+
+@functools.lru_cache(maxsize=256)
+def _forward_pass(bert: Bert, task: Task, mesh: Mesh, length: int) -> ForwardPass:
+    return ForwardPass(bert, length, lambda bert: _compile(bert, task, mesh), mesh)
 
 
 @functools.lru_cache(maxsize=64)
