@@ -2,19 +2,16 @@
 
 import codecs
 import json
-import re
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bertjax.base import storage
+from bertjax.base import drafts, storage
 from bertjax.base.errors import BertjaxError
 
 HEADER_LIMIT = 16 << 20
-_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 
 @contextmanager
@@ -70,8 +67,12 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
+    write_file(path, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def write_file(path: Path, content: bytes) -> None:
     with staged(path) as draft:
-        storage.write_bytes(draft, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
+        draft.write_bytes(content)
 
 
 def check_version(path: object, found: Any, newest: int) -> None:
@@ -83,27 +84,26 @@ def check_version(path: object, found: Any, newest: int) -> None:
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
-    """A path to create a file or a new folder at. It becomes `destination` only if the block succeeds."""
-    if storage.is_remote(destination):
-        destination = storage.as_path(destination)
-        with file_errors("write", destination), storage.scratch_for(destination) as draft:
-            yield draft
-            storage.upload(draft, destination)
-        return
-    target = destination.resolve()
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft = scratch / "new"
+    """The one way to write a file: a path on this machine, whose content reaches `destination` if the block succeeds.
+
+    An earlier file is replaced in one step, and its mode is kept. A pipe or a device is written into.
+    """
+    destination = storage.as_path(destination)
     with file_errors("write", destination):
-        scratch.mkdir(parents=True)
-        try:
-            yield draft
-            draft.replace(target)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
-def remove_drafts(folder: Path) -> None:
-    """What `staged` left when its process was killed. Nothing else may be writing to the folder."""
-    with file_errors("write", folder):
-        for name in filter(_DRAFT.fullmatch, storage.names_in(folder)):
-            storage.remove(folder / name)
+        if storage.is_remote(destination):
+            with storage.scratch_for(destination) as draft:
+                yield draft
+                storage.upload(draft, destination)
+        elif storage.is_stream(destination):
+            with storage.scratch_for(destination) as draft:
+                yield draft
+                with draft.open("rb") as content, destination.open("ab") as stream:
+                    shutil.copyfileobj(content, stream)
+        else:
+            target = destination.resolve()
+            with drafts.draft_of(target) as draft:
+                draft.touch()
+                yield draft
+                drafts.flush(draft)
+                drafts.keep_access(target, draft)
+                draft.replace(target)

@@ -1,5 +1,6 @@
 """Paths that are either on this machine or in a Cloud Storage bucket, and the few things that differ between them."""
 
+import glob
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from typing import Any
 from bertjax.base.errors import BertjaxError, require
 
 PathName = str | os.PathLike[str]
-CONFIGS = ("bertjax.json", "config.json", "bert_config.json")
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr)|(/dev|/proc/[^/]+)/fd/\d+")
 _BUCKET = re.compile(r"gs://?")  # `pathlib` leaves one slash of the two
 
 
@@ -33,6 +34,26 @@ def as_path(name: PathName) -> Path:
 def is_storage_error(error: Exception) -> bool:
     """A bucket's client raises its own errors for what a disk calls an `OSError`."""
     return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in ("gcsfs", "aiohttp", "google")
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device or an open descriptor such as /dev/stdout, which must never be replaced."""
+    if is_remote(path) or not path.exists() or path.is_dir():
+        return False
+    if not path.is_file() or _DESCRIPTOR.fullmatch(str(path)):
+        return True
+    return path.is_symlink() and is_stream(path.parent / path.readlink())
+
+
+def version_of(path: Any) -> object:
+    """A value that changes when the file is replaced, or None if there is none."""
+    try:
+        if is_remote(path):
+            return path.fs.info(path.path).get("generation", "")
+        details = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return details.st_ino, details.st_mtime_ns
 
 
 def names_in(folder: Path) -> list[str]:
@@ -59,9 +80,12 @@ def sizes_in(folder: Any) -> dict[str, int]:
 
 
 def objects_matching(pattern: str) -> dict[str, tuple[int, str]]:
-    """The size and generation of each object that a `gs://` name or glob stands for."""
+    """The size and generation of each object that a `gs://` name or glob stands for. A true name comes first."""
     path: Any = as_path(pattern)
-    found = sorted(path.fs.glob(path.path, detail=True).items())
+    if path.is_file():
+        found = [(path.path.lstrip("/"), path.fs.info(path.path))]
+    else:
+        found = sorted(path.fs.glob(path.path, detail=True).items())
     return {f"gs://{key}": (one["size"], one["generation"]) for key, one in found if one["type"] == "file"}
 
 
@@ -73,25 +97,25 @@ def read_range(path: Any, start: int, stop: int) -> bytes:
         return file.read(stop - start)
 
 
-def write_bytes(path: Any, content: bytes) -> None:
-    """It is on the disk, or in the bucket, when this returns."""
+def write_bytes(path: Any, content: bytes, *, must_be_new: bool = False) -> None:
+    """Write in place, as a lock or a mark needs. Any other file is written through `files.staged`."""
     if is_remote(path):
-        path.fs.pipe_file(path.path, content)
+        path.fs.pipe_file(path.path, content, mode="create" if must_be_new else "overwrite")
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
+    with path.open("xb" if must_be_new else "wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
 def upload(local: Path, remote: Any) -> None:
-    """A file, or a folder's files. A model's config goes last, as it is what tells readers that the rest is there."""
-    if local.is_file():
-        remote.fs.put_file(str(local), remote.path)
-        return
-    for name in sorted(sizes_in(local), key=lambda name: name in CONFIGS):
-        upload(local / name, remote / name)
+    remote.fs.put_file(str(local), remote.path)
+
+
+def copy_object(remote: Any, to: Any) -> None:
+    """The bucket does it, so no byte comes to this machine."""
+    remote.fs.cp_file(remote.path, to.path)
 
 
 def download(remote: Any, local: Path) -> None:
@@ -103,7 +127,7 @@ def download(remote: Any, local: Path) -> None:
 def scratch_for(remote: Path) -> Iterator[Path]:
     """A temporary local path that ends as `remote` does, so that messages about it can be understood."""
     with tempfile.TemporaryDirectory(prefix="bertjax-") as scratch:
-        local = Path(scratch, *(part for part in str(remote).split("/")[2:] if part != ".."))
+        local = Path(scratch, *(part for part in str(remote).removeprefix("gs:").split("/") if part != ".."))
         local.parent.mkdir(parents=True, exist_ok=True)
         yield local
 
@@ -113,15 +137,28 @@ def move(folder: Any, to: Any) -> None:
         folder.rename(to)
         return
     for name in sizes_in(folder):
-        folder.fs.mv((folder / name).path, (to / name).path)
+        copy_object(folder / name, to / name)
+    remove(folder)
 
 
 def remove(path: Any) -> None:
-    """A file or a whole folder, if it is there."""
+    """A file or a whole folder, if it is there. The name is never taken for a pattern, nor a link followed."""
     if is_remote(path):
-        if path.exists():
-            path.fs.rm(path.path, recursive=True)
-    elif path.is_dir():
+        _remove_objects(path)
+    elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _remove_objects(path: Any) -> None:
+    if not path.exists():
+        return
+    if not glob.has_magic(path.path):
+        path.fs.rm(path.path, recursive=True)  # in batches, and with the folders of a bucket that has them
+        return
+    # `rm` would read run[12] as run1 and run2.
+    objects = [path] if path.is_file() else []
+    objects += [path / name for name in sizes_in(path)]
+    for one in objects:
+        one.fs.rm_file(one.path)

@@ -15,7 +15,8 @@ import numpy as np
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import file_errors, remove_drafts
+from bertjax.base.drafts import remove_drafts
+from bertjax.base.files import file_errors
 from bertjax.base.notices import progress_bar
 from bertjax.core.data_config import Parsed
 from bertjax.core.run_config import RunConfig

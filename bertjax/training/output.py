@@ -1,8 +1,6 @@
 """Taking hold of the output folder, on all hosts. One live run has it, and a killed run must not leave it locked."""
 
 import contextlib
-import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,12 +9,14 @@ import jax
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import file_errors, remove_drafts
-from bertjax.base.notices import notice, status
+from bertjax.base.drafts import remove_drafts
+from bertjax.base.files import file_errors
+from bertjax.base.lease import Lease, in_use
+from bertjax.base.locks import lock
+from bertjax.base.notices import notice
 from bertjax.parallel import hosts
 
 _COLAB_DRIVE = "/content/drive"
-_RENEWAL_SECONDS, _EXPIRY_SECONDS = 3.0, 15.0
 
 
 @contextlib.contextmanager
@@ -28,8 +28,9 @@ def holding(output: Path) -> Iterator[Callable[[], None]]:
         with hosts.together("locking the output folder"):
             check = stack.enter_context(locked(output)) if hosts.is_leader() else lambda: None
             if hosts.is_leader():
-                remove_drafts(output)
-                remove_drafts(output / "checkpoints")
+                with file_errors("write", output):
+                    remove_drafts(output)
+                    remove_drafts(output / "checkpoints")
         if jax.process_count() > 1:
             _check_shared(output)
         if not storage.is_remote(output) and output.resolve().is_relative_to(_COLAB_DRIVE):
@@ -80,69 +81,14 @@ def locked(folder: Path) -> Iterator[Callable[[], None]]:
             if not storage.is_remote(folder) and _ask_the_kernel(path, stack):
                 check = lambda: None  # noqa: E731
             else:
-                check = stack.enter_context(contextlib.closing(_Lease(path))).check
+                check = stack.enter_context(contextlib.closing(Lease(path, wait=False))).check
         yield check
 
 
 def _ask_the_kernel(path: Path, stack: contextlib.ExitStack) -> bool:
-    """Its lock ends with the process. False where there are no such locks."""
+    """False where it has no locks."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = stack.enter_context(path.open("a"))
     try:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return stack.enter_context(lock(path, wait=False))
     except BlockingIOError:
-        raise _in_use(path) from None
-    except (ImportError, OSError):
-        file.close()
-        return False
-    return True
-
-
-class _Lease:
-    """A file that its owner keeps rewriting. A newcomer watches whether it changes, so no clocks are compared."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._owner, self._closed = path, uuid.uuid4().hex.encode(), threading.Event()
-        if found := self._read():
-            status(f"waiting up to {_EXPIRY_SECONDS:.0f} s to see whether another run still uses {path.parent}")
-            deadline = time.monotonic() + _EXPIRY_SECONDS
-            while time.monotonic() < deadline:
-                time.sleep(_RENEWAL_SECONDS / 3)
-                if self._read() not in (found, b""):
-                    raise _in_use(path)
-        self._write()
-        self._renewer = threading.Thread(target=self._renew, name="bertjax-lease", daemon=True)
-        self._renewer.start()
-
-    def check(self) -> None:
-        with file_errors("read", self._path):
-            if (found := self._read()) and not found.startswith(self._owner):
-                raise _in_use(self._path)
-
-    def close(self) -> None:
-        self._closed.set()
-        self._renewer.join()
-        with contextlib.suppress(BertjaxError), file_errors("write", self._path):
-            self.check()
-            storage.remove(self._path)
-
-    def _renew(self) -> None:
-        while not self._closed.wait(_RENEWAL_SECONDS):
-            with contextlib.suppress(BertjaxError), file_errors("write", self._path):  # the next try may succeed
-                self.check()
-                self._write()
-
-    def _read(self) -> bytes:
-        try:
-            return storage.read_range(self._path, 0, 64)
-        except FileNotFoundError:
-            return b""
-
-    def _write(self) -> None:
-        storage.write_bytes(self._path, self._owner + uuid.uuid4().hex.encode())
-
-
-def _in_use(path: Path) -> BertjaxError:
-    return BertjaxError(f"another run is using {path.parent}; stop it first, or choose another output")
+        raise in_use(path.parent) from None

@@ -28,6 +28,7 @@ _IDENTITY = (
 _IMMATERIAL = (
     *(
         "output",
+        "overwrite",
         "cluster.",
         "data.",
         "tokenizer.source",
@@ -35,6 +36,7 @@ _IMMATERIAL = (
         "multilabel.tune_thresholds",
         "train.epochs",
         "train.parallel",
+        "train.overlap",
         "train.shard",
     ),
     *("train.log_every", "train.eval_every", "train.checkpoint_every", "train.keep_checkpoints", "train.dropout"),
