@@ -1,10 +1,10 @@
 """Which of a folder's files a new model takes the place of."""
 
-from collections.abc import Collection, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Collection
 from pathlib import Path
 
 from bertjax.base import storage
+from bertjax.base.overlap import matches
 
 CONFIGS = (
     "bertjax.json",
@@ -32,12 +32,3 @@ def files_matching(folder: Path, patterns: Collection[str]) -> set[str]:
         return {name for name in names if any(matches(name.split("/"), [*one.split("/"), "**"]) for one in patterns)}
     found = (path for pattern in patterns for path in (*folder.glob(pattern), *folder.glob(f"{pattern}/**/*")))
     return {path.relative_to(folder).as_posix() for path in found if not path.is_dir()}
-
-
-def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether a path fits a glob, with both split at their slashes. The path need not exist."""
-    if not pattern:
-        return not parts
-    if pattern[0] == "**":
-        return any(matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts) + 1))
-    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])

@@ -26,10 +26,14 @@ def add_arguments(command: ArgumentParser) -> None:
 def embed(options: Namespace) -> None:
     """Write one vector for each record, to a NumPy file or to a folder of shards."""
     run = read_settings(options)
-    if options.output.endswith("/") or (not is_remote(options.output) and as_path(options.output).is_dir()):
+    if writes_shards(options.output):
         _to_shards(options, run)
     else:
         _to_file(options, run)
+
+
+def writes_shards(output: str) -> bool:
+    return output.endswith("/") or (not is_remote(output) and as_path(output).is_dir())
 
 
 def _to_file(options: Namespace, run: RunConfig) -> None:

@@ -11,6 +11,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import one_call
 from bertjax.base.settings import Typed
 from bertjax.cli import checkpoints, embed, faq, hardware, predict, retrieval, serve, streams, verbs
 
@@ -23,9 +24,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    with streams.guarded(), _keeping_interrupts():
+    with streams.guarded(), _keeping_interrupts(), one_call():
         try:
             options = _parse(sys.argv[1:] if arguments is None else arguments)
+            from bertjax.cli import outputs  # `--help` need not wait for the formats
+
+            outputs.check(options)
             code = options.run(options)
             sys.stdout.flush()
         except BertjaxError as error:
@@ -68,7 +72,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="bertjax", description="BERT in JAX and Flax, built for TPU speed.")
     parser.add_argument("--version", action="version", version=f"bertjax {_version()}")
-    commands = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
+    commands = parser.add_subparsers(title="verbs", dest="verb", metavar="VERB", required=True)
 
     def verb(
         name: str, run: Callable[[argparse.Namespace], int | None], *, on_files: bool = False, on_model: bool = False

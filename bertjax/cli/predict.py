@@ -24,8 +24,6 @@ def predict(options: Namespace) -> None:
 
     if output:
         answer_files.check(output)
-        if output.resolve() == as_path(options.file).resolve():
-            raise BertjaxError(f"{output} is the input, which the answers would replace; choose another file")
     if options.template and not options.zero_shot:
         raise BertjaxError("--template is for --zero-shot")
     model = load_model(options, data_keys(options))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import bertjax
 from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import staged
 from bertjax.base.notices import notice, status
-from bertjax.base.storage import as_path, is_remote
+from bertjax.base.storage import as_path
 from bertjax.cli.verbs import data_keys, load_model, print_json, read_settings
 from bertjax.core.data_config import DataConfig
 
@@ -65,7 +64,7 @@ def search(options: Namespace) -> None:
         collection.check_judged(qrels, list(queries), ids)
     if options.trec_run and (spaced := [name for name in (*queries, *ids) if name.split() != [name]]):
         raise BertjaxError(f"a TREC run cannot hold ids with spaces, such as {some(spaced)}")
-    _add(index, corpus, options)
+    index = _add(index, corpus, options)
     if qrels and options.json and not options.trec_run:  # nothing would show the others' hits
         queries = {name: text for name, text in queries.items() if name in qrels}
     if judge and options.candidates:
@@ -95,7 +94,7 @@ def mine(options: Namespace) -> None:
 
     how = mining.Mining(options.negatives, options.min_rank, options.max_rank, options.margin)
     _check_needs(options, qrels=("corpus", "index"), query_id=("qrels",), query_text=("qrels",))
-    _check_outputs(options, options.output, options.pairs)
+    _check_saved_index(options)
     if options.qrels:
         queries, qrels = _read_queries(options.pairs, options, data), collection.read_qrels([options.qrels], data)
     else:
@@ -110,7 +109,7 @@ def mine(options: Namespace) -> None:
         raise BertjaxError(f"there are no pairs in {options.pairs}")
     if not (options.corpus or options.index):
         corpus = {str(at): text for at, text in enumerate(dict.fromkeys(text for pair in pairs for text in pair[1:]))}
-    _add(index, corpus, options)
+    index = _add(index, corpus, options)
     mined = list(mining.mine(index, pairs, how, judge))
     _write(options.output, (json.dumps(record, ensure_ascii=False) + "\n" for record in mined))
     counts = [len(record["negatives"]) - len(pair[2:]) for record, pair in zip(mined, pairs, strict=True)]
@@ -128,7 +127,7 @@ def _check_search(options: Namespace) -> None:
     if options.candidates is not None and options.candidates < options.top_k:
         raise BertjaxError(f"--candidates must be at least --top-k, which is {options.top_k}")
     _check_needs(options, candidates=("rerank",), metric=("qrels",), qrels=("queries",), trec_run=("queries",))
-    _check_outputs(options, options.trec_run, options.queries)
+    _check_saved_index(options)
 
 
 def _check_needs(options: Namespace, **needs: tuple[str, ...]) -> None:
@@ -138,23 +137,12 @@ def _check_needs(options: Namespace, **needs: tuple[str, ...]) -> None:
             raise BertjaxError(f"--{flag} needs --{' or --'.join(others)}")
 
 
-def _check_outputs(options: Namespace, output: str | None, read: str | None) -> None:
+def _check_saved_index(options: Namespace) -> None:
     """Before the corpus is embedded, which may take hours."""
     from bertjax.retrieval.index_file import SEARCH_INDEX
 
-    for path in (as_path(name).absolute() for name in (output, options.save_index) if name and not is_remote(name)):
-        folder = next(parent for parent in (*path.parents, path) if os.path.lexists(parent))
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise BertjaxError(f"cannot write {path}: {folder} is not a folder that you may write to")
     if options.save_index:
         SEARCH_INDEX.check_replaceable(as_path(options.save_index))
-    others = read, options.corpus, options.qrels, options.index, options.save_index
-    if output and (as_path(output).is_dir() or _real(output) in map(_real, filter(None, others))):
-        raise BertjaxError(f"{output} is a folder or another of this command's files; choose another file name")
-
-
-def _real(name: str) -> str:
-    return name if "://" in name else os.path.realpath(as_path(name))
 
 
 def _read_queries(file: str, options: Namespace, data: DataConfig) -> dict[str, str]:
@@ -188,11 +176,19 @@ def _load(options: Namespace) -> tuple["CrossEncoder | None", "bertjax.SearchInd
     return judge, index
 
 
-def _add(index: "bertjax.SearchIndex", corpus: Mapping[str, str], options: Namespace) -> None:
+def _add(index: "bertjax.SearchIndex", corpus: Mapping[str, str], options: Namespace) -> "bertjax.SearchIndex":
+    from bertjax.retrieval.index_file import IndexChanged
+
     index.add(corpus.values(), list(corpus))
-    if options.save_index:
+    if not options.save_index:
+        return index
+    try:
         index.save(options.save_index)
-        status(f"saved {len(index):,} documents in {options.save_index}")
+    except IndexChanged:
+        status(f"another program has saved {options.save_index} meanwhile; adding to what it saved")
+        return _add(bertjax.SearchIndex.load(options.index, index._encoder.model), corpus, options)
+    status(f"saved {len(index):,} documents in {options.save_index}")
+    return index
 
 
 def _hits(

@@ -14,6 +14,7 @@ from typing import Any
 
 from bertjax.base.errors import BertjaxError, first_line, some
 from bertjax.base.files import staged
+from bertjax.base.storage import is_stream
 
 Answers = Iterable[Mapping[str, Any]]
 _Blocks = Callable[[], Iterator[list[Mapping[str, Any]]]]
@@ -24,15 +25,16 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 def check(path: Path) -> None:
-    if path.suffix.lower() not in _WRITERS:
+    if path.suffix.lower() not in _WRITERS and not is_stream(path):
         raise BertjaxError(f"{path} must end in one of {some(_WRITERS)}")
     if path.suffix.lower() == ".parquet" and not importlib.util.find_spec("pyarrow"):
         raise BertjaxError("Parquet needs bertjax's parquet extra; run: pip install pyarrow")
 
 
 def write(answers: Answers, path: Path) -> None:
+    """A pipe or a device with no such ending gets JSON Lines."""
     with staged(path) as draft:
-        _WRITERS[path.suffix.lower()](answers, draft)
+        _WRITERS.get(path.suffix.lower(), _write_lines)(answers, draft)
 
 
 def _write_lines(answers: Answers, path: Path) -> None:

@@ -1,18 +1,37 @@
 """An index's file: an uncompressed zip of a JSON manifest and float32 arrays. The zip's checksums cover them all."""
 
 import json
+import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import check_version, file_errors, staged
+from bertjax.base.lease import Lease
+from bertjax.base.locks import lock
 from bertjax.formats.containers.stored import parsing
+
+Seen = dict[str, list[int]]
+"""What an index in memory knows of its files: by each one's name, its checksums when it was last read or written"""
+_SAVING = threading.Lock()
+
+
+class IndexChanged(BertjaxError):
+    """Another program has saved the file since this index read or wrote it."""
+
+
+@contextmanager
+def one_save_at_a_time() -> Iterator[None]:
+    """Decorates an index's `save`, so that no thread writes an older state over a newer one."""
+    with _SAVING:
+        yield
 
 
 @dataclass(frozen=True)
@@ -29,17 +48,30 @@ class IndexFile:
             if path.is_dir() or (path.exists() and path.stat().st_size and not self._is_at(path)):
                 raise BertjaxError(f"{path} exists and is not a {self.kind}; choose another file name")
 
-    def write(self, path: Path, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    def write(
+        self, path: Path, manifest: dict[str, Any], arrays: dict[str, np.ndarray], seen: Seen | None = None
+    ) -> None:
+        """A file that is not as it was `seen` has another program's changes, and is not replaced."""
+        seen = {} if seen is None else seen
         self.check_replaceable(path)
-        with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-            archive.writestr(self.manifest, json.dumps(manifest, ensure_ascii=False))
-            for name, array in arrays.items():
-                archive.writestr(name, np.ascontiguousarray(array, "<f4").ravel().view(np.uint8).data)
+        with file_errors("write", path), _one_writer(path):
+            if _name(path) in seen and _checksums_at(path) not in (None, seen[_name(path)]):
+                raise IndexChanged(
+                    f"{path} has been saved by another program since this index read or wrote it, and those changes "
+                    "would be lost; load it again and repeat your own, or choose another file name"
+                )
+            with staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+                archive.writestr(self.manifest, json.dumps(manifest, ensure_ascii=False))
+                for name, array in arrays.items():
+                    archive.writestr(name, np.ascontiguousarray(array, "<f4").ravel().view(np.uint8).data)
+            seen[_name(path)] = _checksums(archive)
 
     @contextmanager
-    def reading(self, path: Path) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+    def reading(self, path: Path, seen: Seen | None = None) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
         """The manifest, and each array flat. A key or shape that the block misses counts as damage to the file."""
         with parsing(path, self.kind), path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            if seen is not None:
+                seen[_name(path)] = _checksums(archive)
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
                 raise ValueError("it is compressed")
             manifest = json.loads(archive.read(self.manifest))
@@ -52,6 +84,36 @@ class IndexFile:
         with path.open("rb") as file:
             start = file.read(30 + len(self.manifest))
         return start.startswith(b"PK") and start.endswith(self.manifest.encode())
+
+
+@contextmanager
+def _one_writer(path: Path) -> Iterator[None]:
+    if storage.is_remote(path):
+        with closing(Lease(path.with_name(f".{path.name}.lock"), wait=True)):
+            yield
+    elif storage.is_stream(path):
+        yield
+    else:
+        folder = path.resolve().parent  # the file itself is replaced, and its lock would go with it
+        folder.mkdir(parents=True, exist_ok=True)
+        with lock(folder):
+            yield
+
+
+def _name(path: Path) -> str:
+    return str(path if storage.is_remote(path) else path.resolve())
+
+
+def _checksums(archive: zipfile.ZipFile) -> list[int]:
+    return [entry.CRC for entry in archive.infolist()]
+
+
+def _checksums_at(path: Path) -> list[int] | None:
+    """None if there is no whole index to lose."""
+    if not storage.is_stream(path):
+        with suppress(FileNotFoundError, zipfile.BadZipFile), path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            return _checksums(archive)
+    return None
 
 
 SEARCH_INDEX = IndexFile("bertjax search index", "search.json", version=1)

@@ -4,8 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertjax.base import storage
-from bertjax.base.files import staged, write_json
+from bertjax.base.files import write_file, write_json
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Params
 from bertjax.core.task import Readout
@@ -17,8 +16,7 @@ from bertjax.run import provenance
 from bertjax.run.setup import Setup
 from bertjax.tasks.multilabel import Multilabel
 from bertjax.training.reporting import read_log
-
-REPORT = "report.html"
+from bertjax.training.written import MANIFEST, REPORT, RESULTS, Written
 
 
 class Trained(NamedTuple):
@@ -47,13 +45,16 @@ def save(outcome: Outcome, run: RunConfig, setup: Setup, held_out: Any, output: 
     model = model._with_provenance(provenance.describe(run, setup, results))
 
     def write() -> dict[str, Any]:
-        model.save(str(output / "model"))
-        write_json(output / "results.json", results)
+        record = Written(output)
+        record.check()  # the user may have put a file there while the run went on
+        with record.writing(MANIFEST, RESULTS):
+            model.save(str(output / "model"))
+            write_json(output / RESULTS, results)
         if readout or not (held_out and can_report(task)):  # otherwise an earlier attempt's report stays
             report = report_on(task, readout, held_out) if readout and can_report(task) else None
             page = render(f"{output.name}: {task.name}", read_log(output), results["eval"], report)
-            with staged(output / REPORT) as draft:
-                storage.write_bytes(draft, page)
+            with record.writing(REPORT):
+                write_file(output / REPORT, page)
         return results
 
     return Trained(model, output / "model", hosts.from_leader("writing the model", write))

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from bertjax.base import storage
-from bertjax.base.errors import BertjaxError
 from bertjax.base.drafts import remove_drafts
+from bertjax.base.errors import BertjaxError
 from bertjax.base.files import file_errors
 from bertjax.base.notices import progress_bar
 from bertjax.core.data_config import Parsed

@@ -17,7 +17,7 @@ import optax
 from bertjax.base import settings, storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import read_json
-from bertjax.base.notices import notice, status
+from bertjax.base.notices import notice, one_call, status
 from bertjax.core import registry
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import ConfigSource, RunConfig, read_run_config
@@ -25,15 +25,16 @@ from bertjax.core.schema import Params, flatten
 from bertjax.core.task import Dataset, Readout
 from bertjax.data.ragged import digest
 from bertjax.data.stream import Shortfall, Stream
-from bertjax.formats import native
 from bertjax.inference.model import Model
 from bertjax.parallel import cluster, cpu, hosts, preemption, transfer
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import describe, grid_for, make_mesh
 from bertjax.pretraining import vocabulary
+from bertjax.pretraining.corpus import ran_lines_together
 from bertjax.pretraining.prepare import with_corpus_vocabulary, with_saved_vocabulary
 from bertjax.run import overlap
-from bertjax.run.outcome import REPORT, Outcome, Trained, needs_readout, save
+from bertjax.run.claiming import check_output, claim_output
+from bertjax.run.outcome import Outcome, Trained, needs_readout, save
 from bertjax.run.setup import Setup
 from bertjax.tasks.stored import store_task
 from bertjax.training.best import Best
@@ -44,16 +45,18 @@ from bertjax.training.loop import Loop
 from bertjax.training.optimizer import report_unused_keys
 from bertjax.training.output import holding
 from bertjax.training.reporting import FileReporter, Reporter
-from bertjax.training.run_record import changes_between, describe_run, is_of_first_release, refusal
+from bertjax.training.run_record import changes_between, describe_run, is_of_first_release, keeps_lines_apart, refusal
 from bertjax.training.step import Step, TrainState
 from bertjax.training.stored_state import to_arrays
 from bertjax.training.trainer import Trainer
+from bertjax.training.written import REPORT, RESULTS
 
 # Hosts may reach the same files by different paths, so their content is compared instead.
 _OWN_TO_A_HOST = ("cluster.", "output", "data.train", "data.eval", "data.corpus", "data.queries")
 _LENGTHS = {"train.steps", "train.patience"}
 
 
+@one_call()
 def train(
     config: ConfigSource = None,
     overrides: Mapping[str, Any] | None = None,
@@ -61,7 +64,7 @@ def train(
     optimizer: optax.GradientTransformation | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Model:
-    """Pretrain or fine-tune. Run again with the same `output`, it resumes.
+    """Pretrain or fine-tune. Run again with the same `output`, it resumes, unless `overwrite` is set.
 
     Args:
         config: A TOML file or a mapping.
@@ -96,9 +99,11 @@ def run_training(
     with preemption.deferring_interrupts(), cluster.joined(run.cluster):
         preemption.check_interrupt()
         report_unused_keys(run, is_given=optimizer is not None)
+        hosts.from_leader("looking at the output folder", lambda: check_output(run, output))
         job = _Job.read(run, output, optimizer)
         preemption.check_interrupt()
         with holding(output) as check_lock:
+            hosts.from_leader("claiming the output folder", lambda: claim_output(run, output))
             return save(job.train(check_lock, Callbacks(callbacks)), run, job.setup, job.held_out, output)
 
 
@@ -121,12 +126,13 @@ class _Job:
             values = run.dotted()
             hosts.check_same({key: value for key, value in values.items() if not key.startswith(_OWN_TO_A_HOST)})
         with hosts.together("reading the model and the data"):
-            native.check_destination(output / "model")
-            resumes = bool(complete_steps(output / "checkpoints"))
+            resumes = not run.overwrite and bool(complete_steps(output / "checkpoints"))
             given = with_saved_vocabulary(run, output / "checkpoints") if resumes else run
             setup = Setup.read(with_corpus_vocabulary(given))
             if resumes and is_of_first_release(output / "checkpoints"):
                 setup = _as_it_began(setup)
+            if resumes and run.task == "pretrain" and not keeps_lines_apart(output / "checkpoints"):
+                setup = _with_lines_as_it_began(setup)
             preemption.check_interrupt()
             data, held_out = setup.training_data(), setup.evaluation_data()
             steps, searched = setup.steps(data), setup.judged_corpus
@@ -187,13 +193,13 @@ class _Job:
         may_change = (is_longer or not has_ended) if steps_left > 0 else is_cut_short
         if changes and not may_change:
             problem = f"{self.output} holds a run that reached step {start} with other settings"
-            raise refusal(problem, changes.values(), checkpoints.path)
+            raise refusal(problem, changes.values())
         if changes:
             notice(f"resuming with changes to {'; '.join(changes.values())}")
         if steps_left > 0 or progress.unlogged:
             status(f"resuming from step {start}")
         else:
-            notice(f"{self.output} has already reached step {start}; choose another output to train afresh")
+            notice(f"{self.output} has already reached step {start}; set overwrite=true to train afresh")
 
     def _has_outcome(self, step: int) -> bool:
         """Whether an earlier attempt has already made all that the readout is for."""
@@ -203,7 +209,7 @@ class _Job:
     def _last_step(self) -> int | None:
         """Where a run in this folder last ended, which a callback may have decided."""
         with suppress(BertjaxError, LookupError, TypeError):
-            return read_json(self.output / "results.json")["train"]["steps"]
+            return read_json(self.output / RESULTS)["train"]["steps"]
         return None
 
     def _evaluate(self, params: Params) -> dict[str, float]:
@@ -217,17 +223,16 @@ class _Job:
         description = describe_run(self.run, featurizer.config, steps, *fingerprints)
         if self.setup.judged_corpus and self.run.train.best_metric:
             description["data.fingerprint_of_corpus"] = self.setup.judged_corpus.fingerprint()
+        if labels := getattr(self.setup.task, "labels", ()):  # the data's fingerprint has only their numbers
+            description["data.fingerprint_of_labels"] = zlib.crc32(json.dumps(labels, default=repr).encode())
         if self.setup.task.name not in registry.BUILT_IN:
             description |= settings.dotted({"task": json.loads(json.dumps(store_task(self.setup.task)))})
         if self.trainer.step.schedule is None:  # an optimizer that was passed in is known only by its state
             shapes = {name: x.shape for name, x in flatten(to_arrays(like._replace(params={}))).items()}
             description |= {"train.optimizer": "passed in", "train.optimizer_state": zlib.crc32(str(shapes).encode())}
             description[f"train.update_rule in JAX {jax.__version__}"] = _digest_of_update(self.trainer.step, like)
-        if storage.as_path(str(self.run.model)) != self.output / "model":  # which the run itself replaces
-            sources = self.setup.start.params, self.setup.teacher and self.setup.teacher.params
-            description["model.fingerprint"] = digest(*map(np.asarray, jax.tree.leaves(sources)))
-        elif self.setup.lora:
-            raise BertjaxError("a LoRA run resumes from its model, which this output would replace; choose another")
+        sources = self.setup.start.params, self.setup.teacher and self.setup.teacher.params
+        description["model.fingerprint"] = digest(*map(np.asarray, jax.tree.leaves(sources)))
         fixed = flatten({"encoder": self.setup.start.params["encoder"]}) if self.setup.lora else None
         checkpoints = Checkpoints(folder, self.run.train.keep_checkpoints, description, fixed)
         if hosts.is_leader() and not checkpoints.latest:
@@ -262,6 +267,16 @@ def _as_it_began(setup: Setup) -> Setup:
             )
         notice(f"this run is of the first release, so it goes on contrasting within microbatches of {together}")
     return dataclasses.replace(setup, run=run, contrasts_microbatches=True)
+
+
+def _with_lines_as_it_began(setup: Setup) -> Setup:
+    """Other tokens would move every row, so the run could not go on."""
+    if not ran_lines_together(setup.featurizer.tokenizer):
+        return setup
+    notice("this run began with nothing between a document's lines, so it goes on that way; a new run keeps them apart")
+    run: Any = setup.run
+    corpus = dataclasses.replace(run.corpus, line_breaks=False)
+    return dataclasses.replace(setup, run=dataclasses.replace(run, corpus=corpus))
 
 
 def _digest_of_update(step: Step, like: TrainState) -> int:

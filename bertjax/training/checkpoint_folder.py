@@ -14,7 +14,7 @@ from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import check_version, file_errors, read_json, read_optional_json, write_json
 from bertjax.base.notices import notice
-from bertjax.training.run_record import VERSION, RunRecord
+from bertjax.training.run_record import VERSION, RunRecord, written_steps
 
 ARRAYS, MARKER = "default", "checkpoint.json"
 _ORBAX_NOTES = _VERSION_1_MARKER = "_CHECKPOINT_METADATA"
@@ -59,9 +59,7 @@ class CheckpointFolder:
             if step in self._record.written:
                 self.delete(step)
             if storage.names_in(place):
-                aside = place.with_name(f"{step}.set-aside-{uuid.uuid4().hex[:4]}")
-                notice(f"{place} has files that this run did not write and cannot use; they are now in {aside}")
-                storage.move(place, aside)
+                _set_aside(place)
         self._record.set_written(self._record.written | {step})
 
     def commit(self, step: int, marker: Mapping[str, Any]) -> None:
@@ -76,13 +74,31 @@ class CheckpointFolder:
         self._record.set_written(self._record.written & set(steps))
 
     def delete(self, step: int) -> None:
-        """Whatever the user has put beside the arrays stays."""
-        place = self.path / str(step)
-        with file_errors("delete", place):
-            storage.remove(place / MARKER)
-            for name in storage.names_in(place):
-                if name == ARRAYS or name.startswith((f"{ARRAYS}.orbax", f".{MARKER}.")):
-                    storage.remove(place / name)
-        if not storage.is_remote(place):
-            with contextlib.suppress(OSError):
-                place.rmdir()
+        _delete(self.path / str(step))
+
+
+def clear(folder: Path) -> None:
+    """Leave nothing to resume from. Checkpoints that the folder's run did not write are moved, not deleted."""
+    for step in written_steps(folder):
+        _delete(folder / str(step))
+    for step in complete_steps(folder):
+        with file_errors("write", folder):
+            _set_aside(folder / str(step))
+
+
+def _delete(place: Path) -> None:
+    """Whatever the user has put beside the arrays stays."""
+    with file_errors("delete", place):
+        storage.remove(place / MARKER)
+        for name in storage.names_in(place):
+            if name == ARRAYS or name.startswith((f"{ARRAYS}.orbax", f".{MARKER}.")):
+                storage.remove(place / name)
+    if not storage.is_remote(place):
+        with contextlib.suppress(OSError):
+            place.rmdir()
+
+
+def _set_aside(place: Path) -> None:
+    aside = place.with_name(f"{place.name}.set-aside-{uuid.uuid4().hex[:4]}")
+    notice(f"{place} has files that this run did not write and cannot use; they are now in {aside}")
+    storage.move(place, aside)

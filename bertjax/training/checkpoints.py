@@ -69,7 +69,7 @@ class Checkpoints:
             except BertjaxError as error:
                 self._steps.pop()
                 if not self._steps:
-                    remedy = f"there is no earlier one, so delete {self.path} to start again"
+                    remedy = "there is no earlier one, so set overwrite=true to start afresh"
                     raise BertjaxError(f"{error}; {remedy}") from None
                 notice(f"{error}; going back to step {self.latest}")
         return None

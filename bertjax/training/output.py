@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 
 from bertjax.base import storage
-from bertjax.base.errors import BertjaxError
 from bertjax.base.drafts import remove_drafts
+from bertjax.base.errors import BertjaxError
 from bertjax.base.files import file_errors
 from bertjax.base.lease import Lease, in_use
 from bertjax.base.locks import lock

@@ -12,10 +12,12 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto import event_pb2, summary_pb2
 
 from bertjax.base import storage
-from bertjax.base.files import file_errors, staged
+from bertjax.base.files import file_errors, staged, write_file
 from bertjax.base.notices import notice, progress_bar, status
+from bertjax.training.written import METRICS
 
-_METRICS = "metrics.jsonl"
+_BOARD = "tensorboard"
+_OURS = ".bertjax"  # ends the names of the event files, as other programs may log beside them
 _UPLOAD_SECONDS = 60
 
 
@@ -43,12 +45,12 @@ class FileReporter(Reporter):
         self._local = self._stack.enter_context(storage.scratch_for(output)) if storage.is_remote(output) else output
         self._uploader = self._stack.enter_context(ThreadPoolExecutor(1, "bertjax-logs"))
         self._uploading: Future[None] | None = None
-        self._path = self._local / _METRICS
+        self._path = self._local / METRICS
         kept = [entry for entry in read_log(output) if entry["step"] <= logged] if logged else []
         with staged(self._path) as draft:
             draft.write_text("".join(json.dumps(entry) + "\n" for entry in kept))
         self.last = kept[-1] if kept else {}
-        self._board = _Board(self._local / "tensorboard", logged + 1)
+        self._board = _Board(self._local / _BOARD, logged + 1)
         layout = "{percentage:3.0f}%|{bar}| step {n}/{total}, {remaining} left{postfix}"
         self._bar = progress_bar(total=steps, initial=logged, bar_format=layout, disable=logged >= steps)
 
@@ -89,7 +91,7 @@ class FileReporter(Reporter):
         """The files grow meanwhile, and at these sizes they end with a whole entry."""
         with file_errors("write the logs to", self._output):
             for name, size in sizes.items():
-                storage.write_bytes(self._output / name, storage.read_range(self._local / name, 0, size))
+                write_file(self._output / name, storage.read_range(self._local / name, 0, size))
 
 
 class _Board:
@@ -114,7 +116,7 @@ class _Board:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            writer = self._writer = self._writer or EventsWriter(str(self._folder / "events"))
+            writer = self._writer = self._writer or EventsWriter(str(self._folder / "events"), _OURS)
             writer.write_event(event_pb2.Event(wall_time=time.time(), **fields))
             writer.flush()
         except OSError as error:
@@ -122,12 +124,20 @@ class _Board:
             notice(f"cannot write {self._folder}: {error.strerror}; going on without TensorBoard")
 
 
+def remove_events(output: Path) -> None:
+    """Those that runs in this folder wrote for TensorBoard."""
+    with file_errors("delete", output / _BOARD):
+        for name in storage.names_in(output / _BOARD):
+            if name.startswith("events.") and name.endswith(_OURS):
+                storage.remove(output / _BOARD / name)
+
+
 def summarize(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in values.items())
 
 
 def read_log(output: Path) -> list[dict[str, Any]]:
-    path = output / _METRICS
+    path = output / METRICS
     with file_errors("read", path):
         lines = path.read_bytes().splitlines() if path.exists() else []
     entries = [entry for entry in map(_parse, lines) if isinstance(entry, dict) and type(entry.get("step")) is int]

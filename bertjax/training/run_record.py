@@ -44,11 +44,13 @@ _IMMATERIAL = (
 )
 _BEFORE_THEY_EXISTED = {"train.moments": "float32", "lora.rank": 0, "embed.matryoshka": [], "embed.symmetric": False}
 _BEFORE_THEY_EXISTED |= {"train.batch_by_source": False, "train.keep_layers": []}
+_LINES_APART = "corpus.lines_apart"  # earlier runs lack it
 _IN_WORDS = {
     "train.optimizer_state": "the optimizer that was passed in",
     "train.update_rule": "the settings of the optimizer that was passed in",
     "model.fingerprint": "the weights that the run starts or learns from",
     "data.fingerprint": "the training data, or how it is tokenized",
+    "data.fingerprint_of_labels": "the names of the labels",
     "data.fingerprint_of_corpus": "the corpus that the best model is chosen by",
     "data.fingerprint_of_eval": "the evaluation data that the best model is chosen by",
 }
@@ -64,6 +66,7 @@ def describe_run(
     values |= {"train.steps": steps, "train.best_by": run.train.best_metric}
     if run.train.best_metric:
         values |= {"data.fingerprint_of_eval": evaluation_data, "train.eval_every": run.train.eval_every}
+    values |= {_LINES_APART: True} if run.task == "pretrain" else {}
     values["architecture.vocab_size"] = run.architecture.vocab_size or config.vocab_size
     return json.loads(json.dumps(values, default=repr))
 
@@ -83,8 +86,23 @@ def is_of_first_release(folder: Path) -> bool:
     return bool(described) and "embed.prompt" not in described
 
 
-def refusal(problem: str, changes: Iterable[str], folder: Path) -> BertjaxError:
-    remedy = f"Choose another output, or delete {folder} to start again"
+def keeps_lines_apart(folder: Path) -> bool:
+    """Whether the run began when pretraining gave every vocabulary its line breaks, RoBERTa's too."""
+    return _LINES_APART in read_optional_json(folder / NAME).get("run", {})
+
+
+def written_steps(folder: Path) -> set[int]:
+    """Of the run that is recorded there, whichever it is. A damaged record vouches for none."""
+    try:
+        record = read_optional_json(folder / NAME)
+    except BertjaxError:
+        return set()
+    check_version(folder / NAME, record.get("version", VERSION), VERSION)
+    return set(record.get("written", []))
+
+
+def refusal(problem: str, changes: Iterable[str]) -> BertjaxError:
+    remedy = "Choose another output, or set overwrite=true to start afresh"
     return BertjaxError(f"{problem}: {'; '.join(changes)}. {remedy}")
 
 
@@ -93,13 +111,13 @@ class RunRecord:
         """Another run's checkpoints are refused."""
         self._path, self.description = folder / NAME, description
         if has_checkpoints and not self._path.exists():
-            raise BertjaxError(f"{folder} has checkpoints and no {NAME}; copy that file too, or choose another output")
+            raise BertjaxError(f"{folder} has checkpoints and no {NAME}; copy that file too, or set overwrite=true")
         earlier: dict[str, Any] = read_json(self._path) if self._path.exists() else {"version": VERSION}
         check_version(self._path, earlier.get("version"), VERSION)
         if has_checkpoints:
             changes = changes_between(_BEFORE_THEY_EXISTED | earlier.get("run", {}), description)
             if refused := [change for key, change in changes.items() if key.startswith(_IDENTITY)]:
-                raise refusal("cannot resume, as these have changed", refused, folder)
+                raise refusal("cannot resume, as these have changed", refused)
             # A later recipe goes into the checkpoints that it makes, as it may yet diverge or be refused.
             self.description = earlier.get("run", description)
         self.written = set(earlier.get("written", []))

@@ -27,13 +27,13 @@ def test_a_replaced_file_keeps_its_mode_and_a_link_to_it_stays_a_link(tmp_path, 
 
 def test_a_pipe_is_written_into_even_by_a_writer_that_seeks(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+    with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         with staged(tmp_path / "pipe") as draft, draft.open("wb") as file:
             file.write(b"0 rows")
             file.seek(0)
             file.write(b"7")
         assert reader.read() == b"7 rows"
-    assert (tmp_path / "pipe").is_fifo() and os.listdir(tmp_path) == ["pipe"]
+    assert (tmp_path / "pipe").is_fifo() and storage.names_in(tmp_path) == ["pipe"]
 
 
 def test_a_device_is_written_into(tmp_path):
@@ -59,21 +59,21 @@ def test_a_dead_draft_is_cleared_and_a_live_one_is_not(tmp_path, clear):
         draft.write_text("first")
         shutil.copytree(draft.parent, tmp_path / ".out.0123abcd.partial")  # as a kill would leave it
         clear(tmp_path)
-    assert os.listdir(tmp_path) == ["out"] and (tmp_path / "out").read_text() == "first"
+    assert storage.names_in(tmp_path) == ["out"] and (tmp_path / "out").read_text() == "first"
 
 
 def test_a_failure_leaves_the_old_file_and_no_draft(tmp_path):
     (tmp_path / "out").write_text("old")
     with pytest.raises(BertjaxError, match="No space left"), staged(tmp_path / "out"):
         raise OSError(28, "No space left on device")
-    assert os.listdir(tmp_path) == ["out"] and (tmp_path / "out").read_text() == "old"
+    assert storage.names_in(tmp_path) == ["out"] and (tmp_path / "out").read_text() == "old"
 
 
 def test_deleting_a_link_leaves_the_folder_that_it_leads_to(tmp_path):
     write_file(tmp_path / "mine/notes", b"mine")
     (tmp_path / "link").symlink_to("mine")
     storage.remove(tmp_path / "link")
-    assert os.listdir(tmp_path) == ["mine"] and os.listdir(tmp_path / "mine") == ["notes"]
+    assert storage.names_in(tmp_path) == ["mine"] and storage.names_in(tmp_path / "mine") == ["notes"]
 
 
 @pytest.mark.parametrize("name", ["run[12]", "run*", "run?", "run"])
