@@ -55,11 +55,11 @@ def data(name: str, kind: str = "input") -> list[Input]:
     return inputs
 
 
-def model(name: str) -> list[Input]:
+def model(name: str, subfolder: str | None = None) -> list[Input]:
     """A model or a tokenizer, as `load` takes it. An adapter brings its base model."""
     if isinstance(name, GivenModel) or name in PRESETS:
         return []
-    path = storage.as_path(name)
+    path = _lasting(storage.as_path(f"{name}/{subfolder}" if subfolder else name))
     with file_errors("read", name):
         folder = _folder_of(path)
     if folder is None:
@@ -82,6 +82,11 @@ def settings(run: RunConfig) -> list[Input]:
     return inputs + [one for name in models if name for one in model(name)]
 
 
+def _lasting(path: Path) -> Path:
+    """A model may be exported from another working directory than it was loaded in."""
+    return path if storage.is_remote(path) else path.absolute()
+
+
 def _folder_of(path: Path) -> Path | None:
     """None for a name on the Hub."""
     if path.is_dir():
@@ -97,6 +102,6 @@ def _base_of(folder: Path) -> list[Input]:
     if not (name and isinstance(name, str)):
         return []
     role = f"among the files of the base model of {folder}, which it would replace"
-    places = storage.as_path(name), folder.resolve().parent / name
+    places = _lasting(storage.as_path(name)), folder.resolve().parent / name
     found = [place for place in places if storage.is_remote(place) or place.is_dir()]
     return [Input(role, f"{glob.escape(str(place))}/{files}") for place in found for files in MODEL_FILES]
