@@ -12,6 +12,7 @@ from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import (
     POOLER,
 )
+from bertjax.formats import guard
 from bertjax.formats.detect import read_checkpoint
 from bertjax.inference.model import Model
 from bertjax.inference.overrides import POOLING_KEYS, describe_task
@@ -73,6 +74,7 @@ def load(
         None if task else checkpoint.task,
         data_keys,
         checkpoint.adapter,
+        _read_from=(*guard.model(os.fspath(source), subfolder), *(guard.model(os.fspath(base)) if base else ())),
     )
     is_changed = any(not key.startswith("compute.") for key in run.given)
     return model._with_provenance((checkpoint.without_metrics() if is_changed else checkpoint).provenance)

@@ -39,7 +39,7 @@ from bertjax.data.ragged import round_up
 from bertjax.data.records import records_from
 from bertjax.data.sequences import Sequences
 from bertjax.exports.export import export
-from bertjax.formats import native
+from bertjax.formats import guard, native
 from bertjax.inference import columns, predictor
 from bertjax.inference.calling import compute_for_call
 from bertjax.inference.forward import forward, read_batch
@@ -94,6 +94,8 @@ class Model:
     """The columns that it was trained on, how it reads long texts, and a masked-LM run's row length"""
     adapter: Adapter | None = field(default=None, repr=False)
     """The LoRA adapter that `params` have merged in, for `export` as peft"""
+    _read_from: tuple[guard.Input, ...] = field(default=(), repr=False, kw_only=True)
+    """The files that it came from, which an export may not replace"""
     provenance: Mapping[str, Any] = field(default_factory=dict, init=False, repr=False)
     """Its base model, data, settings and metrics, for an export's card. A changed copy has none."""
     unrun: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
@@ -294,8 +296,10 @@ class Model:
     def export(self, folder: PathName, format: str, *, quantize: str | None = None, force: bool = False) -> None:
         """Write the model for serving, as hf, peft, onnx, savedmodel or stablehlo, and check it in that runtime.
 
-        `quantize="int8"` is for onnx. `force` replaces the model in a folder that is not empty.
+        `quantize="int8"` is for onnx. `force` replaces the model in a folder that is not empty, but never in the
+        one that this model came from.
         """
+        guard.check_model_folder(as_path(folder), self._read_from)
         heads = self._task_with_heads().heads if self.task else None
         export(self._checkpoint(), heads, as_path(folder), format, quantize, force)
 
