@@ -16,6 +16,7 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.data import windows
 from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
@@ -79,9 +80,14 @@ class Pretrain(PretrainConfig, Task):
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         """One copy of a text for each of its masks, so that any number of them fits the same shapes."""
         sequences, mask = Sequences.encode(records, featurizer), featurizer.tokenizer.special.mask
-        at = np.flatnonzero(sequences.token_ids == featurizer.tokenizer.id_of(mask))
+        mask_id = featurizer.tokenizer.id_of(mask)
+        are_single = all(isinstance(record.text, str) for record in records)
+        if sequences.truncated and are_single and featurizer.long_texts == "windows":
+            sequences, at = _in_windows(records, featurizer, mask_id)
+        else:
+            at = np.flatnonzero(sequences.token_ids == mask_id)
         owners = np.searchsorted(sequences.offsets, at, "right") - 1
-        counts = np.bincount(owners, minlength=len(records))
+        counts = np.bincount(owners if sequences.owners is None else sequences.owners[owners], minlength=len(records))
         for record, count in zip(records, counts, strict=True):
             if count < "".join(record.text).count(mask):
                 raise BertjaxError(f"{record.origin}: a {mask} lies beyond the first {featurizer.max_length} tokens")
@@ -138,6 +144,14 @@ class _WithTopK(Pretrain):
 
     def _candidates(self, tokens: int) -> int:
         return min(self.top_k or tokens, tokens)
+
+
+def _in_windows(records: Sequence[Record], featurizer: Featurizer, mask_id: int) -> tuple[Sequences, np.ndarray]:
+    """The texts' windows, and among their tokens the copy of each mask that has the most context."""
+    passages = list(windows.tokenize((record.text for record in records), featurizer))
+    cut = windows.Windows.cut(records, passages, featurizer, overlap=None)
+    at = [cut.best_places(index)[passage.body[:, 0] == mask_id] for index, passage in enumerate(passages)]
+    return dataclasses.replace(cut, reads_tokens=False), np.concatenate(at)
 
 
 def _logits(outputs: Outputs, loss: str) -> Array:
