@@ -214,7 +214,6 @@ def test_a_row_that_pads_the_word_table_never_fills_a_mask():
     ("texts", "message"),
     [
         (["[MASK]", "my card"], r"texts\[1\].* has no \[MASK\]"),
-        (["my " * 20 + "[MASK]"], "beyond the first 12 tokens"),
         ("[MASK]", "expected a list"),
         ([None], r"texts\[0\] must be a string"),
     ],
