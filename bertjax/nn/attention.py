@@ -68,14 +68,12 @@ class Attention(nn.Module):
             "seed": seed,
             "window": self.window,
         }
-        plain: dict[str, Any] = options | {"mask_rule": compute.mask_rule}
         if config.relative_attention != "none":
-            query, plain["relative"] = self._relative(query, places, seed)
+            query, options["relative"] = self._relative(query, places, seed)
         if self.is_mutable_collection("intermediates"):  # a fused kernel never holds the weights
-            weights = attention_reference.attention_weights(query, key, sequence_ids, **plain)
+            rule = compute.mask_rule
+            weights = attention_reference.attention_weights(query, key, sequence_ids, mask_rule=rule, **options)
             self.sow("intermediates", "weights", weights)
-        if "relative" in plain:  # which no fused kernel takes
-            return self.output(attention_reference.attend(query, key, value, sequence_ids, **plain))
         return self.output(compute.attend(query, key, value, sequence_ids, **options))
 
     @nn.nowrap

@@ -16,6 +16,7 @@ from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_rule_for
 from bertjax.nn.kernels import attention_xla, catalog, check
 from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
 from bertjax.nn.kernels.catalog import TITLES, Call, Name
+from bertjax.nn.kernels.relative import Terms, kind_of
 
 Kernel = Literal["xla", "pallas", "splash", "interpret", "cudnn"]
 
@@ -81,17 +82,19 @@ class Compute:
         rate: float = 0.0,
         seed: Seed | None = None,
         window: int | None = None,
+        relative: Terms | None = None,
     ) -> Tokens:
         """Attention within packed rows, by the kernel that suits this call's shape."""
         arrays, (_, length, hidden) = (query, key, value, sequence_ids), query.shape
+        terms: dict[str, Any] = {} if relative is None else {"relative": relative}  # which only some kernels take
         if self.attention == "xla":  # whose length may be a symbol
             return attention_xla.attend(
-                *arrays, heads=heads, rate=rate, seed=seed, window=window, mask_rule=self.mask_rule
+                *arrays, heads=heads, rate=rate, seed=seed, window=window, mask_rule=self.mask_rule, **terms
             )
         rate = 0.0 if seed is None else rate
-        call = Call(length, hidden, heads, query.dtype.name, rate, window, self.block, self.training)
+        call = Call(length, hidden, heads, query.dtype.name, rate, window, self.block, self.training, kind_of(relative))
         kernel = catalog.bind(kernel_for(self, call), call, self.mask_rule, interpret=self.attention == "interpret")
-        return kernel(*arrays, seed=seed)
+        return kernel(*arrays, seed=seed, **terms)
 
 
 @functools.cache

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from bertjax.nn.dropout import derive, dropout, keeps, keeps_by_floats
-from bertjax.nn.kernels import attention_reference, attention_tpu
+from bertjax.nn.kernels import attention_reference, attention_tpu, catalog, check, vmem
+from bertjax.nn.kernels.catalog import Call
 
 kernel = functools.partial(attention_tpu.attend, interpret=True)
 SEED = np.uint32(7)
@@ -41,6 +42,60 @@ def test_kernel_equals_plain_jax_in_both_passes(length, hidden, heads, rate, dty
     expected = both_passes(attention_reference.attend, *tensors, ids, **options)
     for actual, wanted in zip(both_passes(kernel, *tensors, ids, **options), expected, strict=True):
         assert np.abs(actual - wanted).max() < (5e-6 if dtype == "float32" else 2e-2) * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call(512, 128, 1, "float32", 0.1, window=64),
+        Call(200, 128, 2, "float32", 0.1, relative="bias"),
+        Call(256, 128, 1, "float32", 0.1, relative="disentangled"),
+        pytest.param(Call(500, 128, 2, "bfloat16", window=100), marks=pytest.mark.slow),
+        pytest.param(Call(100, 256, 4, "float32", window=3), marks=pytest.mark.slow),
+        pytest.param(Call(384, 256, 4, "bfloat16", window=70, relative="bias"), marks=pytest.mark.slow),
+        pytest.param(Call(100, 512, 8, "bfloat16", 0.1, relative="disentangled"), marks=pytest.mark.slow),
+    ],
+    ids=lambda call: f"{call.length}-{call.dtype}-{call.window}-{call.relative}",
+)
+def test_windows_and_relative_positions_equal_plain_jax_in_both_passes(call):
+    kernel = catalog.bind("short", call, interpret=True)
+    plain = functools.partial(attention_reference.attend, heads=call.heads, rate=call.rate, window=call.window)
+    errors = jax.jit(functools.partial(check._errors, kernel, plain, True))(*check._probe(call))
+    assert len(errors) == {"none": 4, "bias": 5, "disentangled": 6}[call.relative]
+    assert np.max(errors) < (2e-5 if call.dtype == "float32" else 0.03)
+
+
+@pytest.mark.parametrize("length", [128, 256, 384, 512])
+def test_the_bands_hold_each_query_once_with_every_key_in_its_window(length):
+    distances = abs(np.arange(length)[:, None] - np.arange(length))
+    for window in 1, 63, 64, 65, 128, 129, 300, 1000:
+        bands = attention_tpu.bands(length, window, "none")
+        covered = np.zeros((length, length), int)
+        for band in bands:
+            covered[band.keys, band.queries] += 1
+        assert (covered[distances <= window] == 1).all()
+        assert sum(band.shape[1] for band in bands) == length
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call(128, 4096, 32, "float32", 0.1),  # whose scores alone would allow one step for the whole width
+        Call(512, 1024, 16, "float32", 0.1, window=64),
+        Call(512, 768, 12, "float32", 0.1, relative="bias"),
+        Call(512, 1024, 16, "float32", 0.1, relative="disentangled"),
+    ],
+)
+def test_both_passes_fit_in_the_vmem_of_every_chip(call):
+    needs = vmem.traced_needs(check.trace("short", call, jax.devices()[0], rows=2).jaxpr)
+    assert len(needs) == 2 and not catalog.obstacle("short", call)
+    assert [chip for chip, capacity in vmem.CAPACITY.items() if max(needs) > capacity] == []
+
+
+def test_a_shape_is_refused_if_even_one_tile_of_heads_does_not_fit_in_vmem():
+    call = Call(512, 128, 4, "float32", relative="bias")
+    need = max(vmem.traced_needs(check.trace("short", call, jax.devices()[0], rows=2).jaxpr))
+    assert f"needs {need / vmem.MIB:.1f} MiB" in catalog.obstacle("short", call)
 
 
 def test_huge_scores_of_other_sequences_do_not_leak():

@@ -40,12 +40,14 @@ def checks(monkeypatch):
     ("setting", "call", "kernel"),
     [
         ("auto", {"rate": 0.1}, "short"),
-        ("auto", {"length": 100}, "blocks"),
-        ("auto", {"window": 64}, "blocks"),
+        ("auto", {"length": 100}, "short"),
+        ("auto", {"window": 64}, "short"),
+        ("auto", {"relative": "bias", "rate": 0.1}, "short"),
+        ("auto", {"relative": "disentangled", "length": 64}, "short"),
         ("auto", {"heads": 8}, "splash"),
         ("auto", {"length": 2048}, "blocks"),
         ("auto", {"length": 1024, "rate": 0.1}, "blocks"),
-        ("auto", {"window": 64, "rate": 0.1}, "blocks"),
+        ("auto", {"length": 640, "window": 64, "rate": 0.1}, "blocks"),
         ("auto", {"length": 8192}, "blocks"),
         ("auto", {"length": 8192, "window": 64}, "blocks"),
         ("auto", {"length": 8192, "training": False}, "blocks"),
@@ -100,9 +102,11 @@ def test_ruling_out_a_kernel_that_was_asked_for_is_an_error(tpu, checks):
         kernels_in_use(compute.without("splash"), config, 512)
 
 
-def test_relative_positions_need_xla(tpu, capsys):
+def test_relative_positions_need_xla_past_the_short_kernels_rows(tpu, checks, capsys):
     config = ModelConfig(relative_attention="bias")
-    assert choose_compute(ComputeConfig(), config, 128, tpu).attention == "xla"
+    assert kernels_in_use(choose_compute(ComputeConfig(), config, 512, tpu), config, 512) == ["short"]
+    assert not capsys.readouterr().err
+    assert choose_compute(ComputeConfig(), config, 640, tpu).attention == "xla"
     assert "relative positions" in capsys.readouterr().err
     with pytest.raises(BertjaxError, match="relative positions"):
         choose_compute(ComputeConfig(attention="splash"), config, 128, tpu)

@@ -1,6 +1,7 @@
 """The attention kernels by name: which calls each one takes, and how it is called."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,8 @@ from jaxtyping import Array
 from bertjax.nn.dropout import MaskRule, Seed, keeps
 from bertjax.nn.kernels import attention_gpu, attention_xla, blocks
 from bertjax.nn.kernels.attention_reference import SequenceIds
-from bertjax.nn.kernels.relative import Bias, Disentangled
+from bertjax.nn.kernels.relative import Bias, Disentangled, Kind
+from bertjax.nn.kernels.tiles import LANES
 
 Name = Literal["short", "blocks", "splash", "cudnn", "xla"]
 TITLES = {
@@ -36,12 +38,12 @@ class Call(NamedTuple):
     window: int | None = None
     block: int | None = None
     training: bool = True
-    relative: Literal["none", "bias", "disentangled"] = "none"
+    relative: Kind = "none"
 
 
 def obstacle(name: Name, call: Call) -> str | None:
     """Why the kernel cannot take this call, or None if it can."""
-    if call.relative != "none":
+    if call.relative != "none" and name != "short":
         return f"it does not add relative positions ({call.relative}) to the scores"
     if name in ("splash", "cudnn"):
         return "it has no dropout (architecture.attention_dropout)" if call.rate else None
@@ -49,7 +51,7 @@ def obstacle(name: Name, call: Call) -> str | None:
 
     if name == "blocks":
         return attention_tpu.width_obstacle(call.hidden, call.heads)
-    return attention_tpu.obstacle(call.length, call.hidden, call.heads) if call.window is None else "it has no window"
+    return attention_tpu.obstacle(call.length, call.hidden, call.heads, call.dtype, call.relative)
 
 
 def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = False) -> Callable[..., Array]:
@@ -62,7 +64,9 @@ def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = 
     from bertjax.nn.kernels import attention_blocks, attention_splash, attention_tpu  # Pallas is slow to import
 
     if name == "short":
-        return functools.partial(attention_tpu.attend, heads=call.heads, interpret=interpret, **dropping)
+        return functools.partial(
+            attention_tpu.attend, heads=call.heads, window=call.window, interpret=interpret, **dropping
+        )
     options: dict[str, Any] = {"heads": call.heads, "window": call.window, "block": call.block, "interpret": interpret}
     if name == "splash":
         return _unseeded(attention_splash.attend, **options)
@@ -96,12 +100,18 @@ def arguments(call: Call, rows: int) -> tuple[Any, ...]:
 
 def matmul_flops(name: Name, call: Call, sequence_ids: SequenceIds) -> int:
     """What a TPU kernel spends on these rows, with masked scores and recomputation, at the heads' true size."""
-    is_blocked = name in ("blocks", "splash")
-    scores = (
-        blocks.visited_scores(sequence_ids, call.window, call.block) if is_blocked else sequence_ids.size * call.length
-    )
+    from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
+
     forward, backward = MATMULS[name]
-    return 2 * call.hidden * scores * (forward + backward * call.training)
+    if name != "short":
+        scores = blocks.visited_scores(sequence_ids, call.window, call.block)
+        return 2 * call.hidden * scores * (forward + backward * call.training)
+    length = call.length + -call.length % LANES
+    bands = attention_tpu.bands(length, call.window, call.relative)
+    products = sum(math.prod(band.shape) for band in bands) * (forward + backward * call.training)
+    if call.relative == "disentangled":  # two terms, each computed again for its two gradients
+        products += length * (length + LANES) * 2 * (1 + 3 * call.training)
+    return 2 * call.hidden * len(sequence_ids) * products
 
 
 def _unseeded(attend: Callable[..., Array], **options: Any) -> Callable[..., Array]:

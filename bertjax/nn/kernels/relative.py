@@ -3,7 +3,7 @@
 A distance is a key's column less its query's. A table runs from `-reach` to `reach`, and its ends serve all beyond.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,13 @@ class Bias(NamedTuple):
 
     def scores(self, query: Queries, key: Keys, heads: int, ahead: Any = 0) -> Scores:
         """What is added to the scaled scores, where the first key is `ahead` columns after the first query."""
-        queries, keys = query.shape[1], key.shape[1]
+        return self.between(query.shape[1], key.shape[1], ahead)[None]
+
+    def between(self, queries: Any, keys: Any, ahead: Any) -> Float[Array, "heads queries keys"]:
+        """The bias between so many queries and keys."""
         by_distance = at_distances(self.table, ahead - queries, queries + keys + 1).T
-        return _by_column(jnp.broadcast_to(by_distance[None, :, None], (1, heads, queries, queries + keys + 1)))
+        heads, distances = by_distance.shape
+        return _by_column(jnp.broadcast_to(by_distance[:, None], (heads, queries, distances)))
 
 
 class Disentangled(NamedTuple):
@@ -50,6 +54,14 @@ class Disentangled(NamedTuple):
 
 
 Terms = Bias | Disentangled
+Kind = Literal["none", "bias", "disentangled"]
+
+
+def kind_of(terms: Terms | None) -> Kind:
+    """As `ModelConfig.relative_attention` names it."""
+    if terms is None:
+        return "none"
+    return "bias" if isinstance(terms, Bias) else "disentangled"
 
 
 def at_distances(table: Float[Array, "distances width"], first: Any, count: Any) -> Float[Array, "count width"]:
