@@ -38,7 +38,7 @@ def test_a_keys_gradient_is_added_up_in_float32():
     """Each block of queries adds an equal share, whose last bits a sum in bfloat16 would lose."""
     length = 2048
     zeros = np.zeros((1, length, 8), "bfloat16")
-    out_grad = np.full_like(zeros, 1 + 2**-7)
+    out_grad = zeros + np.linspace(1, 2, 8, endpoint=False).astype("bfloat16") + np.array(3 / 128, "bfloat16")
     passes = jax.jit(catalog.passes(bound(attention_xla.attend, Call(length, 8, 1, "bfloat16")), training=True))
     value_grad = passes((zeros, zeros, zeros), out_grad, np.ones((1, length), int), np.uint32(0))[3]
     np.testing.assert_array_equal(value_grad, out_grad)

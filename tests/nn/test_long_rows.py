@@ -11,7 +11,7 @@ import pytest
 import bertjax
 from bertjax.core.model_config import PRESETS
 from bertjax.nn.compute import Compute, kernel_for, layer_calls
-from bertjax.nn.kernels import attention_reference, blocks, catalog, check
+from bertjax.nn.kernels import attention_reference, blocks, catalog, check, vmem
 from bertjax.nn.kernels.catalog import Call
 from bertjax.planning.kernel_schedule import equations, grid_work
 from tests.support.helpers import logged
@@ -34,13 +34,31 @@ def traced(name, call, rows=2):
     ("name", "call"),
     [
         ("splash", Call(500, 64, 2, "float32", window=64)),
-        ("blocks", Call(500, 128, 2, "float32", rate=0.1, window=64)),
+        ("blocks", Call(600, 128, 1, "float32", rate=0.1, window=64)),
+        ("blocks", Call(500, 128, 2, "float32", rate=0.1, window=300)),
         ("xla", Call(300, 32, 2, "float32", rate=0.1, window=20)),
         slow("splash", Call(600, 128, 2, "bfloat16", block=256)),
         slow("blocks", Call(600, 256, 4, "bfloat16", rate=0.1, block=256)),
+        slow("blocks", Call(1100, 128, 2, "float32", window=100)),
+        slow("blocks", Call(200, 256, 8, "bfloat16", rate=0.1, window=5)),
     ],
 )
 def test_a_kernel_equals_plain_jax_in_both_passes(name, call):
+    assert_equals_plain_jax(name, call)
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_short_of_memory_takes_its_keys_in_halves(monkeypatch):
+    monkeypatch.setattr(vmem, "BUDGET", vmem.MIB)
+    call = Call(600, 128, 1, "float32", rate=0.1, window=300, block=256)
+    assert {dot.outvars[0].aval.size for dot in equations(traced("blocks", call).jaxpr, "dot_general")} == {
+        128 * 128,
+        128 * 256,
+    }
+    assert_equals_plain_jax("blocks", call)
+
+
+def assert_equals_plain_jax(name, call):
     """The rows are packed, full, and padded on the left with a hole, as a caller's mask may be."""
     length = call.length
     tensors = np.random.default_rng(0).normal(size=(4, 3, length, call.hidden)).astype(jnp.dtype(call.dtype))
@@ -64,7 +82,7 @@ def needed_blocks(ids, block, window):
 
 @pytest.mark.parametrize(
     ("name", "window", "count"),
-    [("splash", None, 22), ("blocks", 64, 16), slow("splash", 64, 16), slow("blocks", None, 22)],
+    [("splash", None, 22), ("blocks", 129, 20), slow("splash", 64, 16), slow("blocks", None, 22)],
 )
 def test_a_kernel_visits_only_the_blocks_that_it_needs(name, window, count):
     """A masked weight is zero, and zero times NaN is NaN: so a NaN in block n of head n marks all that visits it."""
@@ -96,13 +114,22 @@ def test_the_table_is_exact_for_packed_rows_and_misses_nothing_in_any_order(wind
     assert np.take_along_axis(times[:4], others[:4], axis=2).all()  # a skipped step fetches nothing new
 
 
+@pytest.mark.parametrize("window", [None, 254, 255])
+def test_a_pair_of_blocks_goes_unmasked_just_if_all_its_scores_are_visible(window):
+    ids = np.stack([np.repeat([1, 2, 1, 0], [384, 255, 129, 256]), np.tile(np.repeat([1, 2], 64), 8)])
+    places = np.arange(1024)
+    visible = (ids[:, :, None] == ids[:, None, :]) & (abs(places[:, None] - places) <= (window or 1024))
+    wanted = visible.reshape(2, 8, 128, 8, 128).all((2, 4))
+    np.testing.assert_array_equal(blocks.needs_no_mask(jnp.asarray(ids), 128, window), wanted)
+
+
 @pytest.mark.parametrize(
     ("name", "call"),
     [
         ("splash", Call(1000, 384, 12, "float32", window=64)),
-        ("blocks", Call(8192, 768, 12, "bfloat16", rate=0.1)),
+        ("blocks", Call(8192, 768, 6, "bfloat16", rate=0.1)),
         slow("splash", Call(8192, 768, 12, "bfloat16")),
-        slow("blocks", Call(1000, 256, 8, "float32", rate=0.1, window=64)),
+        ("blocks", Call(1000, 128, 1, "float32", rate=0.1, window=64)),
     ],
 )
 def test_a_kernel_lowers_for_a_tpu_with_the_matmuls_that_it_declares(name, call):
@@ -116,7 +143,8 @@ def test_a_kernel_lowers_for_a_tpu_with_the_matmuls_that_it_declares(name, call)
     assert {"HIGHEST" in str(dot.params["precision"]) for dot in dots} == {call.dtype == "float32"}
     # Full rows skip only the steps that a window pushes off their two ends.
     whole_grid = sum(steps * flops for steps, flops in grid_work(passes.jaxpr))
-    share = 22 / 24 if call.window else 1
+    share = 22 / 24 if name == "splash" and call.window else 1
+    share /= 2 if name == "blocks" and not call.window else 1  # the visit is there with its masks and without
     assert catalog.matmul_flops(name, call, np.ones((2, call.length), int)) == pytest.approx(share * whole_grid)
 
 
@@ -167,10 +195,11 @@ def test_training_on_text_through_the_kernels_matches_xla(tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("length", "per_token"), [(1024, 8 * 1024 * 7 + 14 * 352 * 7), (8192, 8 * 8192 * 7 + 14 * 380 * 7)]
+    ("length", "per_token"),
+    [(1024, 8 * 1024 * 7 + 14 * (256 * 7 + 32 * 3)), (8192, 8 * 8192 * 7 + 14 * (256 * 7 + 32 * 3))],
 )
 def test_modernberts_attention_costs_what_its_blocks_do(length, per_token):
-    """Layers, times the keys that a query's blocks hold, times the matmuls of a score."""
+    """Layers, times the keys that a query's blocks hold, times the matmuls of a score. A band has edges too."""
     compute, ids = Compute("bfloat16", "pallas"), np.ones((1, length), int)
     calls = layer_calls(compute, PRESETS["modernbert-base"], length)
     flops = sum(calls.count(call) * catalog.matmul_flops(kernel_for(compute, call), call, ids) for call in set(calls))

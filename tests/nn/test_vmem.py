@@ -1,12 +1,17 @@
 """The kernels' need of a TPU core's vector memory."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from bertjax.nn.kernels import vmem
+from bertjax.nn.kernels import check, vmem
+from bertjax.nn.kernels.catalog import Call
+from bertjax.planning.chips import CHIPS
+from bertjax.planning.kernel_schedule import equations
 
 
 @pytest.mark.parametrize(
@@ -32,3 +37,36 @@ def test_a_traced_kernel_needs_its_blocks_twice_its_scratch_and_room_for_its_sco
     )
     jaxpr = jax.make_jaxpr(jax.jit(call))(jax.ShapeDtypeStruct((4, 256, 128), "bfloat16"))
     assert vmem.traced_needs(jaxpr) == [2 * (256 * 128 * 2 + 256 * 256 * 4) + 4096 + 6 * 256 * 256 * 4]
+
+
+def needs_and_limits(call):
+    jaxpr = check.trace("blocks", call, jax.devices()[0], rows=1).jaxpr
+    parameters = [jax.tree.leaves(one.params["compiler_params"]) for one in equations(jaxpr, "pallas_call")]
+    return vmem.traced_needs(jaxpr), [one.vmem_limit_bytes for [one] in parameters]
+
+
+def assert_fits_every_chip(call):
+    needs, limits = needs_and_limits(call)
+    assert limits == [None, None]
+    for chip in CHIPS:
+        assert max(needs) <= vmem.CAPACITY[chip], (chip, call)
+
+
+@pytest.mark.parametrize(
+    "call", [Call(8192, 1024, 8, "float32", window=64), Call(8192, 768, 12, "float32"), Call(4096, 1024, 8, "bfloat16")]
+)
+def test_the_kernel_by_blocks_fits_every_chip_where_its_buffers_are_largest(call):
+    assert_fits_every_chip(call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hidden", "heads"), [(384, 12), (768, 12), (1024, 16)])
+def test_the_kernel_by_blocks_fits_every_chip_at_the_models_sizes(hidden, heads):
+    for length, window in itertools.product([1024, 8192], [None, 64]):
+        assert_fits_every_chip(Call(length, hidden, heads, "bfloat16", window=window))
+
+
+def test_a_longer_row_asks_for_what_it_needs():
+    needs, limits = needs_and_limits(Call(32768, 128, 1, "bfloat16"))
+    assert limits[0] is None
+    assert vmem.CAPACITY["v4"] < needs[1] <= limits[1] <= vmem.CAPACITY["v5p"]

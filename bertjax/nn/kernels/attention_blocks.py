@@ -2,11 +2,10 @@
 
 Tiles and scores are laid out as they are there. A grid step takes one block of queries and one of keys, so the
 softmax is online. The backward pass is one kernel, which computes each score once: it goes through the blocks of
-keys, while the gradient of the whole row's queries stays in VMEM.
+queries, while the gradients of the whole row's keys and values stay in VMEM. A narrow window goes to `attention_band`.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,28 +16,46 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from bertjax.nn.dropout import MaskRule, Seed, keeps
-from bertjax.nn.kernels import blocks
+from bertjax.nn.kernels import attention_band, blocks, head_math, vmem
 from bertjax.nn.kernels.attention_reference import HIDDEN_SCORE, SequenceIds, Tokens, dropout_words
-from bertjax.nn.kernels.attention_tpu import LANES, SCORES_PER_STEP, Ref, Static, along_keys, dot, head_tiles
+from bertjax.nn.kernels.head_math import Labels, Masks, Queries
+from bertjax.nn.kernels.tiles import LANES, Ref, Static, dot, head_tiles
 
-_USUAL_VMEM = 16 * 2**20
-# Of one row's query gradients. Pallas holds two, as it writes one back while the next is computed.
-_ROW_BYTES = _USUAL_VMEM // 4
+# What a grid step does with its pair of blocks.
+_SKIPPED = 0
+_MASKED = 1
+_UNMASKED = 2
 
 
-class _Layout(NamedTuple):
+class _Job(NamedTuple):
+    """What both passes share."""
+
     static: Static
     window: int | None
     block: int
+
+
+class _Layout(NamedTuple):
+    """How one pass goes through its arrays."""
+
+    static: Static
+    window: int | None
+    block: int
+    blocks_in_row: int
     width: int
-    """The lanes of a grid step"""
+    """The lanes of a grid step."""
+    keys_at_once: int
+    """A visit goes through its block of keys in pieces of this size."""
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.static.head_size
 
 
 class _Side(NamedTuple):
     """What goes with the queries, or with the keys."""
 
-    ids: Ref
-    words: Ref
+    labels: Labels
     tensors: tuple[Ref, ...]
 
 
@@ -59,200 +76,269 @@ def attend(
     """`attention_reference.attend`, down to the dropout mask."""
     rows, length, hidden = query.shape
     static = Static(hidden // heads, 0.0 if seed is None else rate, mask_rule, interpret)
+    words = dropout_words(jnp.uint32(0) if seed is None else seed, rows, heads, length)
+    if window is not None and blocks.is_banded(window):
+        return attention_band.attend((query, key, value), sequence_ids, words, static, window)
+
     block = blocks.block_size(length, window, block)
-    layout = _Layout(static, window, block, _width(length, hidden, block, static))
-    query_words, key_words = dropout_words(jnp.uint32(0) if seed is None else seed, rows, heads, length)
-    query_words = query_words.reshape(rows, hidden // layout.width, -1, length)
-    words = blocks.pad(query_words, block, axis=-1), blocks.pad(key_words, block, axis=-1)
+    ids = blocks.padded_ids(sequence_ids, block)[:, None]
+    query_labels, key_labels = (Labels(ids, blocks.pad(x, block, axis=-1)) for x in words)
     qkv = tuple(blocks.pad(x, block) for x in (query, key, value))
-    return _attend(layout, blocks.padded_ids(sequence_ids, block)[:, None], words, qkv)[:, :length]
-
-
-def _width(length: int, hidden: int, block: int, static: Static) -> int:
-    tiles = hidden // LANES
-    most = min(SCORES_PER_STEP // (LANES // static.head_size * block**2), _ROW_BYTES // (4 * length * LANES))
-    return LANES * max((n for n in range(1, most + 1) if tiles % n == 0), default=1)
+    return _attend(_Job(static, window, block), query_labels, key_labels, qkv)[:, :length]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(layout: _Layout, ids: Array, words: tuple[Array, Array], qkv: tuple[Array, ...]) -> Array:
-    return _forward(layout, ids, words, qkv)[0]
+def _attend(job: _Job, query_labels: Labels, key_labels: Labels, qkv: tuple[Array, ...]) -> Array:
+    return _forward(job, query_labels, key_labels, qkv)[0]
 
 
-def _forward(layout: _Layout, ids: Array, words: tuple[Array, Array], qkv: tuple[Array, ...]) -> tuple[Array, Any]:
-    queries, keys = _Side(ids, words[0], qkv[:1]), _Side(ids, words[1], qkv[1:])
-    results = qkv[0], jax.ShapeDtypeStruct(queries.words.shape, jnp.float32)
-    heads = layout.width // layout.static.head_size
-    out, log_sums = _launch(_blocks_forward, layout, queries, keys, results, scratch=(layout.width, heads, heads))
-    return out, (queries, keys, out, log_sums)
+def _forward(job: _Job, query_labels: Labels, key_labels: Labels, qkv: tuple[Array, ...]) -> tuple[Array, Any]:
+    query, key, value = qkv
+    layout, need = _widest_layout(job, query, _forward_scratch, tensors=4)
+    queries = _Side(Labels(query_labels.ids, _by_group(query_labels.words, layout)), (query,))
+    keys = _Side(key_labels, (key, value))
+    results = query, jax.ShapeDtypeStruct(queries.labels.words.shape, jnp.float32)
+    scratch = _forward_scratch(layout, query.dtype)
+    out, log_sums = _launch(_blocks_forward, layout, need, queries, keys, scratch, results)
+    return out, (query_labels, query, keys, out, log_sums.reshape(query_labels.words.shape))
 
 
-def _backward(layout: _Layout, saved: Any, out_grad: Array) -> tuple[None, None, tuple[Array, ...]]:
-    queries, keys, out, log_sums = saved
-    queries = queries._replace(tensors=(*queries.tensors, out, log_sums, out_grad))
-    whole_rows = jax.ShapeDtypeStruct(out.shape, jnp.float32)
-    scratch = layout.width, layout.width
-    k_grad, v_grad, q_grad = _launch(_blocks_backward, layout, keys, queries, keys.tensors, scratch, whole_rows)
-    return None, None, (q_grad.astype(out.dtype), k_grad, v_grad)
+def _backward(job: _Job, saved: Any, out_grad: Array) -> tuple[None, None, tuple[Array, ...]]:
+    query_labels, query, keys, out, log_sums = saved
+    layout, need = _widest_layout(job, query, _backward_scratch, tensors=8)
+    labels = Labels(query_labels.ids, _by_group(query_labels.words, layout))
+    queries = _Side(labels, (query, out, _by_group(log_sums, layout), out_grad))
+    scratch = _backward_scratch(layout, query.dtype)
+    return None, None, tuple(_launch(_blocks_backward, layout, need, queries, keys, scratch, (query,), keys.tensors))
 
 
 _attend.defvjp(_forward, _backward)
 
 
+def _by_group(vectors: Array, layout: _Layout) -> Array:
+    """`[rows, heads, length]` as `[rows, groups, heads, length]`."""
+    return vectors.reshape(len(vectors), -1, layout.heads, vectors.shape[-1])
+
+
+def _widest_layout(
+    job: _Job, tokens: Array, scratch_of: Callable[..., list[vmem.Buffer]], tensors: int
+) -> tuple[_Layout, int]:
+    """The layout of a pass that copies so many tensors, and its need of VMEM.
+
+    A grid step takes as many heads as fit, which share its overhead and its masks. If even one tile of heads does not
+    fit, it holds half of its scores at a time.
+    """
+    _, length, hidden = tokens.shape
+    block = job.block
+    choices = [(width, block) for width in head_math.widths(hidden, block**2, job.static)]
+    for width, keys_at_once in [*choices, (LANES, max(block // 2, LANES))]:
+        layout = _Layout(*job, length // block, width, keys_at_once)
+        copied = [((block, width), tokens.dtype)] * tensors + [((layout.heads, block), jnp.int32)] * 5
+        need = vmem.need(copied, scratch_of(layout, tokens.dtype), scores=keys_at_once * block)
+        if need <= vmem.BUDGET:
+            break
+    return layout, need
+
+
+def _forward_scratch(layout: _Layout, dtype: jnp.dtype) -> list[vmem.Buffer]:
+    """The scaled queries, the mixed values, and the softmax's peaks and totals."""
+    transposed = layout.width, layout.block
+    statistic = (layout.heads, layout.block), jnp.float32
+    return [(transposed, dtype), (transposed, jnp.float32), statistic, statistic]
+
+
+def _backward_scratch(layout: _Layout, dtype: jnp.dtype) -> list[vmem.Buffer]:
+    """The scaled queries, the output's gradient, the weighted means, and the sums of the three gradients."""
+    transposed = layout.width, layout.block
+    means = (layout.heads, layout.block), jnp.float32
+    whole_row = (layout.blocks_in_row, *transposed), jnp.float32
+    return [(transposed, dtype), (transposed, dtype), means, (transposed, jnp.float32), whole_row, whole_row]
+
+
 def _launch(
     kernel: Callable[..., None],
     layout: _Layout,
-    own: _Side,
-    other: _Side,
-    results: tuple[Any, ...],
-    scratch: tuple[int, ...],
-    *whole_rows: Any,
+    need: int,
+    queries: _Side,
+    keys: _Side,
+    scratch: list[vmem.Buffer],
+    query_results: tuple[Any, ...],
+    key_results: tuple[Any, ...] = (),
 ) -> Any:
-    """For each row, group of heads and block of `own`, step through the blocks of `other` that it meets."""
-    block, width, (_, length, hidden) = layout.block, layout.width, results[0].shape
-    others, is_visited = blocks.visits(own.ids[:, 0], block, layout.window)
-    rows, count, steps = others.shape
+    """For each row, group of heads and block of queries, step through the blocks of keys."""
+    block, width, count = layout.block, layout.width, layout.blocks_in_row
+    rows, _, hidden = query_results[0].shape
+    ids = queries.labels.ids[:, 0]
+    fetched, is_visited = blocks.visits(ids, block, layout.window, every_pair=True)
+    kinds = jnp.select([blocks.needs_no_mask(ids, block, layout.window), is_visited], [_UNMASKED, _MASKED], _SKIPPED)
 
-    def entry(row: Array, index: Array, step: Array) -> Array:  # the tables are flat, as SMEM pads the last axis
-        return (row * count + index) * steps + step
+    def entry(row: Array, query_block: Array, key_block: Array) -> Array:  # flat, as SMEM pads the last axis
+        return (row * count + query_block) * count + key_block
 
-    def spec(array: Any, is_own: bool) -> pl.BlockSpec:
-        def at(place: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-            return lambda row, group, index, step, others, _: place(
-                row, group, index if is_own else others[entry(row, index, step)]
-            )
+    def of_queries(row: Array, query_block: Array, key_block: Array, fetched: Ref) -> Array:
+        return query_block
 
-        if array.ndim == 4:  # [rows, groups, heads, length]
-            return pl.BlockSpec((None, None, array.shape[2], block), at(lambda row, group, n: (row, group, 0, n)))
-        if array.shape[1] == 1:  # [rows, 1, length]
-            return pl.BlockSpec((None, 1, block), at(lambda row, group, n: (row, 0, n)))
-        return pl.BlockSpec((None, block, width), at(lambda row, group, n: (row, n, group)))
+    def of_keys(row: Array, query_block: Array, key_block: Array, fetched: Ref) -> Array:
+        return fetched[entry(row, query_block, key_block)]
 
-    def run(others: Ref, is_visited: Ref, *refs: Ref) -> None:
-        here = entry(pl.program_id(0), pl.program_id(2), pl.program_id(3))
-        kernel(layout, pl.program_id(2), others[here], is_visited[here] != 0, *refs)
+    def of_finished_keys(row: Array, query_block: Array, key_block: Array, fetched: Ref) -> Array:
+        # A block is written back when its index changes, and none is complete before the last queries.
+        return jnp.where(query_block == count - 1, key_block, 0)
 
-    own_spec, other_spec = functools.partial(spec, is_own=True), functools.partial(spec, is_own=False)
-    row_specs = [pl.BlockSpec((None, length, width), lambda row, group, *_: (row, 0, group)) for _ in whole_rows]
-    row_bytes = 4 * length * width * len(whole_rows)
+    def specs(arrays: Any, which_block: Callable[..., Array]) -> Any:
+        def spec(shape: tuple[int | None, ...], place: Callable[..., tuple[Any, ...]]) -> pl.BlockSpec:
+            return pl.BlockSpec(shape, lambda row, group, *rest: place(row, group, which_block(row, *rest[:3])))
+
+        def spec_of(array: Any) -> pl.BlockSpec:
+            if array.ndim == 4:  # [rows, groups, heads, length]
+                return spec((None, None, layout.heads, block), lambda row, group, n: (row, group, 0, n))
+            if array.shape[1] == 1:  # [rows, 1, length]
+                return spec((None, 1, block), lambda row, group, n: (row, 0, n))
+            return spec((None, block, width), lambda row, group, n: (row, n, group))
+
+        return jax.tree.map(spec_of, arrays)
+
+    def run(fetched: Ref, kinds: Ref, *refs: Ref) -> None:
+        kernel(layout, kinds[entry(pl.program_id(0), pl.program_id(2), pl.program_id(3))], *refs)
+
     return pl.pallas_call(
         run,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(rows, hidden // width, count, steps),
-            in_specs=[jax.tree.map(own_spec, own), jax.tree.map(other_spec, other)],
-            out_specs=[*map(own_spec, results), *row_specs],
-            scratch_shapes=[pltpu.VMEM((size, block), jnp.float32) for size in scratch],
+            grid=(rows, hidden // width, count, count),
+            in_specs=[specs(queries, of_queries), specs(keys, of_keys)],
+            out_specs=[*specs(query_results, of_queries), *specs(key_results, of_finished_keys)],
+            scratch_shapes=[pltpu.VMEM(shape, jnp.dtype(dtype)) for shape, dtype in scratch],
         ),
-        out_shape=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in (*results, *whole_rows)],
+        out_shape=[jax.ShapeDtypeStruct(result.shape, result.dtype) for result in (*query_results, *key_results)],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary"),
-            vmem_limit_bytes=_USUAL_VMEM + 2 * row_bytes if row_bytes >= _ROW_BYTES else None,
+            # Only blocks of 1,024 and rows past 8,192 can need more. A v4 refuses them, and the next kernel serves.
+            vmem_limit_bytes=need if need > vmem.BUDGET else None,
         ),
         interpret=layout.static.interpret,
         name=kernel.__name__.lstrip("_"),
-    )(others.ravel(), is_visited.astype(jnp.int32).ravel(), own, other)
+    )(fetched.ravel(), kinds.astype(jnp.int32).ravel(), queries, keys)
 
 
-def _blocks_forward(
-    layout: _Layout, query_block: Array, key_block: Array, is_visited: Array, queries: _Side, keys: _Side, *refs: Ref
-) -> None:
-    out, log_sums, mixed, peaks, totals = refs
-    static, step = layout.static, pl.program_id(3)
+def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *refs: Ref) -> None:
+    out, log_sums, scaled, mixed, peaks, totals = refs
+    [query] = queries.tensors
+    static = layout.static
+    key_block = pl.program_id(3)
 
-    @pl.when(step == 0)
+    @pl.when(key_block == 0)
     def start() -> None:
-        _fill(0, mixed, totals)
-        _fill(HIDDEN_SCORE, peaks)
+        for lanes, _ in head_tiles(out, static):
+            scaled[lanes, :] = head_math.scale_queries(query[:, lanes], static)
+        mixed[...] = jnp.zeros_like(mixed)
+        totals[...] = jnp.zeros_like(totals)
+        peaks[...] = jnp.full_like(peaks, HIDDEN_SCORE)
 
-    @pl.when(is_visited)
-    def visit() -> None:
-        visible, keep_mask = _read_masks(layout, queries, keys, key_block - query_block)
+    @_when_visited(layout, kind, queries.labels, keys.labels)
+    def visit(places: slice, masks_of: Callable[[slice], Masks]) -> None:
         for lanes, heads in head_tiles(out, static):
-            q, k, v = (ref[:, lanes] for ref in (*queries.tensors, *keys.tensors))
-            q_t, v_t = q.T, v.T
+            k, v = (ref[places, lanes] for ref in keys.tensors)
+            q_t = scaled[lanes, :]
+            v_t = v.T
             for head, part in heads:
-                scores = jnp.where(visible, dot(k[:, part], q_t[part]), HIDDEN_SCORE)
-                peak = jnp.maximum(peaks[head, :], scores.max(0, keepdims=True))
-                weights = jnp.exp2((scores - peak) * static.exponent_scale)
+                visible, keep = masks_of(head)
+                scores = head_math.select(visible, head_math.scores(k, q_t, part), HIDDEN_SCORE)
+                old_peak = peaks[head, :]
+                peak = jnp.maximum(old_peak, scores.max(0, keepdims=True))
+                weights = jnp.exp2(scores - peak)
                 # This also wipes out what a query gathered from blocks in which it saw no key.
-                decay = jnp.exp2((peaks[head, :] - peak) * static.exponent_scale)
+                decay = jnp.exp2(old_peak - peak)
                 peaks[head, :] = peak
                 totals[head, :] = totals[head, :] * decay + weights.sum(0, keepdims=True)
-                kept = jnp.where(keep_mask(head), weights, 0) if static.rate else weights
+                kept = head_math.select(keep, weights).astype(v.dtype)
                 features = _features(head, static)
-                mixed[features, :] = mixed[features, :] * decay + dot(v_t[part], kept.astype(v.dtype))
+                mixed[features, :] = mixed[features, :] * decay + dot(v_t[part], kept)
 
-    @pl.when(step == pl.num_programs(3) - 1)
+    @pl.when(key_block == layout.blocks_in_row - 1)
     def finish() -> None:
-        log_sums[...] = peaks[...] * static.exponent_scale + jnp.log2(totals[...])
+        log_sums[...] = peaks[...] + jnp.log2(totals[...])
         for lanes, heads in head_tiles(out, static):
             means = [
                 mixed[_features(head, static), :] * (1 / (totals[head, :] * (1 - static.rate))) for head, _ in heads
             ]
-            out[:, lanes] = jnp.concatenate(means).astype(out.dtype).T
+            out[:, lanes] = head_math.restore(jnp.concatenate(means), out.dtype)
 
 
-def _blocks_backward(
-    layout: _Layout, key_block: Array, query_block: Array, is_visited: Array, keys: _Side, queries: _Side, *refs: Ref
-) -> None:
-    k_grad, v_grad, q_grad, k_sums, v_sums = refs
+def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *refs: Ref) -> None:
+    query_grad, key_grad, value_grad, scaled, out_grad_t, means, query_sums, key_sums, value_sums = refs
     query, out, log_sums, out_grad = queries.tensors
-    static, step = layout.static, pl.program_id(3)
-    boost = 1 / (1 - static.rate)
-    scale = boost / math.sqrt(static.head_size)
+    static = layout.static
+    query_block = pl.program_id(2)
+    key_block = pl.program_id(3)
+    query_scale, key_scale, value_scale = head_math.gradient_scales(static)
 
-    @pl.when((key_block == 0) & (step == 0))
-    def start_row() -> None:
-        _fill(0, q_grad)
+    @pl.when(query_block == 0)
+    def start_keys() -> None:
+        for sums in key_sums, value_sums:
+            sums[key_block] = jnp.zeros(sums.shape[1:], sums.dtype)
 
-    @pl.when(step == 0)
-    def start() -> None:
-        _fill(0, k_sums, v_sums)
-
-    @pl.when(is_visited)
-    def visit() -> None:
-        visible, keep_mask = _read_masks(layout, queries, keys, key_block - query_block)
-        places = pl.ds(pl.multiple_of(query_block * layout.block, layout.block), layout.block)
+    @pl.when(key_block == 0)
+    def start_queries() -> None:
+        query_sums[...] = jnp.zeros_like(query_sums)
         for lanes, heads in head_tiles(out, static):
-            q, k, v = (ref[:, lanes] for ref in (query, *keys.tensors))
-            q_t, k_t, grad_t = q.T, k.T, out_grad[:, lanes].T
-            products = grad_t.astype(jnp.float32) * out[:, lanes].T.astype(jnp.float32)
-            q_grads = []
+            grad = out_grad[:, lanes]
+            scaled[lanes, :] = head_math.scale_queries(query[:, lanes], static)
+            out_grad_t[lanes, :] = grad.T
+            head_math.store_means(means, heads, out[:, lanes], grad, static)
+
+    @_when_visited(layout, kind, queries.labels, keys.labels)
+    def visit(places: slice, masks_of: Callable[[slice], Masks]) -> None:
+        for lanes, heads in head_tiles(out, static):
+            k, v = (ref[places, lanes] for ref in keys.tensors)
+            q_t = scaled[lanes, :]
+            grad_t = out_grad_t[lanes, :]
+            k_t = k.T
             for head, part in heads:
-                exponents = dot(k[:, part], q_t[part]) * static.exponent_scale - log_sums[head, :]
-                kept = weights = jnp.where(visible, jnp.exp2(exponents), 0)
-                weight_grads = dot(v[:, part], grad_t[part])
-                if static.rate:
-                    keep = keep_mask(head)
-                    kept, weight_grads = jnp.where(keep, weights, 0), jnp.where(keep, weight_grads, 0)
-                mean = products[part].sum(0, keepdims=True) / boost
-                score_grads = (weights * (weight_grads - mean)).astype(q.dtype)
-                q_grads.append(dot(k_t[part], score_grads) * scale)
-                k_sums[_features(head, static), :] += dot(q_t[part], score_grads, over=1)
-                v_sums[_features(head, static), :] += dot(grad_t[part], kept.astype(q.dtype), over=1)
-            q_grad[places, lanes] += jnp.concatenate(q_grads).T
+                seen = Queries(q_t, grad_t, part, log_sums[head, :], means[head, :])
+                score_grads, kept = head_math.score_gradients(seen, k, v, masks_of(head))
+                features = _features(head, static)
+                query_sums[features, :] += dot(k_t[part], score_grads)
+                key_sums[key_block, features, places] += dot(q_t[part], score_grads, over=1)
+                value_sums[key_block, features, places] += dot(grad_t[part], kept, over=1)
 
-    @pl.when(step == pl.num_programs(3) - 1)
-    def finish() -> None:
-        k_grad[...] = (k_sums[...] * scale).astype(k_grad.dtype).T
-        v_grad[...] = (v_sums[...] * boost).astype(v_grad.dtype).T
+    @pl.when(key_block == layout.blocks_in_row - 1)
+    def finish_queries() -> None:
+        query_grad[...] = head_math.restore(query_sums[...], out.dtype, query_scale)
+
+    @pl.when(query_block == layout.blocks_in_row - 1)
+    def finish_keys() -> None:
+        key_grad[...] = head_math.restore(key_sums[key_block], out.dtype, key_scale)
+        value_grad[...] = head_math.restore(value_sums[key_block], out.dtype, value_scale)
 
 
-def _read_masks(layout: _Layout, queries: _Side, keys: _Side, ahead: Array) -> tuple[Array, Callable[[slice], Array]]:
-    """Which keys each query sees, `ahead` blocks from its own, and the function that gives a head's dropout mask."""
-    visible, key_words = along_keys(keys.ids[...]) == queries.ids[...], along_keys(keys.words[...])
-    if layout.window is not None:
-        key_places, query_places = (jax.lax.broadcasted_iota(jnp.int32, visible.shape, axis) for axis in (0, 1))
-        distances = key_places - query_places + ahead * layout.block
-        visible &= (-layout.window <= distances) & (distances <= layout.window)
-    return visible, lambda head: layout.static.mask_rule(queries.words[head, :], key_words, layout.static.rate)
+def _when_visited(layout: _Layout, kind: Array, queries: Labels, keys: Labels) -> Callable[..., None]:
+    """A decorator that runs a visit for each piece of the keys, with the function that gives a head's masks.
+
+    The visit is compiled twice, so that blocks within one sequence spend nothing on which keys are visible.
+    """
+    ahead = (pl.program_id(3) - pl.program_id(2)) * layout.block
+
+    def masks_for(places: slice, is_masked: bool) -> Callable[[slice], Masks]:
+        key_ids, key_words = (head_math.widen(head_math.as_column(ref[:, places]), layout.block) for ref in keys)
+        visible = None
+        if is_masked:
+            visible = key_ids == queries.ids[...]
+            if layout.window is not None:
+                visible &= head_math.within(layout.window, visible.shape, ahead + places.start)
+        return lambda head: Masks(visible, head_math.keep_mask(queries.words[head, :], key_words, layout.static))
+
+    def decorate(visit: Callable[..., None]) -> None:
+        def run(is_masked: bool) -> None:
+            for start in range(0, layout.block, layout.keys_at_once):
+                places = slice(start, start + layout.keys_at_once)
+                visit(places, masks_for(places, is_masked))
+
+        pl.when(kind == _MASKED)(lambda: run(is_masked=True))
+        pl.when(kind == _UNMASKED)(lambda: run(is_masked=False))
+
+    return decorate
 
 
 def _features(head: slice, static: Static) -> slice:
     return slice(head.start * static.head_size, head.stop * static.head_size)
-
-
-def _fill(value: float, *refs: Ref) -> None:
-    for ref in refs:
-        ref[...] = jnp.full(ref.shape, value, ref.dtype)

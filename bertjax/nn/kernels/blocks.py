@@ -11,6 +11,9 @@ from jaxtyping import Array, Bool, Int32
 from bertjax.nn.kernels.attention_reference import SequenceIds
 
 SMALLEST = 128
+# Past this, the band's margins would cost more than whole blocks do.
+WIDEST_BAND = 128
+_LARGEST_BAND_BLOCK = 512
 _LAST_ID = 2**31 - 1
 
 
@@ -32,6 +35,18 @@ def block_size(length: int, window: int | None = None, largest: int | None = Non
     return min(largest, max(SMALLEST, 1 << (reach - 1).bit_length()))
 
 
+def is_banded(window: int | None) -> bool:
+    """Whether our kernel takes this window as a band, and needs no table of visits."""
+    return window is not None and window <= WIDEST_BAND
+
+
+def band_sizes(length: int, window: int) -> tuple[int, int]:
+    """The block, which splits the row evenly, and the margin on each side of it."""
+    count = math.ceil(length / _LARGEST_BAND_BLOCK)
+    block = SMALLEST * math.ceil(length / (count * SMALLEST))
+    return block, 64 if window <= 64 else WIDEST_BAND
+
+
 def pad(array: Array | np.ndarray, block: int, axis: int = 1, value: int = 0) -> Array:
     """To whole blocks along the row."""
     widths = [(0, 0)] * array.ndim
@@ -44,12 +59,16 @@ def padded_ids(sequence_ids: SequenceIds, block: int) -> Int32[Array, "rows padd
     return pad(jnp.where(sequence_ids == 0, _LAST_ID - 1, sequence_ids.astype(jnp.int32)), block, value=_LAST_ID)
 
 
-def visits(ids: Int32[Array, "rows padded"], block: int, window: int | None) -> Visits:
-    """Blocks meet if their ranges of ids do. That misses no pair in any order, and adds none if the ids rise."""
-    by_block = ids.reshape(len(ids), -1, block)
-    low, high, count = by_block.min(-1), by_block.max(-1), by_block.shape[1]
+def visits(ids: Int32[Array, "rows padded"], block: int, window: int | None, every_pair: bool = False) -> Visits:
+    """Blocks meet if their ranges of ids do. That misses no pair in any order, and adds none if the ids rise.
+
+    With `every_pair`, a block has a step for each other block, and not only for those within the window's reach.
+    """
+    low, high = _id_ranges(ids, block)
+    count = low.shape[1]
     reach = count if window is None else math.ceil(window / block)
-    steps, own = min(2 * reach + 1, count), np.arange(count)[:, None]
+    steps = count if every_pair else min(2 * reach + 1, count)
+    own = np.arange(count)[:, None]
     others = np.clip(own - reach, 0, count - steps) + np.arange(steps)
     is_visited = (
         (low[..., None] <= high[:, others]) & (low[:, others] <= high[..., None]) & (abs(others - own) <= reach)
@@ -57,6 +76,31 @@ def visits(ids: Int32[Array, "rows padded"], block: int, window: int | None) -> 
     first = jnp.where(is_visited, others, count).min(-1, keepdims=True)
     last = jnp.where(is_visited, others, 0).max(-1, keepdims=True)
     return Visits(jnp.clip(others, first, last).astype(jnp.int32), is_visited)
+
+
+def needs_no_mask(
+    ids: Int32[Array, "rows padded"], block: int, window: int | None
+) -> Bool[Array, "rows blocks blocks"]:
+    """The pairs of blocks that lie wholly within one sequence, and within the window."""
+    low, high = _id_ranges(ids, block)
+    is_one_sequence = (low[..., None] == high[:, None]) & (high[..., None] == low[:, None]) & (low == high)[..., None]
+    if window is None:
+        return is_one_sequence
+    places = np.arange(low.shape[1])
+    furthest = (abs(places[:, None] - places) + 1) * block - 1
+    return is_one_sequence & (furthest <= window)
+
+
+def _id_ranges(ids: Int32[Array, "rows padded"], block: int) -> tuple[Array, Array]:
+    by_block = ids.reshape(len(ids), -1, block)
+    return by_block.min(-1), by_block.max(-1)
+
+
+def band_scores(length: int, window: int) -> tuple[int, int]:
+    """How many scores of a row a pass computes for one head, and how many more the backward one adds at the edges."""
+    block, margin = band_sizes(length, window)
+    count = math.ceil(length / block)
+    return count * block * (SMALLEST + 2 * margin), 0 if count == 1 else count * 2 * margin * SMALLEST
 
 
 def visited_scores(sequence_ids: SequenceIds, window: int | None = None, block: int | None = None) -> int:

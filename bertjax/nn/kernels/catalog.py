@@ -25,6 +25,8 @@ TITLES = {
 }
 # A score's matmuls in the forward and the backward pass. Two and four of them are useful; the rest compute it again.
 MATMULS = {"short": (2, 5), "blocks": (2, 5), "splash": (2, 7)}
+# A score beyond the edge of a band's block adds only to its query's gradient.
+_EDGE_MATMULS = 3
 
 
 class Call(NamedTuple):
@@ -103,6 +105,10 @@ def matmul_flops(name: Name, call: Call, sequence_ids: SequenceIds) -> int:
     from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
 
     forward, backward = MATMULS[name]
+    if name == "blocks" and call.window is not None and blocks.is_banded(call.window):
+        scores, at_edges = blocks.band_scores(call.length, call.window)
+        products = scores * forward + (scores * backward + at_edges * _EDGE_MATMULS) * call.training
+        return 2 * call.hidden * len(sequence_ids) * products
     if name != "short":
         scores = blocks.visited_scores(sequence_ids, call.window, call.block)
         return 2 * call.hidden * scores * (forward + backward * call.training)
