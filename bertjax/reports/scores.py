@@ -9,10 +9,11 @@ import numpy as np
 
 from bertjax.core.task import Readout
 from bertjax.data.sequences import Sequences
+from bertjax.data.windows import Windows
 from bertjax.tasks.base import Task, strings_in
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.multilabel import Multilabel
-from bertjax.tasks.tag import Tag, TaggedWindows
+from bertjax.tasks.tag import Tag
 from bertjax.tasks.whole_texts import labels_of
 
 _MISTAKES, _BINS, _CHARACTERS, _CONTEXT = 20, 10, 500, 60
@@ -95,8 +96,9 @@ def _of_label_sets(task: Multilabel, readout: Readout, dataset: Sequences) -> It
         yield _Guess(record, name if actual[record, at] else None, predicted, score)
 
 
-def _of_entities(task: Tag, readout: Readout, dataset: TaggedWindows) -> Iterator[_Guess]:
-    for record, (guess, actual) in enumerate(zip(task.guesses(readout, dataset), dataset.entities, strict=True)):
+def _of_entities(task: Tag, readout: Readout, dataset: Windows) -> Iterator[_Guess]:
+    for record, guess in enumerate(task.guesses(readout, dataset)):
+        actual = dataset.records[record].label.entities
         unmatched = {entity[:2]: entity for entity in guess.entities}
         # Where the data has two types for one span, the one that was found comes first.
         for start, end, label in sorted(actual, key=lambda one: (one[:2], one not in guess.entities, one.label)):

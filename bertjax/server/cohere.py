@@ -1,4 +1,4 @@
-"""Reranking as Cohere's clients ask for it, and with them Jina's, vLLM's and Infinity's."""
+"""Reranking as Cohere's clients ask for it, and with them Jina's and vLLM's."""
 
 import uuid
 from typing import Any

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from bertjax.tasks.labels import folded
 from bertjax.tasks.tag_entities import OUTSIDE, UNTYPED, entities_in, split_tag
 
 # For each place in an entity, what stands for it in schemes that lack it, best first.
@@ -20,7 +21,7 @@ class Scheme:
             place, kind = split_tag(label)
             if place != OUTSIDE:
                 self._labels.setdefault(kind, {}).setdefault(place, label)
-        self._by_any_case = {kind.casefold(): kind for kind in self._labels}
+        self._by_folded = {folded(kind): kind for kind in self._labels}
         self._outside = next((label for label in labels if split_tag(label)[0] == OUTSIDE), None)
 
         prefixed = {kind: own for kind, own in self._labels.items() if own != {"I": kind}}
@@ -32,7 +33,7 @@ class Scheme:
         self._is_iob1 = is_iob1 or places == {"I", "BI"}
 
     def type_for(self, name: str) -> str:
-        return name if name in self._labels else self._by_any_case.get(name.casefold(), name)
+        return name if name in self._labels else self._by_folded.get(folded(name), name)
 
     def name_for(self, tag: str) -> str | None:
         """The tag with the model's spelling of its type, if it has that type. A number is left to be an index."""

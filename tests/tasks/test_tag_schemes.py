@@ -5,9 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
+from bertjax import BertjaxError
+from bertjax.core.run_config import read_run_config
 from bertjax.tasks.tag import Tag
 from bertjax.tasks.tag_entities import entities_in
 from bertjax.tasks.tag_schemes import Scheme
+from tests.support.helpers import featurizer
 from tests.tasks.test_tokens import dataset_of, perfect_tags
 
 SPELLINGS = {
@@ -63,3 +66,22 @@ def test_any_tags_keep_their_entities(places):
         scheme = Scheme(labels)
         spelled = scheme.respelled([scheme.name_for(tag) for tag in tags])
         assert set(spelled) <= set(labels) and list(entities_in(spelled)) == list(entities_in(tags))
+
+
+@pytest.mark.parametrize(
+    ("previous", "labels"), [((), ("B-PER", "I-PER", "O")), (("O", "B-per", "I-per"), ("O", "B-per", "I-per"))]
+)
+def test_a_type_has_one_spelling(previous, labels):
+    examples = [(["my", "a", "card", "a"], ["B-PER", "I-Per", "O", "B-PER"])]
+    task = Tag.for_run(read_run_config({"data.train": examples}), Tag(labels=previous))
+    assert task.labels == labels
+    assert [entity[:2] for entity in sorted(dataset_of(task, examples).records[0].label.entities)] == [(0, 4), (10, 11)]
+
+
+def test_numbers_are_not_matched_to_tags_by_the_alphabet():
+    task = Tag.for_run(read_run_config({"data.train": [(["my", "card"], ["O", "B-A"])]}), Tag())
+    numbered = [(["my", "card"], [0, 1])]
+    with pytest.raises(BertjaxError, match=r"list the names in data\.labels"):
+        dataset_of(task, numbered)
+    run = read_run_config({"data.eval": numbered, "data.labels": ["O", "B-A"]})
+    assert task.dataset(run.data.eval, run, featurizer()).records[0].label == ["O", "B-A"]

@@ -7,6 +7,7 @@ import tokenizers
 from bertjax.core.tokenizer import Tokenizer, wordpiece
 from bertjax.reports.scores import report_on
 from bertjax.tasks.tag import Tag
+from tests.support.helpers import featurizer
 from tests.tasks.test_tokens import TAG, dataset_of, perfect_tags
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -65,6 +66,8 @@ def test_scores_and_the_report_go_by_the_offsets_that_were_given():
     assert mentions(dataset, readout) == ["my", "tracking", "card refund"]
     scores = TAG.metrics(readout, dataset)
     assert (scores["precision"], scores["recall"]) == (2 / 3, 2 / 4)
+    again = TAG.with_targets(TAG.featurize(dataset.records, featurizer(32)))  # as for the score without overlap
+    assert TAG.metrics(readout, again) == scores
     assert report_on(TAG, readout, dataset)["confusion"] == {"X": {"X": 2, "(none)": 2}, "(none)": {"X": 1}}
 
 
