@@ -43,12 +43,15 @@ def _to_file(options: Namespace, run: RunConfig) -> None:
         raise BertjaxError(f"{options.precision} has no NaN to keep a skipped row's place in a file; {_FOR_SHARDS}")
     if not options.output.endswith(".npy") or run.given_in("cluster"):
         notice(f"{options.output} will be one NumPy file, written by this host alone; {_FOR_SHARDS}")
-    if options.precision == "int8":
-        notice(f"a single file has no scales, so compare its vectors by their cosine; {_FOR_SHARDS}")
     from bertjax.data.records import read_records
     from bertjax.data.vectors import write_vectors
 
     model = load_model(options, data_keys(options))
+    if options.precision == "int8":
+        if model.pooling.similarity != "cosine" and not model.pooling.normalize:
+            problem = f"a single file has no scales, and the model's {model.pooling.similarity} similarity needs them"
+            raise BertjaxError(f"{problem}; {_FOR_SHARDS}")
+        notice(f"a single file has no scales, so compare its vectors by their cosine; {_FOR_SHARDS}")
     blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
     stored = (quantize(block, options.precision).vectors for block in blocks)
     sample = quantize([0] * model.embedding_size, options.precision).vectors

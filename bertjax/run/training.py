@@ -54,6 +54,7 @@ from bertjax.training.written import REPORT, RESULTS
 # Hosts may reach the same files by different paths, so their content is compared instead.
 _OWN_TO_A_HOST = ("cluster.", "output", "data.train", "data.eval", "data.corpus", "data.queries")
 _LENGTHS = {"train.steps", "train.patience"}
+_CHOICE_OF_BEST = {"train.best_by", "train.patience"}
 
 
 @one_call()
@@ -154,6 +155,7 @@ class _Job:
         evaluate, like = self._evaluate if self.held_out else None, trainer.abstract_state()
         with closing(self._open_checkpoints(steps, like)) as checkpoints:
             state, progress = checkpoints.resume(like) or (trainer.step.init(self.setup.initial_params()), Progress())
+            progress = progress if train.best_metric else progress._replace(best=Best())
             start = checkpoints.latest
             steps = start if progress.best.has_outlasted(train.patience) else steps
             if start:
@@ -166,11 +168,8 @@ class _Job:
                 state, figures = loop.run(state, progress, self.batch_at, steps)
                 checkpoints.finish()
             reached, best = int(state.step), loop.best
-            try:
-                state = checkpoints.restore(best.step, like)[0] if best.step not in (0, reached) else state
-            except BertjaxError as error:
-                notice(f"{error}; keeping the last model in place of the best")
-                best = Best()
+            if best.step not in (0, reached):
+                state = _best_state(checkpoints, best.step, like)
         if best.step:
             status(f"stopped at step {reached}; keeping step {best.step}, the best by {train.best_metric}")
             figures["best_step"] = best.step
@@ -190,7 +189,8 @@ class _Job:
         is_longer = any((now[key] or math.inf) > (earlier[key] or math.inf) for key in changes.keys() & _LENGTHS)
         has_ended = hosts.from_leader("reading the results", self._last_step) == start
         is_cut_short = changes.keys() == {"train.steps"} and now["train.steps"] == start
-        may_change = (is_longer or not has_ended) if steps_left > 0 else is_cut_short
+        takes_last = not has_ended and now["train.best_by"] is None and changes.keys() <= _CHOICE_OF_BEST
+        may_change = (is_longer or not has_ended) if steps_left > 0 else (is_cut_short or takes_last)
         if changes and not may_change:
             problem = f"{self.output} holds a run that reached step {start} with other settings"
             raise refusal(problem, changes.values())
@@ -242,6 +242,16 @@ class _Job:
             else:
                 vocabulary.remove(folder)
         return checkpoints
+
+
+def _best_state(checkpoints: Checkpoints, step: int, like: TrainState) -> TrainState:
+    try:
+        return checkpoints.restore(step, like)[0]
+    except BertjaxError as error:
+        raise BertjaxError(
+            f"{error}, and it had the best model; a model that the run has saved stays as it is. If there is none, "
+            "run again without train.best_by and train.patience to keep the last one, or set overwrite=true"
+        ) from None
 
 
 def _report_shortfall(shortfall: Shortfall, devices: int, accumulation: int) -> None:

@@ -116,6 +116,8 @@ class RunRecord:
         check_version(self._path, earlier.get("version"), VERSION)
         if has_checkpoints:
             changes = changes_between(_BEFORE_THEY_EXISTED | earlier.get("run", {}), description)
+            if description.get("train.best_by") is None:  # the last model is always there to keep
+                changes.pop("train.best_by", None)
             if refused := [change for key, change in changes.items() if key.startswith(_IDENTITY)]:
                 raise refusal("cannot resume, as these have changed", refused)
             # A later recipe goes into the checkpoints that it makes, as it may yet diverge or be refused.

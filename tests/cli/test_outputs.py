@@ -1,5 +1,6 @@
 """No command writes over or among what it reads."""
 
+import dataclasses
 import os
 import shlex
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import bertjax
 from bertjax import BertjaxError
 from bertjax.formats import guard
 from tests.support.buckets import bucket  # noqa: F401
@@ -112,6 +114,13 @@ def test_answers_go_into_a_pipe_of_any_name(cli):
     os.close(writer)
     with os.fdopen(reader) as answers:
         assert answers.read().startswith('{"masks": ')
+
+
+def test_int8_is_not_written_without_the_scales_that_an_inner_product_needs(cli):
+    model = bertjax.load("M")
+    dataclasses.replace(model, pooling=dataclasses.replace(model.pooling, similarity="dot")).save("dot")
+    assert "end the name after -o with /" in cli("embed", "dot", "a.csv", "--precision=int8", "-o", "out.npy").error
+    assert cli("embed", "dot", "a.csv", "--precision=int8", "-o", "out/").code == 0
 
 
 def test_the_guard_holds_in_a_bucket(cli, bucket):  # noqa: F811

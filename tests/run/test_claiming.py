@@ -116,6 +116,18 @@ def test_a_run_that_overwrites_and_fails_has_not_cost_the_old_model(run):
     assert bertjax.load(run / "model").labels == tuple(sorted(TOPICS)) and not (run / "results.json").exists()
 
 
+def test_a_run_that_has_lost_its_best_checkpoint_can_keep_its_last_model():
+    def lose_the_first(event):
+        if (event.kind, event.step) == ("checkpoint", 2):
+            shutil.rmtree("run/checkpoints/1/default")
+
+    config = CONFIG | {"data.eval": EXAMPLES, "train.eval_every": 1, "train.learning_rate": 0}
+    with pytest.raises(BertjaxError, match=r"without train\.best_by"):
+        bertjax.train(config, {"train.best_by": "loss"}, callbacks=[lose_the_first])
+    bertjax.train(config)
+    assert results("run")["train"]["resumed_from"] == 2 and "best_step" not in results("run")["train"]
+
+
 def test_a_run_of_an_earlier_release_is_known_by_its_checkpoints(run):
     (run / "bertjax-run.json").unlink()
     bertjax.train(CONFIG, OTHER | {"overwrite": True})

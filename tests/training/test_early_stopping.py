@@ -23,9 +23,7 @@ def test_better_means_strictly_higher_or_for_a_loss_lower(metric, step, waited):
     assert (best.step, best.waited) == (step, waited)
 
 
-def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finished(
-    classify, tmp_path, monkeypatch, capsys
-):
+def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finished(classify, tmp_path, monkeypatch):
     # The held-out loss falls and then rises, as the model learns ever better that nearly everything is a card.
     (tmp_path / "train.csv").write_text("text,label\n" + "my card,card\n" * 20 + "my card,refund\n")
     (tmp_path / "test.csv").write_text("text,label\n" + "my card,card\n" * 3 + "my card,refund\n")
@@ -52,10 +50,9 @@ def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finish
         monkeypatch.setattr(Setup, "evaluate", None)
     monkeypatch.undo()
     edit_json(tmp_path / f"run/checkpoints/{best}/checkpoint.json", checksum=0)
-    bertjax.train(config)
-    assert (
-        results(config["output"])["eval"] == evaluations[best + 9] and "in place of the best" in capsys.readouterr().err
-    )
+    with pytest.raises(BertjaxError, match="it had the best model"):
+        bertjax.train(config)
+    assert_trees_close(bertjax.load(tmp_path / "run/model").params, whole.params)
     with pytest.raises(BertjaxError, match=r"train\.best_by \('loss' to 'f1'\)"):
         bertjax.train(config, {"train.best_by": "f1"})
 
