@@ -37,6 +37,7 @@ def test_the_install_cell_takes_a_file_and_keeps_jax(path, tmp_path, monkeypatch
     colab = [types.SimpleNamespace(name=name, version=at) for name, at in [("jax", "0.7.2"), ("flax", "0.11.2")]]
     commands = []
     monkeypatch.setattr(metadata, "distributions", lambda: colab)
+    monkeypatch.setattr(versions, "is_known_good", lambda: True)
     monkeypatch.setattr(subprocess, "run", lambda command, check: commands.append(command))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(AssertionError, match="Set SOURCE"):
