@@ -35,6 +35,7 @@ from bertjax.pretraining.prepare import with_corpus_vocabulary, with_saved_vocab
 from bertjax.run import overlap
 from bertjax.run.claiming import check_output, claim_output
 from bertjax.run.outcome import Outcome, Trained, needs_readout, save
+from bertjax.run.rehearsal import rehearsed
 from bertjax.run.setup import Setup
 from bertjax.tasks.stored import store_task
 from bertjax.training.best import Best
@@ -105,7 +106,9 @@ def run_training(
         preemption.check_interrupt()
         with holding(output) as check_lock:
             hosts.from_leader("claiming the output folder", lambda: claim_output(run, output))
-            return save(job.train(check_lock, Callbacks(callbacks)), run, job.setup, job.held_out, output)
+            outcome = job.train(check_lock, Callbacks(callbacks))
+            setup = rehearsed(job.setup, job.data, job.trainer, optimizer, outcome.results["train"])
+            return save(outcome, run, setup, job.held_out, output)
 
 
 @dataclasses.dataclass(frozen=True)
