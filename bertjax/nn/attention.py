@@ -13,9 +13,10 @@ from bertjax.nn.dropout import Seed, derive, dropout
 from bertjax.nn.kernels import attention_reference
 from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
 from bertjax.nn.kernels.relative import Bias, Disentangled, Terms
+from bertjax.nn.kernels.rotary import Rotary
 from bertjax.nn.layers import add_bias, dense
 from bertjax.nn.matmul import cpu_matmul
-from bertjax.nn.positions import Positions, rotate
+from bertjax.nn.positions import Positions, rotary
 
 
 class Places(NamedTuple):
@@ -57,8 +58,6 @@ class Attention(nn.Module):
     def __call__(self, x: Tokens, sequence_ids: SequenceIds, seed: Seed | None, places: Places = Places()) -> Tokens:
         config, compute = self.config, self.compute
         query, key, value = self.query(x), self.key(x), self.value(x)
-        if config.position_embedding == "rotary":
-            query, key = self._rotate(query, places), self._rotate(key, places)
         if config.num_kv_heads:
             key, value = self._for_each_head(key), self._for_each_head(value)
 
@@ -68,7 +67,11 @@ class Attention(nn.Module):
             "seed": seed,
             "window": self.window,
         }
+        if config.position_embedding == "rotary":
+            options["relative"] = self._rotary(x.shape[1], places)
         if config.relative_attention != "none":
+            if turns := options.get("relative"):  # a kernel takes one kind of positions
+                query, key = turns.turn(query), turns.turn(key)
             query, options["relative"] = self._relative(query, places, seed)
         if self.is_mutable_collection("intermediates"):  # a fused kernel never holds the weights
             rule = compute.mask_rule
@@ -77,10 +80,10 @@ class Attention(nn.Module):
         return self.output(compute.attend(query, key, value, sequence_ids, **options))
 
     @nn.nowrap
-    def _rotate(self, x: Array, places: Places) -> Array:
+    def _rotary(self, length: Any, places: Places) -> Rotary:
         config = self.config
-        positions = jnp.arange(x.shape[1])[None] if places.positions is None else places.positions
-        return rotate(x, positions, config.head_size, config.local_rope_theta if self.window else config.rope_theta)
+        positions = jnp.arange(length)[None] if places.positions is None else places.positions
+        return rotary(positions, config.head_size, config.local_rope_theta if self.window else config.rope_theta)
 
     @nn.nowrap
     def _for_each_head(self, x: Array) -> Array:

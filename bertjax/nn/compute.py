@@ -16,7 +16,8 @@ from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_rule_for
 from bertjax.nn.kernels import attention_xla, catalog, check
 from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
 from bertjax.nn.kernels.catalog import TITLES, Call, Name
-from bertjax.nn.kernels.relative import Terms, kind_of
+from bertjax.nn.kernels.relative import Kind, Terms, kind_of
+from bertjax.nn.kernels.rotary import Rotary
 
 Kernel = Literal["xla", "pallas", "splash", "interpret", "cudnn"]
 
@@ -82,19 +83,18 @@ class Compute:
         rate: float = 0.0,
         seed: Seed | None = None,
         window: int | None = None,
-        relative: Terms | None = None,
+        relative: Rotary | Terms | None = None,
     ) -> Tokens:
         """Attention within packed rows, by the kernel that suits this call's shape."""
-        arrays, (_, length, hidden) = (query, key, value, sequence_ids), query.shape
-        terms: dict[str, Any] = {} if relative is None else {"relative": relative}  # which only some kernels take
-        if self.attention == "xla":  # whose length may be a symbol
-            return attention_xla.attend(
-                *arrays, heads=heads, rate=rate, seed=seed, window=window, mask_rule=self.mask_rule, **terms
-            )
+        _, length, hidden = query.shape
         rate = 0.0 if seed is None else rate
         call = Call(length, hidden, heads, query.dtype.name, rate, window, self.block, self.training, kind_of(relative))
-        kernel = catalog.bind(kernel_for(self, call), call, self.mask_rule, interpret=self.attention == "interpret")
-        return kernel(*arrays, seed=seed, **terms)
+        if self.attention == "xla":  # whose length may be a symbol
+            kernel = catalog.plain(call, self.mask_rule)
+        else:
+            kernel = catalog.bind(kernel_for(self, call), call, self.mask_rule, interpret=self.attention == "interpret")
+        positions = {} if relative is None else {"relative": relative}  # which not every kernel takes
+        return kernel(query, key, value, sequence_ids, seed=seed, **positions)
 
 
 @functools.cache
@@ -126,8 +126,15 @@ def layer_calls(compute: Compute, config: ModelConfig, length: int) -> list[Call
     """What each layer asks of a kernel."""
     rate = config.attention_dropout if compute.training else 0.0
     call = Call(length, config.hidden_size, config.num_heads, compute.dtype, rate)
-    call = call._replace(block=compute.block, training=compute.training, relative=config.relative_attention)
+    call = call._replace(block=compute.block, training=compute.training, relative=_kind_for(config))
     return [call._replace(window=config.window_of(index)) for index in range(config.num_layers)]
+
+
+def _kind_for(config: ModelConfig) -> Kind:
+    """The positions that attention is given. Beside terms by distance, rotary ones are applied before it."""
+    if config.relative_attention == "none" and config.position_embedding == "rotary":
+        return "rotary"
+    return config.relative_attention
 
 
 def kernels_for(compute: Compute, config: ModelConfig, length: int) -> list[Name]:

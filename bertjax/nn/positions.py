@@ -7,20 +7,15 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from bertjax.core.model_config import ModelConfig
 from bertjax.nn.compute import Compute
+from bertjax.nn.kernels.rotary import Rotary
 from bertjax.nn.layers import layer_norm
 
 Positions = Int[ArrayLike, "#rows length"]
 
 
-def rotate(
-    x: Float[Array, "rows length width"], positions: Positions, head_size: int, theta: float
-) -> Float[Array, "rows length width"]:
-    """Rotary positions (Su et al. 2021). Each feature in a head's first half turns with its partner in the second."""
-    angles = jnp.asarray(positions)[..., None, None] * frequencies(head_size, theta)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.reshape(*x.shape[:2], -1, head_size).astype(jnp.float32), 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.reshape(x.shape).astype(x.dtype)
+def rotary(positions: Positions, head_size: int, theta: float) -> Rotary:
+    """The angles of tokens at these positions."""
+    return Rotary(jnp.asarray(positions)[..., None] * frequencies(head_size, theta))
 
 
 def frequencies(head_size: int, theta: float) -> np.ndarray:

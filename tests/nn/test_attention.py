@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bertjax.nn.dropout import derive, dropout, keeps, keeps_by_floats
-from bertjax.nn.kernels import attention_reference, attention_tpu, catalog, check, vmem
+from bertjax.nn.kernels import attention_reference, attention_tpu, catalog, check, short_passes, vmem
 from bertjax.nn.kernels.catalog import Call
 
 kernel = functools.partial(attention_tpu.attend, interpret=True)
@@ -47,11 +47,11 @@ def test_kernel_equals_plain_jax_in_both_passes(length, hidden, heads, rate, dty
 @pytest.mark.parametrize(
     "call",
     [
-        Call(512, 128, 1, "float32", 0.1, window=64),
+        Call(500, 128, 1, "float32", 0.1, window=64, relative="rotary"),
         Call(200, 128, 2, "float32", 0.1, relative="bias"),
         Call(256, 128, 1, "float32", 0.1, relative="disentangled"),
         pytest.param(Call(500, 128, 2, "bfloat16", window=100), marks=pytest.mark.slow),
-        pytest.param(Call(100, 256, 4, "float32", window=3), marks=pytest.mark.slow),
+        pytest.param(Call(100, 128, 4, "float32", window=3, relative="rotary"), marks=pytest.mark.slow),
         pytest.param(Call(384, 256, 4, "bfloat16", window=70, relative="bias"), marks=pytest.mark.slow),
         pytest.param(Call(100, 512, 8, "bfloat16", 0.1, relative="disentangled"), marks=pytest.mark.slow),
     ],
@@ -61,7 +61,7 @@ def test_windows_and_relative_positions_equal_plain_jax_in_both_passes(call):
     kernel = catalog.bind("short", call, interpret=True)
     plain = functools.partial(attention_reference.attend, heads=call.heads, rate=call.rate, window=call.window)
     errors = jax.jit(functools.partial(check._errors, kernel, plain, True))(*check._probe(call))
-    assert len(errors) == {"none": 4, "bias": 5, "disentangled": 6}[call.relative]
+    assert len(errors) == {"none": 4, "rotary": 5, "bias": 5, "disentangled": 6}[call.relative]
     assert np.max(errors) < (2e-5 if call.dtype == "float32" else 0.03)
 
 
@@ -69,7 +69,7 @@ def test_windows_and_relative_positions_equal_plain_jax_in_both_passes(call):
 def test_the_bands_hold_each_query_once_with_every_key_in_its_window(length):
     distances = abs(np.arange(length)[:, None] - np.arange(length))
     for window in 1, 63, 64, 65, 128, 129, 300, 1000:
-        bands = attention_tpu.bands(length, window, "none")
+        bands = short_passes.bands(length, window, "none")
         covered = np.zeros((length, length), int)
         for band in bands:
             covered[band.keys, band.queries] += 1
@@ -81,7 +81,7 @@ def test_the_bands_hold_each_query_once_with_every_key_in_its_window(length):
     "call",
     [
         Call(128, 4096, 32, "float32", 0.1),  # whose scores alone would allow one step for the whole width
-        Call(512, 1024, 16, "float32", 0.1, window=64),
+        Call(512, 1024, 16, "float32", 0.1, window=64, relative="rotary"),
         Call(512, 768, 12, "float32", 0.1, relative="bias"),
         Call(512, 1024, 16, "float32", 0.1, relative="disentangled"),
     ],

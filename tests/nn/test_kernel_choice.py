@@ -178,7 +178,6 @@ def test_a_tpu_that_is_not_attached_only_compiles(tpu):
 
 
 @pytest.mark.slow
-def test_every_kernel_passes_its_check_when_interpreted(monkeypatch):
+def test_every_kernel_passes_its_check_when_interpreted():
     assert check.check_kernels(CPU) == {"short": None, "splash": None, "blocks": None}
-    monkeypatch.setattr(check, "_LONGEST_PLAIN_ROW", 128)
     assert check.problem("splash", Call(200, 32, 1, "bfloat16"), CPU) is None

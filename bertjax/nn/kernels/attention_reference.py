@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, Int32
 
 from bertjax.nn.dropout import MaskRule, Seed, keeps, mask_words
 from bertjax.nn.kernels.relative import Terms
+from bertjax.nn.kernels.rotary import Rotary
 
 Tokens = Float[Array, "rows length hidden"]
 SequenceIds = Int[Array | np.ndarray, "rows length"]
@@ -40,7 +41,7 @@ def attention_weights(
     rate: float = 0.0,
     seed: Seed | None = None,
     window: int | None = None,
-    relative: Terms | None = None,
+    relative: Rotary | Terms | None = None,
     mask_rule: MaskRule = keeps,
 ) -> Float[Array, "rows heads length length"]:
     """Each token attends to those with its sequence id, at most `window` places away.
@@ -48,12 +49,14 @@ def attention_weights(
     Padding attends to padding, so no softmax is empty.
     """
     rows, length, hidden = query.shape
+    if isinstance(relative, Rotary):
+        query, key = relative.turn(query), relative.turn(key)
     q, k = (x.reshape(rows, length, heads, -1) for x in (query, key))
     scores = jnp.einsum("rqhd,rkhd->rhqk", q, k, preferred_element_type=jnp.float32) * (hidden // heads) ** -0.5
     visible = sequence_ids[:, None, :, None] == sequence_ids[:, None, None, :]
     if window is not None:
         visible &= abs(jnp.arange(length)[:, None] - jnp.arange(length)) <= window
-    if relative is not None:
+    if isinstance(relative, Terms):
         scores += relative.scores(query, key, heads)
     weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN_SCORE))
     if seed is None or not rate:

@@ -12,7 +12,8 @@ from jaxtyping import Array
 from bertjax.nn.dropout import MaskRule, Seed, keeps
 from bertjax.nn.kernels import attention_gpu, attention_xla, blocks
 from bertjax.nn.kernels.attention_reference import SequenceIds
-from bertjax.nn.kernels.relative import Bias, Disentangled, Kind
+from bertjax.nn.kernels.relative import ADDED_KINDS, Bias, Disentangled, Kind
+from bertjax.nn.kernels.rotary import Rotary
 from bertjax.nn.kernels.tiles import LANES
 
 Name = Literal["short", "blocks", "splash", "cudnn", "xla"]
@@ -45,7 +46,7 @@ class Call(NamedTuple):
 
 def obstacle(name: Name, call: Call) -> str | None:
     """Why the kernel cannot take this call, or None if it can."""
-    if call.relative != "none" and name != "short":
+    if call.relative in ADDED_KINDS and name != "short":
         return f"it does not add relative positions ({call.relative}) to the scores"
     if name in ("splash", "cudnn"):
         return "it has no dropout (architecture.attention_dropout)" if call.rate else None
@@ -57,22 +58,29 @@ def obstacle(name: Name, call: Call) -> str | None:
 
 
 def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = False) -> Callable[..., Array]:
-    """The kernel as a function of query, key, value, sequence ids and seed, and of any `relative` terms."""
-    dropping: dict[str, Any] = {"rate": call.rate, "mask_rule": mask_rule}
+    """The kernel as a function of query, key, value, sequence ids and seed, and of any `relative` positions."""
     if name == "xla":
-        return functools.partial(attention_xla.attend, heads=call.heads, window=call.window, **dropping)
+        return plain(call, mask_rule)
+    options: dict[str, Any] = {"heads": call.heads, "window": call.window}
     if name == "cudnn":
-        return _unseeded(attention_gpu.attend, heads=call.heads, window=call.window)
+        return _turned_first(Rotary.turn, call, _unseeded(attention_gpu.attend, **options))
     from bertjax.nn.kernels import attention_blocks, attention_splash, attention_tpu  # Pallas is slow to import
 
-    if name == "short":
-        return functools.partial(
-            attention_tpu.attend, heads=call.heads, window=call.window, interpret=interpret, **dropping
-        )
-    options: dict[str, Any] = {"heads": call.heads, "window": call.window, "block": call.block, "interpret": interpret}
+    options["interpret"] = interpret
+    dropping: dict[str, Any] = {"rate": call.rate, "mask_rule": mask_rule}
+    if name == "short":  # which turns its own tiles
+        return functools.partial(attention_tpu.attend, **options, **dropping)
     if name == "splash":
-        return _unseeded(attention_splash.attend, **options)
-    return functools.partial(attention_blocks.attend, **options, **dropping)
+        attend = _unseeded(attention_splash.attend, block=call.block, **options)
+    else:
+        attend = functools.partial(attention_blocks.attend, block=call.block, **options, **dropping)
+    return _turned_first(Rotary.turn_at_full_width, call, attend)
+
+
+def plain(call: Call, mask_rule: MaskRule = keeps) -> Callable[..., Array]:
+    """XLA's attention, in the form that `bind` gives. Every kernel is compared with it."""
+    options: dict[str, Any] = {"heads": call.heads, "window": call.window, "rate": call.rate, "mask_rule": mask_rule}
+    return _turned_first(Rotary.turn, call, functools.partial(attention_xla.attend, **options))
 
 
 def passes(attend: Callable[..., Array], training: bool) -> Callable[..., tuple[Array, ...]]:
@@ -91,18 +99,20 @@ def passes(attend: Callable[..., Array], training: bool) -> Callable[..., tuple[
 
 
 def arguments(call: Call, rows: int) -> tuple[Any, ...]:
-    """The shapes that `passes` takes for this call. Its operands are query, key, value and any relative terms."""
+    """The shapes that `passes` takes for this call. Its operands are query, key, value and any relative positions."""
     tokens = jax.ShapeDtypeStruct((rows, call.length, call.hidden), call.dtype)
     biases: Any = jax.ShapeDtypeStruct((2 * call.length + 1, call.heads), jnp.float32)
     vectors: Any = jax.ShapeDtypeStruct((2 * call.length + 1, call.hidden), call.dtype)
-    relative = {"none": (), "bias": (Bias(biases),), "disentangled": (Disentangled(vectors, vectors),)}[call.relative]
+    angles: Any = jax.ShapeDtypeStruct((rows, call.length, call.hidden // call.heads // 2), jnp.float32)
+    forms = {"rotary": Rotary(angles), "bias": Bias(biases), "disentangled": Disentangled(vectors, vectors)}
+    relative = [forms[call.relative]] if call.relative in forms else []
     ids, seed = jax.ShapeDtypeStruct((rows, call.length), jnp.int32), jax.ShapeDtypeStruct((), jnp.uint32)
     return (tokens, tokens, tokens, *relative), tokens, ids, seed
 
 
 def matmul_flops(name: Name, call: Call, sequence_ids: SequenceIds) -> int:
     """What a TPU kernel spends on these rows, with masked scores and recomputation, at the heads' true size."""
-    from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
+    from bertjax.nn.kernels import short_passes  # Pallas is slow to import
 
     forward, backward = MATMULS[name]
     if name == "blocks" and call.window is not None and blocks.is_banded(call.window):
@@ -113,11 +123,20 @@ def matmul_flops(name: Name, call: Call, sequence_ids: SequenceIds) -> int:
         scores = blocks.visited_scores(sequence_ids, call.window, call.block)
         return 2 * call.hidden * scores * (forward + backward * call.training)
     length = call.length + -call.length % LANES
-    bands = attention_tpu.bands(length, call.window, call.relative)
+    bands = short_passes.bands(length, call.window, call.relative)
     products = sum(math.prod(band.shape) for band in bands) * (forward + backward * call.training)
     if call.relative == "disentangled":  # two terms, each computed again for its two gradients
         products += length * (length + LANES) * 2 * (1 + 3 * call.training)
     return 2 * call.hidden * len(sequence_ids) * products
+
+
+def _turned_first(turn: Callable[..., Array], call: Call, attend: Callable[..., Array]) -> Callable[..., Array]:
+    """A kernel that knows nothing of rotary positions, with its queries and keys turned first if the call has them."""
+
+    def turn_and_attend(query: Array, key: Array, *others: Array, relative: Rotary, seed: Seed | None) -> Array:
+        return attend(turn(relative, query), turn(relative, key), *others, seed=seed)
+
+    return turn_and_attend if call.relative == "rotary" else attend
 
 
 def _unseeded(attend: Callable[..., Array], **options: Any) -> Callable[..., Array]:

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array
 
 from bertjax.nn.dropout import mask_rule_for
-from bertjax.nn.kernels import attention_reference, attention_xla, catalog
+from bertjax.nn.kernels import catalog
 from bertjax.nn.kernels.catalog import Call, Name
 from bertjax.nn.kernels.relative import Terms
+from bertjax.nn.kernels.rotary import Rotary
 
 _RESULTS = "output", "query gradient", "key gradient", "value gradient", *["gradient of the relative positions"] * 2
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
-_LONGEST_PLAIN_ROW = 1024
 
 
 def check_kernels(device: jax.Device) -> dict[str, str | None]:
@@ -61,8 +61,7 @@ def _compile(name: Name, call: Call, device: jax.Device) -> None:
 def _compare(name: Name, call: Call, device: jax.Device) -> str | None:
     rule = mask_rule_for(device)
     kernel = catalog.bind(name, call, rule, interpret=device.platform != "tpu")
-    plain = attention_reference.attend if call.length <= _LONGEST_PLAIN_ROW else attention_xla.attend_by_blocks
-    plain = functools.partial(plain, heads=call.heads, rate=call.rate, window=call.window, mask_rule=rule)
+    plain = catalog.plain(call, rule)
     errors = jax.jit(functools.partial(_errors, kernel, plain, call.training))(*jax.device_put(_probe(call), device))
     for result, error in zip(_RESULTS, map(float, errors), strict=False):
         if not error <= _TOLERANCES.get(call.dtype, 0.05):  # nor is NaN
@@ -71,7 +70,7 @@ def _compare(name: Name, call: Call, device: jax.Device) -> str | None:
 
 
 def _probe(call: Call) -> tuple[Any, ...]:
-    """Four tensors of two rows, their sequence ids, and any relative terms.
+    """Four tensors of two rows, their sequence ids, and any relative positions.
 
     One row has three sequences and padding, which end within blocks, and the other is full.
     """
@@ -89,7 +88,7 @@ def _errors(
     training: bool,
     tensors: Array,
     ids: Array,
-    *relative: Terms,
+    *relative: Rotary | Terms,
 ) -> list[Array]:
     """Each result's worst token, against float32. A maximum over all would hide the small results of long sequences."""
     seed = jnp.uint32(1)

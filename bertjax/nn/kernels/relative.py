@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bertjax.nn.kernels.rotary import Rotary
+
 Scores = Float[Array, "#rows heads queries keys"]
 Queries = Float[Array, "rows queries hidden"]
 Keys = Float[Array, "rows keys hidden"]
@@ -54,14 +56,14 @@ class Disentangled(NamedTuple):
 
 
 Terms = Bias | Disentangled
-Kind = Literal["none", "bias", "disentangled"]
+Kind = Literal["none", "rotary", "bias", "disentangled"]
+ADDED_KINDS = "bias", "disentangled"
 
 
-def kind_of(terms: Terms | None) -> Kind:
-    """As `ModelConfig.relative_attention` names it."""
-    if terms is None:
-        return "none"
-    return "bias" if isinstance(terms, Bias) else "disentangled"
+def kind_of(relative: Rotary | Terms | None) -> Kind:
+    """As `ModelConfig` names it."""
+    kinds: dict[type, Kind] = {Rotary: "rotary", Bias: "bias", Disentangled: "disentangled"}
+    return "none" if relative is None else kinds[type(relative)]
 
 
 def at_distances(table: Float[Array, "distances width"], first: Any, count: Any) -> Float[Array, "count width"]:
