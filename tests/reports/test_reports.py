@@ -38,7 +38,7 @@ def report(task, examples, **readout):
 
 def test_a_classifiers_report():
     examples = [("my card", "a"), ("a card", "a"), ("the card", "a"), ("a refund", "b")]
-    found = report(Classify(("a", "b")), examples, predicted=[0, 1, 1, 1], score=[0.92, 0.6, 0.98, 0.65])
+    found = report(Classify(("a", "b")), examples, scores=[[0.92, 0.08], [0.4, 0.6], [0.02, 0.98], [0.35, 0.65]])
     assert found["labels"] == {
         "a": {"precision": 1, "recall": 1 / 3, "f1": 0.5, "support": 3},
         "b": {"precision": 1 / 3, "recall": 1, "f1": 0.5, "support": 1},
@@ -65,7 +65,7 @@ def test_a_tagger_is_scored_by_whole_entities():
 
 def test_users_text_stays_text_on_the_page_and_in_a_terminal():
     text, label = "</td><script>alert(1)</script>\x1b[2J", '"><img src=x onerror=alert(1)>'
-    found = report(Classify((label, "b")), [(text, label)], predicted=[1], score=[0.9])
+    found = report(Classify((label, "b")), [(text, label)], scores=[[0.1, 0.9]])
     log = [{"step": step, "loss": 1.0, "eval": {label: 0.5}} for step in range(5000)]
     content = render(label, log, {label: 0.5}, found)
     page = Page(content)
