@@ -27,10 +27,9 @@ class Rerank(tei.Cut, kw_only=True):
 
         def finish(readout: Readout) -> dict[str, Any]:
             marks = cut_marks(sequences)
-            results = [
-                {"index": at, "relevance_score": score} | self._echo(at) | marks[at]
-                for at, score in scores.ranking(service.model.task, readout["logits"], self.top_n)
-            ]
+            # This protocol's scores are never raw.
+            ranking = scores.ranking(service.model.task, readout["logits"], self.top_n, raw_scores=False)
+            results = [{"index": at, "relevance_score": score} | self._echo(at) | marks[at] for at, score in ranking]
             usage = {"total_tokens": len(sequences.token_ids)}
             return {"id": str(uuid.uuid4()), "model": service.name, "results": results, "usage": usage}
 

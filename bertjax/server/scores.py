@@ -30,9 +30,9 @@ class Rank(NamedTuple):
     score: float
 
 
-def label_scores(task: Task | None, logits: np.ndarray, sequences: Sequences, function: str | None) -> np.ndarray:
+def label_scores(task: Task | None, logits: np.ndarray, sequences: Sequences, function: str) -> np.ndarray:
     """[inputs, labels]. The windows of a long text are merged as the task merges them."""
-    scores = _FUNCTIONS[function or _own_function(task, logits.shape[-1])](logits)
+    scores = _FUNCTIONS[function](logits)
     return task.of_records(scores, sequences) if isinstance(task, MERGING_WINDOWS) else scores
 
 
@@ -43,15 +43,22 @@ def cross_encoder(service: Service) -> Program:
     return program
 
 
-def ranking(task: Task | None, logits: np.ndarray, top_n: int | None, is_raw: bool = False) -> list[Rank]:
+def ranking(task: Task | None, logits: np.ndarray, top_n: int | None, raw_scores: bool | None) -> list[Rank]:
     """Best first. A `top_n` of 0 means all, as it does in `Model.rerank`."""
     odds = as_one_logit(logits)[:, 0]
-    scores = _FUNCTIONS["none" if is_raw else _own_function(task, 1)](odds).tolist()
+    scores = _FUNCTIONS[function_for(task, 1, raw_scores)](odds).tolist()
     return [Rank(at, scores[at]) for at in np.argsort(-odds, kind="stable")[: top_n or None].tolist()]
 
 
-def _own_function(task: Task | None, outputs: int) -> str:
-    """What the model's files declare. Failing that, a logit becomes a probability, and a regressor's number stays."""
-    if isinstance(task, Regress):
-        return task.activation or ("sigmoid" if isinstance(task, Rerank) or task.is_logit else "none")
-    return "sigmoid" if outputs == 1 or isinstance(task, Multilabel) else "softmax"
+def function_for(task: Task | None, outputs: int, raw_scores: bool | None) -> str:
+    """What the model's files declare. Failing that, a logit becomes a probability, and a regressor's number stays.
+
+    A cross-encoder may declare that its logit stays as it is. A request that says "not raw" still gets a probability.
+    """
+    if raw_scores:
+        return "none"
+    if not isinstance(task, Regress):
+        return "sigmoid" if outputs == 1 or isinstance(task, Multilabel) else "softmax"
+    if task.activation and (task.activation != "none" or raw_scores is None):
+        return task.activation
+    return "sigmoid" if isinstance(task, Rerank) or task.is_logit else "none"

@@ -129,7 +129,7 @@ class Similarity(Request, kw_only=True):
 class Predict(Cut, kw_only=True):
     inputs: str | list[str | list[str]]
     """A text; one or two texts, which make one input; or a list of such lists"""
-    raw_scores: bool = False
+    raw_scores: bool | None = None
 
     def __call__(self, service: Service) -> Work:
         given = listed(self.inputs)
@@ -137,7 +137,7 @@ class Predict(Cut, kw_only=True):
         inputs = given if is_batch else [given]
         if not all(len(one) in (1, 2) and all(isinstance(text, str) for text in one) for one in inputs):
             raise BertjaxError('an input is a text or a pair; a batch of texts is written [["one"], ["another"]]')
-        work = _classified(service, self, inputs, "none" if self.raw_scores else None)
+        work = _classified(service, self, inputs, raw_scores=self.raw_scores)
         return work if is_batch else work._replace(answer=lambda readout: work.answer(readout)[0])
 
 
@@ -160,7 +160,7 @@ class Classify(Cut, kw_only=True):
 class Rerank(Cut, kw_only=True):
     query: str
     texts: list[Document]
-    raw_scores: bool = False
+    raw_scores: bool | None = None
     return_text: bool = False
     top_n: Natural | None = None
 
@@ -273,14 +273,20 @@ def _special_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 def _classified(
-    service: Service, cut: Cut, inputs: list[list[str]], function: str | None, top_k: int | None = None
+    service: Service,
+    cut: Cut,
+    inputs: list[list[str]],
+    function: str | None = None,
+    top_k: int | None = None,
+    raw_scores: bool | None = None,
 ) -> Work:
     program, model = service.program("logits", "/predict"), service.model
     labels = model.labels or [f"LABEL_{at}" for at in range(widths(program.task.heads)["classifier"])]
+    chosen = function or scores.function_for(model.task, len(labels), raw_scores)
     sequences = cut.encode_for_classifier(service, [one[0] if len(one) == 1 else (one[0], one[1]) for one in inputs])
 
     def finish(readout: Readout) -> list[list[dict[str, Any]]]:
-        found = scores.label_scores(model.task, readout["logits"], sequences, function)
+        found = scores.label_scores(model.task, readout["logits"], sequences, chosen)
         orders = np.argsort(-found, kind="stable")[:, :top_k]
         rows = zip(orders.tolist(), found.tolist(), cut_marks(sequences), strict=True)
         return [[{"score": own[at], "label": labels[at]} | mark for at in order] for order, own, mark in rows]

@@ -33,10 +33,19 @@ LONG = "card " * 40 + "refund " * 40
 def test_one_output_gets_its_own_activation_once(task, function):
     service, pair = Service(model := model_for(task), "tiny"), ["my card", "a refund"]
     logit = float(model(**model.tokenize([tuple(pair)])).logits[0, 0])
-    for is_raw, expected in (False, function(logit)), (True, logit):
+    for is_raw, expected in (None, function(logit)), (True, logit):
         [predicted] = answered(service, "/predict", inputs=pair, raw_scores=is_raw)
         [ranked] = answered(service, "/rerank", query=pair[0], texts=pair[1:], raw_scores=is_raw)
         assert_close([predicted["score"], ranked["score"]], [expected, expected])
+
+
+@pytest.mark.parametrize(("is_logit", "function"), [(True, expit), (False, float)])
+def test_a_request_for_scores_that_are_not_raw_gets_a_probability_only_from_a_logit(is_logit, function):
+    service = Service(model := model_for(Regress(is_logit=is_logit, activation="none")), "tiny")
+    expected = function(model.rerank("my card", ["a"])[0]["score"])
+    [teis] = answered(service, "/rerank", query="my card", texts=["a"], raw_scores=False)
+    [coheres] = answered(service, "/v2/rerank", query="my card", documents=["a"])["results"]
+    assert_close([teis["score"], coheres["relevance_score"]], [expected, expected])
 
 
 @pytest.mark.parametrize("task", [Classify(("a", "b", "c")), Multilabel(labels=("a", "b", "c")), Regress()])
