@@ -120,8 +120,8 @@ def _passages(cell: list[Any] | Mapping[str, Any], column: str) -> list[str]:
     passages = []
     for item in items:
         if isinstance(item, Mapping) and "text" in item:
-            parts = (cells.text(part, column) for part in (item.get("title"), item["text"]) if not cells.is_empty(part))
-            item = " ".join(parts)
+            title = "" if cells.is_empty(item.get("title")) else cells.text(item["title"], f"{column}.title")
+            item = " ".join(filter(None, (title, cells.text(item["text"], f"{column}.text"))))
         if isinstance(item, str):
             passages.append(cells.text(item, column))
         elif item is not None:  # some projects publish ids under the same names

@@ -123,9 +123,10 @@ def _scored_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Rec
     sample, rows = sample_of(rows) if labelled else ([], rows)
     score = _score_reader(sample, SCORES)
     matches = _matches(source, data, labelled)
+    is_single = not labelled and data.text and not data.text_pair
 
     def convert(row: Row) -> tuple[list[Any], list[float | None]]:
-        if not has_negatives(row.columns) or data.label or row.columns.find(SCORES) is not None:
+        if is_single or not has_negatives(row.columns) or data.label or row.columns.find(SCORES) is not None:
             return [_texts(row)], [score(row) if labelled else None]
         if not labelled:
             return matches.pairs(row), [None]

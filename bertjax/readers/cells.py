@@ -31,11 +31,6 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def is_missing(cell: Any) -> bool:
-    """Empty, or the NaN that pandas puts in place of an absent key."""
-    return is_empty(cell) or (isinstance(cell, float) and math.isnan(cell))
-
-
 def text(cell: Any, column: str) -> str:
     """Empty text is valid and "NA" is a word. Only a real null or NaN is missing."""
     if isinstance(cell, str) and is_unicode(cell):

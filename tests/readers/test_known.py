@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import random
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 
@@ -108,7 +110,8 @@ def test_a_query_with_no_positive_is_left_out(examples, capsys):
 def test_triples_with_no_header(examples, name, data):
     triples = [("my card", "it is late, as all cards are", "a fee is due"), ("my card", "it is lost", "we pay back")]
     content = "".join("\t".join(triple) + "\n" for triple in triples)
-    assert examples(read_matches, content, name, **data) == [(triple, None) for triple in triples]
+    for written in content, content.replace("\n", "\t\n"):
+        assert examples(read_matches, written, name, **data) == [(triple, None) for triple in triples]
     scored = [((query, text), score) for query, *texts in triples for text, score in zip(texts, (1, 0), strict=True)]
     assert examples(read_scored, content, name, **data) == scored
 
@@ -251,6 +254,41 @@ def test_known_layouts_in_python():
     rows = Listed([("a", {"cats": {"x": True, "y": False}})])
     assert next(read_records([rows], DataConfig(), labelled=True))[:2] == ("a", "x")
     assert next(read_matches([Listed([RETRIEVAL["DPR"]])], DataConfig(), labelled=True)).text[1] == GOOD[0]
+
+
+def test_rows_as_pandas_gives_them():
+    rows = Listed([prodigy("Ada", spans=np.array([SPAN, SPAN])), prodigy("sang", spans=np.nan)])
+    assert [len(record.label) for record in read_tagged([rows], DataConfig(), labelled=True)] == [2, 0]
+
+
+def damaged(value, rng):
+    """With one part, at any depth, swapped for a value of another kind."""
+    if not isinstance(value, list | dict) or not value or rng.random() < 0.15:
+        return rng.choice([None, 1, -1.5, "", " ", "x", [], [None], [[]], ["x"], [{}], {}, {"x": 1}, {"x": "y"}])
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    changed = value.copy()
+    changed[key] = damaged(value[key], rng)
+    return changed
+
+
+@pytest.mark.parametrize("reader", [read_records, read_label_sets, read_scored, read_matches, read_tagged])
+def test_a_damaged_row_is_read_or_refused_with_its_file(examples, reader):
+    rng = random.Random(0)
+    rows = [
+        *RETRIEVAL.values(),
+        studio("Ada", REGION, {"choices": ["x"]}),
+        flat("Ada", label={"choices": ["x"]}, ner=[REGION]),
+        prodigy("Ada", spans=[SPAN], accept=["x"]),
+        prodigy("Ada", label="x"),
+        {"text": "Ada", "ents": [SPAN], "cats": cats([]), "spans": {"sc": [SPAN]}, "tokens": [SPAN]},
+        {"id": 1, "text": "Ada", "annotations": [SPAN], "annotation_approver": None},
+        ["Ada", {"entities": [[0, 3, "PER"]], "cats": cats(["pay"])}],
+    ]
+    for row in rows * 15:
+        try:
+            examples(reader, json.dumps(rng.sample([row, damaged(row, rng)], 2)), "a.json")
+        except BertjaxError as error:
+            assert "a.json" in str(error)
 
 
 NESTED = {"post": {"body": "a", "a.b": "b"}, "votes": [{"tags": ["x", "y"]}, {"tags": ["z"]}], "post.id": "c"}

@@ -129,6 +129,8 @@ def guess_matches(rows: Sequence[Sequence[str]], wanted: Wanted) -> dict[int, st
     """Nothing but texts are a query, its positive and any negatives, as in MS MARCO's triples. A query may be short."""
     width = usual_width(rows)
     whole = [row for row in rows if len(row) >= width and _filled(row)]
+    while width and not any(row[width - 1].strip() for row in whole):  # after a trailing delimiter
+        width -= 1
     if width < {"positives": 2, "score": 3}.get(wanted, math.inf) or max(map(_words, whole[0])) < 4:
         return {}
     queries, *passages = ([row[index].strip() for row in whole] for index in range(width))

@@ -1,8 +1,11 @@
 """The layouts in which well-known tools write their rows, and the plain columns that those stand for."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from bertjax.base.errors import BertjaxError, about
 from bertjax.core.data_config import DataConfig
@@ -71,16 +74,23 @@ def plain_rows(name: str, rows: Iterator[Row], data: DataConfig, wanted: Wanted,
     else:
         return
     rows = itertools.chain([first], rows)
-    known = next((one for one in KNOWN if one.fits(first.fields)), None)
+    fields = _as_json(first)
+    known = next((one for one in KNOWN if one.fits(fields)), None)
     if known is None:
         yield from rows
         return
     # Passages need no look ahead, and a thousand rows of them are large.
     sample = [] if known.labels is _positives else list(itertools.islice(rows, SAMPLE_ROWS))
-    export = Export(name, wanted, data.label, [row.fields for row in sample if not row.problem], labelled)
+    export = Export(name, wanted, data.label, [_as_json(row) for row in sample if not row.problem], labelled)
     read = None if wanted == "id" else _label_reader(known, export)
     for row in itertools.chain(sample, rows):
         yield row if row.problem else _plain_row(row, known, export, read)
+
+
+def _as_json(row: Row) -> Fields:
+    """pandas has arrays for lists, and NaN for a key that a row lacks."""
+    fields = {key: cell.tolist() if isinstance(cell, np.ndarray) else cell for key, cell in row.fields.items()}
+    return {key: None if isinstance(cell, float) and math.isnan(cell) else cell for key, cell in fields.items()}
 
 
 def _label_reader(known: Known, export: Export) -> LabelReader | None:
@@ -95,7 +105,7 @@ def _label_reader(known: Known, export: Export) -> LabelReader | None:
 
 
 def _plain_row(row: Row, known: Known, export: Export, read: LabelReader | None) -> Row:
-    fields = {key: cell for key, cell in known.unpacked(row.fields).items() if key not in known.hidden}
+    fields = {key: cell for key, cell in known.unpacked(_as_json(row)).items() if key not in known.hidden}
     for column, path in known.columns.items():
         if column not in fields and (cell := follow(fields, path)) is not ABSENT:
             fields[column] = cell

@@ -58,10 +58,10 @@ def flat_labels(export: Export) -> LabelReader | None:
         return None
 
     def read(fields: Fields) -> list[Any]:
-        if cells.is_missing(fields.get("annotation_id")):
+        if cells.is_empty(fields.get("annotation_id")):
             raise BertjaxError(UNANNOTATED)
         cell = fields.get(key or "")
-        stated = [] if cells.is_missing(cell) else cells.nested(cell)
+        stated = [] if cells.is_empty(cell) else cells.nested(cell)
         if export.wanted != "entities":
             return _classes(stated if isinstance(stated, list) else [stated])
         lists = [stated] if export.chosen else map(cells.nested, fields.values())
