@@ -92,7 +92,7 @@ def _encoding(value: Any) -> str:
 
 
 Encoding = Annotated[str, Parser("the name of a text encoding, such as utf-8, cp1252 or gbk", _encoding)]
-Column = Annotated[str, Parser("a column's name, or its number from 1", _column)]
+Column = Annotated[str, Parser("a column's name or path, or its number from 1", _column)]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class DataConfig:
     eval: Annotated[tuple[str | Listed, ...], _inputs("data.eval")] = ()
     """Held-out examples, given as `data.train` is."""
     text: Column | None = None
-    """The text column's name, or its number from 1 in a table with no header. Unset: by usual name."""
+    """The text column's name, its [path](data.md#paths) in nested JSON, or its number from 1 in a table with no header.
+    Unset: by usual name."""
     text_pair: Column | None = None
     """The column of the second text of a pair. Unset: by usual name."""
     label: Column | None = None

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice, notice_once
@@ -13,7 +14,7 @@ from bertjax.core.task import Record
 from bertjax.data.rows import Skipped, to_records, with_skipped
 from bertjax.readers import cells
 from bertjax.readers.columns import ANCHORS, POSITIVES, TEXTS, Row, canonical
-from bertjax.readers.layouts.entries import DOCUMENT_IDS, NEGATIVE_ID, QUERY_IDS, judgement_rows, text_rows
+from bertjax.readers.layouts.entries import DOCUMENT_IDS, NEGATIVE_IDS, QUERY_IDS, judgement_rows, text_rows
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 
@@ -21,7 +22,7 @@ Qrels = Mapping[str, Mapping[str, int]]
 """For each query's id, the grades of the documents that were judged"""
 
 _DOCUMENTS = ("text", "contents", "content", "passage", "document", "body", "abstract", "context", "answer", *TEXTS)
-_QUERIES = ("query", "question", *TEXTS, "title")
+_QUERIES = ("query", "question", *TEXTS, "query_text", "title")
 _PAIRS = (*itertools.product(ANCHORS, POSITIVES), ("question", "answer"))
 _GRADES = ("score", "relevance", "rel", "grade", "label", "rating", "judgement", "judgment")
 
@@ -42,7 +43,7 @@ def read_qrels(files: Inputs, data: DataConfig = DataConfig()) -> dict[str, dict
 
 
 def _read_judgements(files: Inputs, data: DataConfig) -> Iterator[Record]:
-    """Each has the ids of a query, a document and perhaps a hard negative, and the document's grade."""
+    """Each has the ids of a query, a document and any hard negatives, and the document's grade."""
     data = DataConfig(skip_bad_rows=data.skip_bad_rows, encoding=data.encoding)
     for source in find_sources(files, data.encoding):
         yield from to_records(source, judgement_rows(source, data), data, False, _judgement)
@@ -109,8 +110,8 @@ def read_judged(files: Inputs, data: DataConfig) -> Iterator[Record]:
     origin = some(map(str, files))
     if irrelevant := sum(grade <= 0 for grades in qrels.values() for grade in grades.values()):
         notice_once(f"{origin}: {irrelevant} judgements have a grade below 1, and make neither pairs nor negatives")
-    triples = [one for one in judgements if len(one.text) == 3]
-    for query, document, _ in (one.text for one in triples):
+    triples = [one for one in judgements if len(one.text) > 2]
+    for query, document, *_ in (one.text for one in triples):
         qrels[query].pop(document, None)
     pairs = (Record(pair, None, origin) for pair in judged_pairs(queries, corpus, qrels))
     return itertools.chain(pairs, _triples(triples, queries, corpus))
@@ -118,12 +119,12 @@ def read_judged(files: Inputs, data: DataConfig) -> Iterator[Record]:
 
 def _triples(judgements: Iterable[Record], queries: Mapping[str, str], corpus: Mapping[str, str]) -> Iterator[Record]:
     """One whose query or positive is absent has been named already, as a pair's is."""
-    for (query, positive, negative), _, origin in judgements:
-        if negative not in corpus:
-            cause = f"{origin}: {negative!r} is taken for a negative's id, and is not in the corpus"
+    for (query, positive, *negatives), _, origin in judgements:
+        if absent := [negative for negative in negatives if negative not in corpus]:
+            cause = f"{origin}: the negative {absent[0]!r} is not in the corpus"
             raise BertjaxError(f"{cause}; if it is a grade, add the header query-id, corpus-id, score")
         if query in queries and positive in corpus:
-            yield Record((queries[query], corpus[positive], corpus[negative]), None, origin)
+            yield Record((queries[query], *(corpus[name] for name in (positive, *negatives))), None, origin)
 
 
 def _read_texts(files: Inputs, data: DataConfig, id_column: str | None, is_corpus: bool) -> dict[str, str]:
@@ -166,7 +167,7 @@ def read_entries(source: Source, data: DataConfig, id_column: str | None, is_cor
             parts.insert(0, cells.text(title, "title"))
         if (at := columns.find(ids, id_column)) is None and len(columns.names) > 1:
             say(f"{source.name} has no id column among {some(columns.names, 12)}, so rows are numbered from 0")
-        return ("" if at is None else _id(row, at), " ".join(filter(None, parts))), None
+        return ("" if at is None else _id(row.cells[at], columns.names[at]), " ".join(filter(None, parts))), None
 
     return to_records(source, text_rows(source, data, names, ids, id_column), data, False, convert)
 
@@ -175,16 +176,21 @@ def _judgement(row: Row) -> tuple[tuple[str, ...], int]:
     found = [at for names in (QUERY_IDS, DOCUMENT_IDS) if (at := row.columns.find(names)) is not None]
     if len(found) < 2:
         raise row.columns.missing("query's and document's ids", "call the columns query-id, corpus-id and score")
-    if (at := row.columns.find((NEGATIVE_ID,))) is not None:
-        return tuple(_id(row, at) for at in (*found, at)), 1
+    ids = tuple(_id(row.cells[at], row.columns.names[at]) for at in found)
+    if (negatives := row.get(NEGATIVE_IDS)) is not None:
+        return (
+            *ids,
+            *(_id(one, NEGATIVE_IDS) for one in (negatives if isinstance(negatives, list) else [negatives])),
+        ), 1
     if (at := row.columns.find(_GRADES)) is None and len(row.cells) > 2:
         raise row.columns.missing("grades", "call their column score, or leave only the two columns of ids")
-    return tuple(_id(row, at) for at in found), 1 if at is None else cells.offset(row.cells[at], "the grade")
+    return ids, 1 if at is None else cells.offset(row.cells[at], "the grade")
 
 
-def _id(row: Row, at: int) -> str:
+def _id(cell: Any, column: str) -> str:
     """Written text stays as it is, so 007 is not 7. A table of numbers may have made 7.0 of 7."""
-    cell = row.cells[at]
-    if not (name := str(int(cell)) if isinstance(cell, float) and cell.is_integer() else row.text(at).strip()):
-        raise BertjaxError(f"{row.columns.names[at]!r} is empty")
+    is_whole = isinstance(cell, float) and cell.is_integer()
+    name = str(int(cell)) if is_whole else cells.text(cell, column).strip()
+    if not name:
+        raise BertjaxError(f"{column!r} is empty")
     return name

@@ -183,7 +183,11 @@ def _in_bucket(url: str) -> Iterator[Source]:
 
 
 def _matches(filesystem: Any, url: str, example: str) -> list[str]:
-    found = filesystem.glob(url.partition("://")[2], detail=True)
+    """As on a disk, a file that has the very name comes before those that it matches as a pattern."""
+    pattern = url.partition("://")[2]
+    if re.search(r"[*?\[]", pattern) and filesystem.isfile(pattern):
+        return [pattern]
+    found = filesystem.glob(pattern, detail=True)
     if files := sorted(name for name, details in found.items() if details["type"] == "file"):
         return files
     raise BertjaxError(f"no file that you may read matches {url}; name files, as in '{example}'")

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
-from bertjax.data.collection import check_judged, read_corpus, read_judged, read_qrels, read_queries
+from bertjax.data.collection import check_judged, holds_pairs, read_corpus, read_judged, read_qrels, read_queries
+from bertjax.data.records import read_matches
 
 TEXTS = {"007": "Cards Mine is lost & gone", "d2": "NA"}
 CORPORA = {
@@ -125,6 +128,20 @@ def test_triples_of_ids(file):
     expected = [("my card", "a late card", "a refund"), ("my card", "a late card", "a fee")]
     assert [record.text for record in read_judged(triples, data)] == expected
     assert read_qrels(triples) == {"1": {"400": 1}}
+    with pytest.raises(BertjaxError, match=r"'700' is not in the corpus.*add the header"):
+        list(read_judged(file("a.tsv", "1\t400\t700\n"), data))
+    assert read_qrels(file("a.tsv", "query-id\tcorpus-id\tscore\n1\t400\t700\n")) == {"1": {"400": 700}}
+
+
+def test_lists_of_ids(file):
+    row = {"query_id": 1, "query_text": "q", "positive_document_ids": ["a", "b"], "negative_document_ids": ["c", "d"]}
+    rows = file("train.jsonl", json.dumps(row))
+    with pytest.raises(BertjaxError, match=r"set data\.corpus .* data\.queries to this one"):
+        list(read_matches(rows, DataConfig(), labelled=True))
+    corpus = file("corpus.csv", "docid,text\na,A\nb,B\nc,C\nd,D\n")
+    data = DataConfig(corpus=tuple(corpus), queries=tuple(rows))
+    assert not holds_pairs(rows[0], data)
+    assert [record.text for record in read_judged(rows, data)] == [("q", "A", "C", "D"), ("q", "B", "C", "D")]
 
 
 def test_rows_with_no_id_are_numbered_and_a_skipped_one_keeps_its_number(file):
@@ -144,6 +161,7 @@ def test_rows_with_no_id_are_numbered_and_a_skipped_one_keeps_its_number(file):
         (read_corpus, "a.jsonl", "", "no documents"),
         (read_corpus, "a.txt", "<DOC><DOCNO>1</DOCNO>\n<DOC><DOCNO>2</DOCNO></DOC>", "a.txt:1: <doc> is not closed"),
         (read_qrels, "a.txt", "1 0 d 1\n1 0 d 2\n", "a.txt:2: 'd' has the grades 1 and 2"),
+        (read_qrels, "a.txt", "1 d7 L0\n", "the grade is 'L0'"),
         (read_qrels, "a.txt", "1 0 d 0.5\n", "the grade is '0.5', not a whole number"),
         (read_qrels, "a.txt", "1 Q0 d 1 0.5 run\n", "this one has 6 cells"),
         (read_qrels, "a.csv", "qid,docid,mark\n1,d,0\n", "no grades among"),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from bertjax.base.errors import BertjaxError, some
 from bertjax.core.data_config import DataConfig
 from bertjax.readers import cells
-from bertjax.readers.columns import EMPTY, Columns, Row, canonical, given_columns
+from bertjax.readers.columns import EMPTY, NO_POSITIVE, Columns, Row, canonical, given_columns, row_of
 from bertjax.readers.layouts import delimited, headers, trec
 from bertjax.readers.paths import with_paths
 from bertjax.readers.sources import Source
@@ -15,7 +15,7 @@ from bertjax.readers.tables import find_layout, read_rows
 
 DOCUMENT_IDS = ("corpus-id", "doc_id", "document_id", "docno", "passage_id", "pid", "did")
 QUERY_IDS = ("query-id", "qid", "question_id", "topic_id")
-NEGATIVE_ID = "negative-id"
+NEGATIVE_IDS = "negative-ids"
 
 _HIGHEST_GRADE = 100
 _NUMBERED_LINE = re.compile(r"(\d{1,9}):(?:[1-4]:)?(.*)")  # the Million Query track adds a priority
@@ -45,7 +45,8 @@ def judgement_rows(source: Source, data: DataConfig) -> Iterator[Row]:
     if not is_lines or (header := _header(source, QUERY_IDS, DOCUMENT_IDS)):
         query, document = header if is_lines else (QUERY_IDS[0], DOCUMENT_IDS[0])
         keys = dataclasses.replace(data, text=query, text_pair=document)  # by which the header is found
-        return read_rows(source, keys, False, lambda item, _: dict(zip(("qid", "did", "score"), item, strict=False)))
+        rows = read_rows(source, keys, False, lambda item, _: dict(zip(("qid", "did", "score"), item, strict=False)))
+        return (one for row in rows for one in _one_positive_a_row(row))
     delimiter = delimited.find_delimiter(source, data)
     if source.suffix == ".csv" or delimited.usual_width(delimited.preview(source, "\t")) > 2:
         sample = delimited.preview(source, delimiter)
@@ -57,9 +58,19 @@ def judgement_rows(source: Source, data: DataConfig) -> Iterator[Row]:
     names: tuple[str, ...] = ("query-id", "corpus-id", "score")
     if delimited.usual_width(sample) > 3:
         names = ("query-id", "iteration", "corpus-id", "score")
-    elif 2 * sum(_is_id_and_no_grade(row[2]) for row in sample if len(row) == 3) > len(sample):
-        names = ("query-id", "corpus-id", NEGATIVE_ID)
+    elif 2 * sum(_is_another_id(row[2], row[1]) for row in sample if len(row) == 3) > len(sample):
+        names = ("query-id", "corpus-id", NEGATIVE_IDS)
     return _fixed_rows(source, lines, Columns(names, data))
+
+
+def _one_positive_a_row(row: Row) -> list[Row]:
+    """Tevatron's second version lists the ids of a query's passages."""
+    if row.problem or not isinstance(positives := cells.nested(row.get("positive_document_ids")), list):
+        return [row]
+    if not positives:
+        return [row._replace(problem=NO_POSITIVE)]
+    shared = {"query-id": row.get(*QUERY_IDS), NEGATIVE_IDS: cells.nested(row.get("negative_document_ids")) or []}
+    return [row_of(row.origin, shared | {"corpus-id": positive}, row.columns.data) for positive in positives]
 
 
 def _rows_with_no_header(source: Source, data: DataConfig, is_plain: bool) -> Iterator[Row] | None:
@@ -112,10 +123,11 @@ def _are_ids(column: list[str]) -> bool:
     return 2 * len(ids) > len(column)
 
 
-def _is_id_and_no_grade(cell: str) -> bool:
-    if (number := cells.whole_number(cell)) is not None:
-        return number > _HIGHEST_GRADE
-    return bool(re.search(r"[^\W\d]", cell) and re.search(r"\d\d|^\D+\d$", cell))
+def _is_another_id(cell: str, document: str) -> bool:
+    """Whether it is written as the document's id is, and cannot be a grade."""
+    is_alike = re.sub(r"\d+", "0", cell.strip()) == re.sub(r"\d+", "0", document.strip())
+    number = cells.whole_number(cell)
+    return is_alike and (number is None or number > _HIGHEST_GRADE)
 
 
 def _are_numbered(lines: list[str]) -> bool:

@@ -46,12 +46,19 @@ def _positives(export: Export) -> LabelReader | None:
     return read if export.wanted == "positives" and not export.chosen else None
 
 
+def _only_ids(export: Export) -> None:
+    if export.wanted == "positives":
+        remedy = "set data.corpus to the file of their texts, and data.queries to this one"
+        raise BertjaxError(f"it has only the ids of its passages; {remedy}")
+
+
 _DPR = {"positives": "positive_ctxs", "hard_negatives": "hard_negative_ctxs", "negatives": "negative_ctxs"}
 _TEVATRON = {"query": "query_text", "positives": "positive_passages", "negatives": "negative_passages"}
 
 KNOWN = (
     Known("DPR", _has("positive_ctxs"), _positives, _DPR),
     Known("Tevatron", _has("positive_passages"), _positives, _TEVATRON),
+    Known("Tevatron 2", _has("positive_document_ids"), _only_ids),
     Known("Label Studio", label_studio.is_task, label_studio.task_labels, unpacked=label_studio.task_fields),
     Known("Label Studio's JSON-MIN and CSV", _has("annotation_id", "annotator"), label_studio.flat_labels),
     Known("Prodigy", annotations.is_prodigy_task, annotations.prodigy_labels, hidden=("tokens",)),

@@ -10,7 +10,7 @@ from bertjax.readers.columns import Row, row_of
 from bertjax.readers.decoding import RECORD_LIMIT, too_long
 from bertjax.readers.sources import Source
 
-_RECORD = re.compile(r"<(doc|top|topic|query)[\s>]", re.IGNORECASE)
+_RECORD = re.compile(r"<(doc|top|topic|query(?=>\s*<|\s+\w+=))[\s>]", re.IGNORECASE)
 _AFTER_PROSE = re.compile(r"^<(top|doc)>\s*<(?:num|docno|head)>", re.IGNORECASE | re.MULTILINE)
 _TAG = re.compile(r"</?[A-Za-z][^<>]*>")
 _CDATA = re.compile(r"<!\[CDATA\[(.*?)(?:\]\]>|$)", re.DOTALL)
@@ -59,11 +59,12 @@ def _record_tag(source: Source) -> str | None:
 def _fields(body: str, only: Iterable[str] | None) -> dict[str, str]:
     """A field ends where it is closed or, in TREC's older files, at the next tag."""
     fields: dict[str, str] = {}
+    closed = set(re.findall(r"</([\w-]+)>", body))
     for opening in _OPENING.finditer(body):
         name = opening[1].lower()
         if name in fields or (only is not None and name not in only):
             continue
-        end = body.find(f"</{opening[1]}>", opening.end())
+        end = body.find(f"</{opening[1]}>", opening.end()) if opening[1] in closed else -1
         if end < 0:
             following = _TAG.search(body, opening.end())
             end = following.start() if following else len(body)
