@@ -39,6 +39,7 @@ class Architecture:
         layer_names: For each module of our layer, theirs in that layer.
         head_names: For each of our modules, theirs outside the scope.
         absent_classes: The heads that Transformers has no class for.
+        token_keys: Keys of its config that hold a special token's id, each with that token's role, such as `cls`.
         unread_keys: Patterns for the keys of its config that change no result.
 
     Examples:
@@ -63,6 +64,7 @@ class Architecture:
     layer_names: Mapping[str, str]
     head_names: Mapping[str, str]
     absent_classes: tuple[str, ...] = ()
+    token_keys: Mapping[str, str] = {}
     unread_keys: tuple[str, ...] = ()
 
     def fits(self, checkpoint: Checkpoint) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from bertjax.architectures import bert_config
 from bertjax.architectures.base import Architecture
 from bertjax.architectures.bert import BertFamily
-from bertjax.architectures.remap import DECODER
+from bertjax.architectures.remap import DECODER, Ignore, Style, Table
 from bertjax.core.model_config import ModelConfig
 
 
@@ -51,3 +51,7 @@ class ElectraFamily(Architecture):
             del names["encoder/embedding_projection"]
         poolers = {"classifier": "classifier.dense", "choice": "sequence_summary.summary"}
         return names | ({"heads/pooler": poolers[head]} if head in poolers else {})
+
+    def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
+        unused = Ignore(f"{prefix}embeddings_project.*", "unused, as the tables are as wide as the layers")
+        return [*super().table(values, head, prefix, style), unused]

@@ -6,7 +6,7 @@ from typing import Any
 
 from bertjax.architectures import bert_config
 from bertjax.architectures.base import HEAD_ACTIVATION, Architecture
-from bertjax.architectures.remap import DECODER, WORDS, Rule, Style, Table
+from bertjax.architectures.remap import DECODER, WORDS, Ignore, Rule, Style, Table
 from bertjax.base.errors import BertjaxError
 from bertjax.core.model_config import ModelConfig
 
@@ -57,6 +57,7 @@ class ModernBertFamily(Architecture):
         "mlp/output": "mlp.Wo",
     }
     head_names = dict.fromkeys(("heads/classifier", "heads/tagger", "heads/choice", "heads/span"), "classifier")
+    token_keys = {"bos_token_id": "cls", "eos_token_id": "sep", "cls_token_id": "cls", "sep_token_id": "sep"}
     unread_keys = (
         *(
             "hidden_act",
@@ -98,6 +99,7 @@ class ModernBertFamily(Architecture):
         thetas = {_GLOBAL: config.rope_theta, _LOCAL: config.local_rope_theta}
         return values | {
             "embedding_dropout": config.dropout,
+            "initializer_cutoff_factor": 2.0,  # Transformers' default, without which TEI refuses the config
             "local_attention": 2 * config.local_window or 128,
             "global_attn_every_n_layers": config.global_every if config.local_window else 1,
             "global_rope_theta": config.rope_theta,
@@ -119,10 +121,12 @@ class ModernBertFamily(Architecture):
         return names if head else names | {decoder: "decoder", "heads/masked_lm/bias": "decoder.bias"}
 
     def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
-        return [
+        entries = [
             dataclasses.replace(one, first_layer=1) if isinstance(one, Rule) and "attention_norm" in one.ours else one
             for one in super().table(values, head, prefix, style)
         ]
+        decoder = [f"{self.outer(prefix)}decoder.{ending}" for ending in ("weight", "bias")]
+        return entries + [Ignore(name, "left from pretraining, and unused by this head") for name in decoder if head]
 
 
 def _global_every(values: Mapping[str, Any]) -> int:

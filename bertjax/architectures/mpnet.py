@@ -8,6 +8,7 @@ from bertjax.architectures.base import Architecture
 from bertjax.architectures.bert import BertFamily
 from bertjax.architectures.remap import TYPES, Ignore, Style, Table
 from bertjax.architectures.roberta import RobertaFamily
+from bertjax.core.model_config import ModelConfig
 
 
 class MpnetFamily(Architecture):
@@ -28,6 +29,9 @@ class MpnetFamily(Architecture):
     def position_offset(self, values: Mapping[str, Any]) -> int:
         """Its padding id is 1, whatever the config says."""
         return 2
+
+    def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
+        return super().write_config(config, values) | dict(self.required)  # TEI has no default for it
 
     def names(self, values: Mapping[str, Any], head: str | None) -> dict[str, str]:
         return super().names(values, head) | ({"heads/pooler": "classifier.dense"} if head == "classifier" else {})

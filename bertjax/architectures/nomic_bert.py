@@ -64,6 +64,9 @@ class NomicBertFamily(Architecture):
         first = {ours: values[theirs] for ours, theirs in _FIRST_KEYS.items() if values.get(theirs) is not None}
         first = {ours: value for ours, value in first.items() if values.get(self.config_keys[ours]) is None}
         stated = super().read_config(values) | first
+        if values.get("n_positions") is not None:  # max_position_embeddings may be only the length of pretraining
+            lengths = (bert_config.count(values, key, 0) for key in ("n_positions", "max_position_embeddings"))
+            stated["max_positions"] = max(lengths)
         bert_config.check_head_size(values, "head_dim", stated)
         parameters = bert_config.section(values, "rope_parameters")
         return stated | {
@@ -71,8 +74,13 @@ class NomicBertFamily(Architecture):
         }
 
     def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-        rope = {"rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta}}
-        return super().write_config(config, values) | rope
+        """In Transformers' spelling, and in that of the first code, which is the one that TEI reads."""
+        values = super().write_config(config, values)
+        values["rope_parameters"] = {"rope_type": "default", "rope_theta": config.rope_theta}
+        if config.activation != "silu":  # TEI runs only SwiGLU
+            return values
+        first = {theirs: getattr(config, ours) for ours, theirs in _FIRST_KEYS.items()}
+        return values | first | _FIRST_SETTINGS | {"rotary_emb_base": config.rope_theta}
 
     def as_loaded(self) -> Architecture:
         return _Loaded()

@@ -25,13 +25,19 @@ class Adapter:
     factors: Mapping[str, Factors]
     """By the encoder's dense layers, such as `encoder/layer_0/attention/query`"""
     base: str
-    """The Hub name or the path of the model that it adapts"""
+    """The model that it adapts, by a name that is safe to share: a Hub name, or a path that starts with ./"""
     checksum: int
     """Of the encoder that has it merged in"""
     dropout: float = 0.0
     revision: str | None = None
     overrides: tuple[str, ...] = ()
     """The config keys that made the adapted model differ from `base`"""
+    base_checksum: int | None = None
+    """The base's `layers_checksum`, which tells it from another model of the same name"""
+    model_type: str | None = None
+    """The family that the base is stored as, whose names PEFT knows its modules by"""
+    location: str | None = None
+    """The base's whole path, which is never written with the model"""
 
     def is_in(self, params: Params) -> bool:
         """False once the encoder has been changed in another way too."""
@@ -46,6 +52,11 @@ def encoder_checksum(params: Params) -> int:
     for _, tensor in sorted(flatten(params["encoder"]).items()):
         checksum = zlib.crc32(np.ascontiguousarray(tensor, np.float32).data, checksum)
     return checksum
+
+
+def layers_checksum(params: Params) -> int:
+    """Of the encoder without its tables, which may be cut or grown on loading."""
+    return encoder_checksum({"encoder": {name: x for name, x in params["encoder"].items() if name != "embeddings"}})
 
 
 def merged(params: Params, factors: Mapping[str, Factors]) -> Params:

@@ -18,7 +18,7 @@ LATER_TASK_FIELDS = {
     "tag": ("alphabetical",),
     "regress": ("activation", "is_logit"),
     "rerank": ("activation", "is_logit"),
-    "faq": ("label_names",),
+    "faq": ("label_names", "tuned_on", "held_out"),
 }
 
 

@@ -5,17 +5,16 @@ from pathlib import Path
 
 from bertjax.architectures.registry import ARCHITECTURES, family_for
 from bertjax.base import storage
-from bertjax.base.files import write_json
 from bertjax.base.notices import notice
 from bertjax.core import prompts
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.exports import hub_card, signature
-from bertjax.exports.writers import ONNX, STABLEHLO, WEIGHTS
-from bertjax.formats import labels, tokenizer_files
+from bertjax.formats import labels, serving_file, tokenizer_files
 from bertjax.formats.peft import adapter_of
 from bertjax.formats.sentence_transformers import is_embedder
+from bertjax.formats.targets import ONNX, STABLEHLO, STABLEHLO_WEIGHTS
 
-CARD, SECOND_CARD, SETTINGS, VERSION = "README.md", "README.bertjax.md", "serving.json", 1
+CARD, SECOND_CARD, SETTINGS = "README.md", "README.bertjax.md", serving_file.NAME
 _MARK = "Exported by bertjax"
 
 # By format: the runtime, its imports, how it opens the model and how it calls it.
@@ -36,7 +35,7 @@ _RUNTIMES = {
         "jax",
         "import jax.export\nimport numpy as np\nfrom safetensors.flax import load_file",
         f'with open("{STABLEHLO}", "rb") as file:\n    model = jax.export.deserialize(bytearray(file.read()))\n'
-        f'weights = load_file("{WEIGHTS}")',
+        f'weights = load_file("{STABLEHLO_WEIGHTS}")',
         "model.call(weights, inputs)",
     ),
 }
@@ -84,15 +83,12 @@ print([labels[index] for index in outputs["logits"].argmax(-1)])
     return {runtime: f"{imports}\nfrom tokenizers import Tokenizer\n\n{code}{usage}"}
 
 
-def write_settings(checkpoint: Checkpoint, folder: Path, format: str) -> None:
-    task = {"task": checkpoint.task, "pooling": checkpoint.pooling.stored()}
-    write_json(folder / SETTINGS, {"version": VERSION, "format": format, **task, "max_length": checkpoint.limit})
-
-
 def duties(checkpoint: Checkpoint) -> list[str]:
     """What the caller of a graph must do about the prompts, as it takes token ids."""
     pooling, default = checkpoint.pooling, _default_prompt(checkpoint)
     named = {name: text for name, text in [("by default", default), *pooling.prompts] if text}
+    if pooling.is_cross_encoder:
+        return [f"put the prompt {default!r} before each query yourself"] if default else []
     if not named or "sentence_embedding" not in signature.output_axes(checkpoint):
         return []
     listed = ", ".join(f"{text!r} ({name})" for name, text in named.items())
@@ -139,6 +135,8 @@ def write(checkpoint: Checkpoint, path: Path, format: str, checks: Mapping[str, 
         lines += [""]
     elif not checks:
         lines += ["Transformers has no class with this head, so only bertjax runs it, and it was not checked.\n"]
+    if format == "peft" and (base := adapter_of(checkpoint).base).startswith("./"):
+        lines += [f"The base model was a local one. Put its path in place of {base!r}.\n"]
     for runtime, code in snippets(checkpoint, format).items():
         lines += [f"## With {runtime}\n", "Run this in the model's folder.\n", f"```python\n{code}```\n"]
         lines += [f"{checks[runtime]}.\n"]
@@ -153,8 +151,9 @@ def _transformers_snippets(checkpoint: Checkpoint) -> dict[str, str]:
     code = f'import torch\nfrom transformers import AutoTokenizer, {kind}\n\nmodel = {kind}.from_pretrained(".")\n'
     if checkpoint.tokenizer is None:
         return {"transformers": code}
+    texts = _texts(checkpoint, prompts.for_classifier(checkpoint.pooling))
     code += f"""tokenizer = AutoTokenizer.from_pretrained(".")
-inputs = tokenizer({_texts(checkpoint)}, padding=True, truncation=True, return_tensors="pt")
+inputs = tokenizer({texts}, padding=True, truncation=True, return_tensors="pt")
 with torch.no_grad():
     print(model(**{"{name: x[None] for name, x in inputs.items()}" if _outer(checkpoint) else "inputs"}))
 """
@@ -190,7 +189,9 @@ def _texts(checkpoint: Checkpoint, prompt: str = "") -> str:
 
 
 def _default_prompt(checkpoint: Checkpoint) -> str:
-    return prompts.text_of(checkpoint.pooling) if "sentence_embedding" in signature.output_axes(checkpoint) else ""
+    if "sentence_embedding" in signature.output_axes(checkpoint):
+        return prompts.text_of(checkpoint.pooling)
+    return prompts.for_classifier(checkpoint.pooling)
 
 
 def _outer(checkpoint: Checkpoint) -> str:

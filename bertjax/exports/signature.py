@@ -15,7 +15,7 @@ from bertjax.nn.bert import Bert
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 PLATFORMS = ("cpu", "cuda", "tpu")
-_ANSWERING = {"classifier", "choice", "tagger", "span"}
+ANSWERING = {"classifier", "choice", "tagger", "span"}
 _GENERAL, _PRETRAINING = {"pooler", "projection"}, {"masked_lm", "next_sentence"}
 
 Axes = tuple[str | int, ...]
@@ -23,12 +23,12 @@ Axes = tuple[str | int, ...]
 
 def serving(checkpoint: Checkpoint, wanted: Sequence[str]) -> Checkpoint:
     """With those of the `wanted` heads that an export can run. An encoder for general use keeps what pools it."""
-    names = set(wanted) & {*_ANSWERING, *_GENERAL, *_PRETRAINING}
-    if not names & _ANSWERING:
+    names = set(wanted) & {*ANSWERING, *_GENERAL, *_PRETRAINING}
+    if not names & ANSWERING:
         names = _GENERAL | (_PRETRAINING if "masked_lm" in names else {"discriminator"} & set(wanted))
     # There is one output called `logits`. The first answering head gets it, and multiple choice has no other outputs.
-    if first := next((name for name in wanted if name in _ANSWERING - {"span"}), None):
-        others = _ANSWERING | _PRETRAINING if first == "choice" else {"classifier", "choice", "tagger", "masked_lm"}
+    if first := next((name for name in wanted if name in ANSWERING - {"span"}), None):
+        others = ANSWERING | _PRETRAINING if first == "choice" else {"classifier", "choice", "tagger", "masked_lm"}
         names -= others - {first}
     heads = tuple(head for head in heads_in(checkpoint.params) if head.name in names)
     return dataclasses.replace(checkpoint, params=with_heads(checkpoint.params, heads))
@@ -50,7 +50,7 @@ def output_axes(checkpoint: Checkpoint) -> dict[str, Axes]:
         "next_sentence": {"seq_relationship_logits": ("batch", 2)},
     }
     outputs = {name: axes for head, own in by_head.items() if head in heads for name, axes in own.items()}
-    if not heads.keys() & _ANSWERING:
+    if not heads.keys() & ANSWERING:
         outputs["last_hidden_state"] = ("batch", "length", config.hidden_size)
         outputs |= {"pooler_output": ("batch", config.hidden_size)} if "pooler" in heads else {}
         outputs["sentence_embedding"] = ("batch", checkpoint.pooling.width(heads.get("projection", config.hidden_size)))

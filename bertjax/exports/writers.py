@@ -2,6 +2,8 @@
 
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -16,8 +18,8 @@ from bertjax.core.schema import POOLER, schema
 from bertjax.exports import signature
 from bertjax.formats import hf
 from bertjax.formats.containers import safetensors
+from bertjax.formats.targets import ONNX, STABLEHLO, STABLEHLO_WEIGHTS
 
-ONNX, STABLEHLO, WEIGHTS = "model.onnx", "model.stablehlo", "weights.safetensors"
 _LARGEST_PROTOBUF = 2**31 - 2**24
 
 
@@ -25,8 +27,8 @@ def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
     """With exactly the tensors of one of its classes: `BertModel` always has a pooler, and `BertForMaskedLM` never."""
     heads, tensors, family = checkpoint.heads, checkpoint.tensors, family_for(checkpoint)
     if "masked_lm" in heads:
-        unwanted = ("heads/projection/", *([] if "next_sentence" in heads else ["heads/pooler/"]))
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
+        if "next_sentence" not in heads:
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("heads/pooler/")}
     elif heads - {"projection"} == {"pooler"} and not family.has_pooler:
         notice(f"the pooler is left out, as {family.class_name}Model has none")
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("heads/pooler/")}
@@ -81,6 +83,19 @@ def write_onnx_int8(checkpoint: Checkpoint, folder: Path) -> None:
             logging.disable(muted)
 
 
+@contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """A lowered program names the Python files that each operation came from, the user's own script among them."""
+    option = "jax_traceback_in_locations_limit"
+    limit = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, limit)
+
+
+@_without_source_paths()
 def write_stablehlo(checkpoint: Checkpoint, folder: Path) -> None:
     weights = checkpoint.tensors
     axes = ", ".join(signature.input_axes(checkpoint))
@@ -88,9 +103,10 @@ def write_stablehlo(checkpoint: Checkpoint, folder: Path) -> None:
     inputs = dict.fromkeys(signature.INPUTS, jax.ShapeDtypeStruct(shape, np.int32))
     exported = jax.export.export(signature.function(checkpoint), platforms=signature.PLATFORMS)(weights, inputs)
     (folder / STABLEHLO).write_bytes(exported.serialize())
-    safetensors.write(folder / WEIGHTS, weights)
+    safetensors.write(folder / STABLEHLO_WEIGHTS, weights)
 
 
+@_without_source_paths()
 def write_savedmodel(checkpoint: Checkpoint, folder: Path) -> None:
     import tensorflow as tf
     from jax.experimental import jax2tf

@@ -1,4 +1,4 @@
-"""Other programs' config files. Each key is read, is known to leave results alone, or is named in a notice."""
+"""Other programs' config files. Each key is read, leaves results alone, or is a part that bertjax does not run."""
 
 import json
 from collections.abc import Iterable
@@ -8,8 +8,10 @@ from typing import Any
 
 from bertjax.base.files import read_optional_json
 from bertjax.base.notices import notice
+from bertjax.core import unrun
 
-# Patterns for the keys that need no reading. `key=value`, with the value in JSON, is for that value alone.
+# Patterns for the keys that need no reading. `key=value`, with the value in JSON, is for that value alone,
+# and any other value of that key is a part that bertjax does not run.
 _PROVENANCE = ("_*", "*_version", "*name_or_path", "*model_name", "model_type", "dtype", "torch_dtype")
 MODEL_KEYS = (
     *_PROVENANCE,
@@ -28,24 +30,19 @@ MODEL_KEYS = (
     *("top_?", "typical_p", "*no_repeat_ngram_size", "remove_invalid_values"),
     *("is_encoder_decoder=false", "tie_encoder_decoder=false", "is_decoder=false", "add_cross_attention=false"),
     *('position_embedding_type="absolute"', "use_task_id=false", "task_type_vocab_size", "task_id=0"),
-    *("sbert_ce_default_activation_function=*Identity*", "sentence_transformers=*Identity*"),
+    *("sbert_ce_default_activation_function", "sentence_transformers"),  # which only a cross-encoder's head reads
+    "auto_map=null",  # code of its own, which may compute anything
 )
 TOKENIZER_KEYS = (
     *_PROVENANCE,
     *("*_file", "backend", "is_local", "local_files_only", "use_fast", "from_slow", "legacy", "init_class"),
     *("model_max_length", "max_len", "model_input_names", "bos_token", "eos_token", "processor_class"),
     # Decoding and offsets, and what the last call before saving was given.
-    *("clean_up_tokenization_spaces", "errors", "trim_offsets", "keep_accents=true", "max_length", "stride"),
+    *("clean_up_tokenization_spaces", "errors", "trim_offsets", "keep_accents", "max_length", "stride"),
     *("pad_to_multiple_of", "pad_token_type_id", "padding", "truncation", "return_tensors"),
-    *('truncation_strategy="longest_first"', 'padding_side="right"', "do_basic_tokenize=true"),
+    *("truncation_strategy", "padding_side", "do_basic_tokenize=true", "auto_map=null"),
+    *('word_tokenizer_type="basic"', 'subword_tokenizer_type="wordpiece"'),
     *("split_special_tokens=false", "add_prefix_space", "tokenize_chinese_chars", "strip_accents"),
-)
-SENTENCE_KEYS = (
-    *("__version__", 'model_type="SentenceTransformer"', 'model_type="CrossEncoder"', "activation_fn=*Identity*"),
-    *("*embedding_dimension", "in_features", "out_features", "include_prompt=true", 'similarity_fn_name="cosine"'),
-    *('transformer_task="feature-extraction"', 'transformer_task="sequence-classification"', "unpad_inputs"),
-    *('modality_config={"text": {"method": "forward", *}}', 'module_*_name="sentence_embedding"'),
-    *('module_output_name="token_embeddings"', 'module_output_name="scores"'),
 )
 
 
@@ -67,15 +64,24 @@ class ConfigFile(dict[str, Any]):
         self._asked.add(key)
         return super().get(key, default)
 
-    def report_unread(self, harmless: Iterable[str]) -> None:
-        unread = []
+    def report_unread(self, harmless: Iterable[str], *, is_strict: bool = False) -> None:
+        """A key that is not known is ignored, as its own library does, unless that library obeys every key."""
+        harmless = tuple(harmless)
+        decisive = [pattern.partition("=")[0] for pattern in harmless if "=" in pattern]
+        ignored = []
         for key, value in self.items():
-            if key not in self._asked and not _is_blank(value):
-                setting = f"{key}={json.dumps(value, ensure_ascii=False)}"
-                if not any(fnmatchcase(setting if "=" in one else key, one) for one in harmless):
-                    unread.append(setting if len(setting) <= 200 else f"{setting[:200]}...")
-        if unread:
-            notice(f"{self._path}: bertjax does not apply {', '.join(unread)}, so results may differ")
+            if key in self._asked or _is_blank(value):
+                continue
+            setting = f"{key}={json.dumps(value, ensure_ascii=False)}"
+            if any(fnmatchcase(setting if "=" in pattern else key, pattern) for pattern in harmless):
+                continue
+            shown = setting if len(setting) <= 200 else f"{setting[:200]}..."
+            if is_strict or any(fnmatchcase(key, pattern) for pattern in decisive):
+                unrun.report(f"{shown} in {self._path}")
+            else:
+                ignored.append(shown)
+        if ignored:
+            notice(f"{self._path}: ignoring {', '.join(ignored)}, which the format does not define")
 
 
 def _is_blank(value: Any) -> bool:

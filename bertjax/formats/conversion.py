@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import one_call
 from bertjax.base.settings import dotted
 from bertjax.base.storage import PathName
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.run_config import read_run_config
-from bertjax.formats import targets, tokenizer_files
+from bertjax.formats import guard, targets, tokenizer_files
 from bertjax.formats.detect import read_checkpoint
 
+_RECORDS = ("tuned_on", "held_out")  # an FAQ model's, which are kilobytes of digests
 
+
+@one_call()
 def convert(
     source: PathName,
     destination: PathName,
@@ -28,7 +32,7 @@ def convert(
 
     Args:
         source: A Hub name, a folder, a file or a TensorFlow prefix, in any supported format.
-        destination: The folder to write.
+        destination: The folder to write, which may not be the source's.
         to: `native`, `hf`, `torch`, `tf1`, `paddle` or `megatron`.
         force: Replace the model in a folder that is not empty, and keep its other files.
         overrides: `architecture.*` and `tokenizer.*` config keys.
@@ -41,6 +45,8 @@ def convert(
         8
     """
     folder = Path(destination).expanduser()
+    inputs = guard.model(os.fspath(source), subfolder) + guard.settings(read_run_config(overrides))
+    guard.check_model_folder(folder, inputs)
     targets.check(folder, to, force)
     checkpoint = _read(source, overrides, revision, subfolder)
     if not checkpoint.params:
@@ -50,6 +56,7 @@ def convert(
     targets.write(checkpoint, folder, to, force)
 
 
+@one_call()
 def inspect(
     source: PathName,
     overrides: Mapping[str, Any] | None = None,
@@ -67,7 +74,8 @@ def inspect(
 
     Returns:
         Its `format`, `architecture`, number of `parameters`, `heads`, `task`, `tokenizer`, `pooling` and `max_length`;
-        and `tensors`, each with its `name`, its `shape`, the parameters that it is `used_as`, and a `note`.
+        `unrun`, the parts that bertjax does not run; and `tensors`, each with its `name`, its `shape`, the parameters
+        that it is `used_as`, and a `note`.
 
     Examples:
         >>> report = bertjax.inspect(folder)
@@ -81,7 +89,7 @@ def inspect(
         "architecture": {key: value for key, value in vars(checkpoint.config).items() if key != "padding_position"},
         "parameters": sum(tensor.size for tensor in checkpoint.tensors.values()),
         "heads": sorted(checkpoint.heads),
-        "task": checkpoint.task,
+        "task": checkpoint.task and {key: value for key, value in checkpoint.task.items() if key not in _RECORDS},
         "tokenizer": tokenizer
         and {
             "kind": type(tokenizer.backend.model).__name__,
@@ -90,6 +98,7 @@ def inspect(
         },
         "pooling": checkpoint.pooling.stored(),
         "max_length": checkpoint.max_length,
+        "unrun": list(checkpoint.unrun),
         "tensors": [
             {"name": name, "shape": list(status.shape), "used_as": list(status.used_as), "note": status.note}
             for name, status in sorted(checkpoint.statuses.items())

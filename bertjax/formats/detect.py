@@ -10,17 +10,19 @@ from bertjax.architectures.registry import find_family
 from bertjax.architectures.remap import POSITIONS
 from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import file_errors, read_json
-from bertjax.base.folders import whole_copy
-from bertjax.base.notices import notice
+from bertjax.base.folders import read_one_model
+from bertjax.core import unrun
+from bertjax.core.adapter import layers_checksum
 from bertjax.core.checkpoint import Checkpoint, TensorStatus
 from bertjax.core.model_config import PRESETS
 from bertjax.core.run_config import ArchitectureOverrides, GivenModel, TokenizerConfig
 from bertjax.core.schema import validate
-from bertjax.formats import google, hf, hub, native, peft, shards, tokenizer_files
+from bertjax.formats import adapter_base, google, hf, hub, native, peft, serving_file, shards, tokenizer_files
 from bertjax.formats.added_tokens import with_tokens
 from bertjax.formats.importing import Overrides
 from bertjax.formats.peft_config import AdapterConfig
 from bertjax.formats.registry import FORMATS
+from bertjax.formats.sentence_transformers import MODULES
 
 _SUFFIXES = list(dict.fromkeys(suffix for format in FORMATS for suffix in format.suffixes))
 
@@ -35,7 +37,10 @@ def read_checkpoint(
     base: str | None = None,
 ) -> Checkpoint:
     """The validated model. A preset or a bare config file has no parameters yet. `base` is for an adapter."""
-    checkpoint = _trim(_read(source, Overrides(architecture, tokenizer), revision, subfolder, base), architecture)
+    with unrun.collecting() as parts:
+        checkpoint = _read(source, Overrides(architecture, tokenizer), revision, subfolder, base)
+    checkpoint = dataclasses.replace(checkpoint, unrun=(*checkpoint.unrun, *parts))
+    checkpoint = _trim(checkpoint, architecture)
     config = checkpoint.config
     if checkpoint.tokenizer and tokenizer.source is not None and not checkpoint.params:
         config = dataclasses.replace(config, vocab_size=checkpoint.tokenizer.vocab_size)
@@ -68,22 +73,40 @@ def _read(
         if any(Path(source, name).exists() for name in (native.MANIFEST, "config.json", google.CONFIG)):
             raise BertjaxError(f"{source!r} is both a preset and a model folder; write ./{source} for the folder")
         return Checkpoint(PRESETS[source], {}, overrides.find_tokenizer(None))
+    hub_name = source if hub.is_hub_name(source) else None
     path = hub.locate(source, revision, subfolder)
-    with file_errors("read", path):
-        adapter = _find_adapter(path, is_asked_for=base is not None)
-    if base is not None and not adapter:
-        raise BertjaxError(f"base is for a PEFT adapter, and {source} has no {peft.CONFIG}")
-    checkpoint = _read_adapter(adapter, base, overrides) if adapter else _read_whole(path, overrides)
-    if not hub.is_hub_name(source):
+    checkpoint = read_one_model(path, lambda path: _open(path, hub_name, base, overrides))
+    if hub_name is None:
         return checkpoint
     return dataclasses.replace(checkpoint, provenance={**checkpoint.provenance, "base_model": source})
 
 
+def _open(path: Path, hub_name: str | None, base: str | None, overrides: Overrides) -> Checkpoint:
+    if adapter := _find_adapter(path):
+        # As in Transformers, an adapter goes on the weights beside it, but one on the Hub on the base that it names.
+        if base is None and hub_name is None and path.is_dir():
+            base = _weights_in(path)
+        return _read_adapter(adapter, base, overrides)
+    if base is not None:
+        raise BertjaxError(f"base is for a PEFT adapter, and {path} has no {peft.CONFIG}")
+    checkpoint = _read_whole(path, overrides)
+    if hub_name:
+        _check_cache(hub_name, path, checkpoint)
+    return checkpoint
+
+
+def _check_cache(name: str, folder: Path, checkpoint: Checkpoint) -> None:
+    """sentence-transformers' files change what an encoder or a cross-encoder gives, and no other model."""
+    task = (checkpoint.task or {}).get("name")
+    could_have_modules = checkpoint.format != "native" and task in (None, "embed", "pretrain", "regress", "rerank")
+    if could_have_modules and hub.may_lack_modules(name, folder):
+        unrun.report(
+            f"the pooling and prompts that {name} may have, as the cache has no {MODULES} and the Hub cannot be asked "
+            f"(load it once with the Hub in reach; or, if it is no sentence-transformers model, name {folder})"
+        )
+
+
 def _read_whole(path: Path, overrides: Overrides) -> Checkpoint:
-    with file_errors("read", path):
-        if (copy := whole_copy(path)) != path:
-            notice(f"a save to {path} did not finish, so the model is read from {copy}; saving it again mends that")
-            path = copy
     folder = path if path.is_dir() else path.parent
     with about(folder), file_errors("read", path):
         if (folder / native.MANIFEST).exists() and (path.is_dir() or path.name in native.FILES):
@@ -92,29 +115,30 @@ def _read_whole(path: Path, overrides: Overrides) -> Checkpoint:
                 return checkpoint
             return dataclasses.replace(checkpoint, tokenizer=overrides.find_tokenizer(None))
         checkpoint = _read_folder(path, overrides) if path.is_dir() else _read_file(path, overrides)
-        if (folder / peft.CONFIG).exists():
-            notice(f"{folder} also holds an adapter, which is left out; to use it, name its {peft.CONFIG}")
+        checkpoint = serving_file.restore(checkpoint, folder)
         limit = checkpoint.max_length or tokenizer_files.read_max_length(folder)
         return dataclasses.replace(
             checkpoint, max_length=limit if limit and limit < checkpoint.config.max_positions else None
         )
 
 
-def _find_adapter(path: Path, is_asked_for: bool) -> Path | None:
-    """The file of its weights. A folder that also has a whole model stands for that."""
+def _find_adapter(path: Path) -> Path | None:
+    """The file of its weights. Naming the whole weights in its folder leaves it out."""
     folder = path if path.is_dir() else path.parent
     if not (folder / peft.CONFIG).exists() or (path != folder and path.name not in peft.FILES):
         return None
-    if (
-        path == folder
-        and not is_asked_for
-        and (shards.find(folder, hf.BACKENDS) or (folder / native.MANIFEST).exists())
-    ):
-        return None
     files = [path] if path.name in peft.WEIGHTS else [folder / name for name in peft.WEIGHTS]
     if (file := next(filter(Path.exists, files), None)) is None:
-        raise BertjaxError(f"{folder} has an {peft.CONFIG}, and no {files[0].name}")
+        weights = _weights_in(folder)
+        remedy = f"; for the model without it, name {weights}" if weights else ""
+        raise BertjaxError(f"{folder} has an {peft.CONFIG}, and no {files[0].name}{remedy}")
     return file
+
+
+def _weights_in(folder: Path) -> str | None:
+    """The file that stands for the whole model in an adapter's folder, if there is one."""
+    file = folder / native.MANIFEST if (folder / native.MANIFEST).exists() else shards.find(folder, hf.BACKENDS)
+    return str(file) if file else None
 
 
 def _read_adapter(file: Path, base: str | None, overrides: Overrides) -> Checkpoint:
@@ -124,19 +148,37 @@ def _read_adapter(file: Path, base: str | None, overrides: Overrides) -> Checkpo
     remedy = f"give it as bertjax.load(adapter, base=...), or as base_model_name_or_path in {peft.CONFIG}"
     if not (name := config.base_model_name_or_path):
         raise BertjaxError(f"{folder} is an adapter that does not name its base model; {remedy}")
+    exported = serving_file.read(folder, "peft")
     try:
         with file_errors("read", name):
-            if base is None and not Path(name).exists() and (beside := folder.resolve().parent / name).exists():
-                name = str(beside)
-            path = hub.locate(name, None if Path(name).exists() else config.revision)
-            if _find_adapter(path, is_asked_for=False):
-                raise BertjaxError(f"{name} is an adapter too")
-        if not (whole := _read_whole(path, overrides)).params or whole.config.has_textcnn:
-            raise BertjaxError(f"{name} has no weights that PEFT could adapt")
+            name = adapter_base.find(name, folder, exported.get("base_key")) if base is None else name
+        with unrun.collecting() as parts:
+            whole = _read_base(name, config, folder, overrides)
+        if base is None and exported.get("base_checksum") not in (None, layers_checksum(whole.params)):
+            raise BertjaxError(f"{name} has other weights than the model that the adapter was trained on")
     except BertjaxError as error:
         raise BertjaxError(f"cannot open the base model of the adapter {folder}: {error}; {remedy}") from None
+    if not exported:  # bertjax trained its own without those parts
+        whole = dataclasses.replace(whole, unrun=tuple(parts))
     with about(folder):
-        return peft.read(file, config, whole, hub.lasting_name(name), overrides)
+        return peft.read(file, config, whole, name, overrides)
+
+
+def _read_base(name: str, config: AdapterConfig, adapter: Path, overrides: Overrides) -> Checkpoint:
+    with file_errors("read", name):
+        path = hub.locate(name, None if Path(name).exists() else config.revision)
+        if path.resolve() == adapter.resolve() and (weights := _weights_in(path)):
+            path = Path(weights)
+        if _find_adapter(path):
+            raise BertjaxError(f"{name} is an adapter too")
+    whole = read_one_model(path, lambda path: _read_whole(path, overrides))
+    if not whole.params or whole.config.has_textcnn:
+        raise BertjaxError(f"{name} has no weights that PEFT could adapt")
+    # An adapter with a head or modules of its own takes none of the base's.
+    is_embedder = config.head(None) is None and not (adapter / MODULES).exists()
+    if is_embedder and hub.is_hub_name(name):
+        _check_cache(name, path, whole)
+    return whole
 
 
 def _read_folder(folder: Path, overrides: Overrides) -> Checkpoint:

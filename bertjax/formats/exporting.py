@@ -46,6 +46,6 @@ def require_blocks(config: ModelConfig, stated: Mapping[str, Any] = {}) -> None:
 
 def report_losses(checkpoint: Checkpoint, format: str) -> None:
     if checkpoint.pooling != Pooling():
-        notice(f"{format} has no place for the model's {checkpoint.pooling}; the hf and native formats keep it")
+        notice(f"{format} has no place for the model's pooling and prompts, which are in serving.json")
     if checkpoint.config.position_offset:
         notice(f"in {format}, positions do not skip the padding id, so outputs differ for rows padded on the left")

@@ -19,7 +19,7 @@ from bertjax.base.files import write_json
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import ModelConfig, Pooling
-from bertjax.formats import exporting, labels, modelscope, sentence_transformers, shards, tokenizer_files
+from bertjax.formats import cross_encoder, exporting, labels, modelscope, sentence_transformers, shards, tokenizer_files
 from bertjax.formats.config_files import MODEL_KEYS, ConfigFile
 from bertjax.formats.containers import hdf5, msgpack, safetensors, torch
 from bertjax.formats.importing import Format, Overrides, assemble, find_prefix, read_weights
@@ -172,6 +172,8 @@ def _read(path: Path, folder: Path, overrides: Overrides) -> Checkpoint:
         tokenizer_files.lowercase_first(tokenizer)
     checkpoint = assemble(backend.format, weights, stated, values, overrides, tokenizer)
     checkpoint = dataclasses.replace(checkpoint, pooling=modules.pooling, max_length=modules.max_length)
+    task = cross_encoder.read_task(checkpoint.task, values, folder)
+    checkpoint = dataclasses.replace(checkpoint, task=task, model_type=family.model_type)
     values.report_unread((*MODEL_KEYS, *family.unread_keys))
     return faq.describe(checkpoint) if faq else checkpoint
 
@@ -192,7 +194,11 @@ def config_values(family: Architecture, checkpoint: Checkpoint) -> dict[str, Any
         "architectures": [family.class_name + labels.class_suffix(heads, "ForPreTraining")],
         **tokenizer_files.padding_id(checkpoint),
         **labels.write_task(checkpoint),
+        **cross_encoder.config_values(checkpoint),
     }
+    if tokenizer := checkpoint.tokenizer:
+        for key, role in family.token_keys.items():
+            values[key] = tokenizer.backend.token_to_id(getattr(tokenizer.special, role))
     ours = config.masked_lm_activation or config.activation
     if "masked_lm" in heads and ours != (family.masked_lm_activation or config.activation):
         values[HEAD_ACTIVATION] = ours

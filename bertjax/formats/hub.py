@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, first_line, some
 from bertjax.base.files import file_errors
+from bertjax.base.folders import is_hidden, read_one_model
 from bertjax.base.notices import status
 from bertjax.core.model_config import PRESETS
 from bertjax.formats import tokenizer_files
@@ -35,9 +36,9 @@ _WEIGHTS = (
     ("tf_model*.h5*",),
     ("model_state*.pdparams*",),
     ("*.ckpt*", "checkpoint"),
-    ("adapter_model.safetensors",),
-    ("adapter_model.bin",),
 )
+_ADAPTER_WEIGHTS = (("adapter_model.safetensors",), ("adapter_model.bin",))
+_MODULES = "modules.json"
 _BUSY, _RETRIES, _LONGEST_WAIT = (429, 502, 503, 504), 4, 60
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAME = re.compile(r".*\.(json|txt|safetensors|bin|pt|pth|msgpack|h5|hdf5|pdparams|index|zip|model|ckpt(-\d+)?)")
@@ -57,10 +58,19 @@ def locate(source: str, revision: str | None = None, subfolder: str | None = Non
         if local := _local(source):
             return local
         raise BertjaxError(f"{source} does not exist")
-    for patterns in _WEIGHTS:
-        folder = _download(source, (*_SETTINGS, *patterns), revision, inner)
+    folder = _download_first(source, _WEIGHTS, revision, inner)
+    if (folder / "adapter_config.json").exists():  # which is applied even if there are whole weights too
+        _download_first(source, _ADAPTER_WEIGHTS, revision, inner)
+    return folder
+
+
+def _download_first(name: str, kinds: Sequence[Sequence[str]], revision: str | None, inner: PurePosixPath) -> Path:
+    """The model's folder, with its settings and the first of these kinds of weights that it has."""
+    for patterns in kinds:
+        folder = _download(name, (*_SETTINGS, *patterns), revision, inner)
         if not folder.is_dir():
-            raise BertjaxError(f"{source!r} has no model{f' in the subfolder {subfolder!r}' if subfolder else ''}")
+            place = f" in the subfolder {str(inner)!r}" if inner.parts else ""
+            raise BertjaxError(f"{name!r} has no model{place}")
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
     return folder
@@ -70,10 +80,27 @@ def is_hub_name(source: str) -> bool:
     return not (storage.is_remote(source) or _local(source))
 
 
-def lasting_name(source: str) -> str:
-    """What names the same model from another working directory."""
-    path = Path(source).expanduser()
-    return str(path.resolve()) if not storage.is_remote(source) and path.exists() else source
+def may_lack_modules(name: str, folder: Path) -> bool:
+    """Whether the model may have a `modules.json` that its folder in the cache lacks.
+
+    Transformers downloads none. Offline, the Hub's client gives that folder as it is, unless it has the list of the
+    repository's files, or has noted that there is no such file.
+    """
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    snapshot = next((path for path in (folder, *folder.parents) if path.parent.name == "snapshots"), None)
+    if snapshot is None or (folder / _MODULES).exists():
+        return False
+    repository, commit = snapshot.parents[1], snapshot.name
+    file = (folder / _MODULES).relative_to(snapshot).as_posix()
+    if (repository / "trees" / f"{commit}.json").exists() or (repository / ".no_exist" / commit / file).exists():
+        return False
+    try:  # if the Hub says that there is none, the client notes it for next time
+        huggingface_hub.hf_hub_download(name, file, revision=commit, cache_dir=repository.parent)
+    except Exception as error:  # its HTTP client, and so its exceptions, differ between versions
+        return isinstance(error, LocalEntryNotFoundError) or not isinstance(error, EntryNotFoundError)
+    return True
 
 
 def is_at_hand(source: str, revision: str | None = None) -> bool:
@@ -92,10 +119,13 @@ def locate_tokenizer(source: str) -> Path:
 
 
 def _copy_from_bucket(source: str, weights: bool) -> Path:
+    return read_one_model(storage.as_path(source), lambda remote: _copy(remote, weights))
+
+
+def _copy(remote: Path, weights: bool) -> Path:
     """The copy lasts as long as the process, since weights are mapped from their files."""
-    remote = storage.as_path(source)
     with file_errors("read", remote):
-        folder, names = remote, list(storage.sizes_in(remote))
+        folder, names = remote, [name for name in storage.sizes_in(remote) if not is_hidden(name)]
         if not names:  # a file or a prefix: it needs its own shards, and the small files beside it
             folder, beside = remote.parent, storage.names_in(remote.parent)
             if not any(name == remote.name or name.startswith(f"{remote.name}.") for name in beside):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +11,20 @@ from bertjax.architectures.remap import POSITIONS, TYPES, WORDS, StoredTensors, 
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
+from bertjax.core import unrun
 from bertjax.core.checkpoint import Checkpoint, TensorStatus
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import ArchitectureOverrides, TokenizerConfig
 from bertjax.core.schema import unflatten
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.formats import hub, labels, tokenizer_files
+
+# The families' pretraining heads. Another family's, or one that the model's class has no use for, feeds no answer.
+_PRETRAINING_HEADS = (
+    *("*cls.predictions.*", "*cls.seq_relationship.*", "*lm_head.*", "*mask_predictions.*"),
+    *("*discriminator_predictions.*", "*generator_predictions.*", "*sop_classifier.*"),
+)
+_POOLER = "*pooler.dense.*"
 
 
 @dataclass(frozen=True)
@@ -81,11 +90,25 @@ def read_weights(path: Path, source: StoredTensors, table: Table, layers: Any, c
     unknown = [name for name in source if name not in weights.statuses]
     if in_encoder := [name for name in unknown if name.startswith(closed)]:
         raise BertjaxError(f"its config has no place for the encoder tensors {some(in_encoder)}")
-    if unknown:
-        notice(f"{path}: left out {some(unknown)}, which belong to no head that bertjax knows")
+    spare = _spare_modules(weights)
+    lacking = []
     for name in unknown:
-        weights.statuses[name] = TensorStatus(source[name].shape, note="in no head that bertjax knows")
+        note = next((note for pattern, note in spare.items() if fnmatchcase(name, pattern)), None)
+        weights.statuses[name] = TensorStatus(source[name].shape, note=note or "in a part that bertjax does not run")
+        if note is None:
+            lacking.append(name)
+    if lacking:
+        unrun.report(f"the tensors {some(lacking)} in {path}")
     return weights
+
+
+def _spare_modules(weights: Weights) -> dict[str, str]:
+    """Patterns for the modules that no answer depends on, each with the reason. One that is read in part is not."""
+    spare = dict.fromkeys(_PRETRAINING_HEADS, "in a pretraining head that the model does not use")
+    if not any(name.startswith(("heads/classifier/", "heads/choice/")) for name in weights.tensors):
+        spare[_POOLER] = "in a pooler that no head reads"
+    used = [name for name, status in weights.statuses.items() if any(x.startswith("heads/") for x in status.used_as)]
+    return {pattern: note for pattern, note in spare.items() if not any(fnmatchcase(name, pattern) for name in used)}
 
 
 def assemble(

@@ -61,7 +61,8 @@ def write_task(checkpoint: Checkpoint) -> dict[str, Any]:
     if (bias := tensors.get("heads/classifier/bias", tensors.get("heads/tagger/bias"))) is None:
         return {}
     names = task.get("labels") or _labels({}, bias.size)
-    problem = {"problem_type": _PROBLEMS[task["name"]]} if task.get("name") in _PROBLEMS else {}
+    has_problem = task.get("name") in _PROBLEMS and not task.get("is_logit")
+    problem = {"problem_type": _PROBLEMS[task["name"]]} if has_problem else {}
     return {
         "id2label": {str(index): name for index, name in enumerate(names)},
         "label2id": {name: index for index, name in enumerate(names)},

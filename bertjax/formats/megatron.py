@@ -386,4 +386,4 @@ def _true_vocab_size(path: Path, args: Mapping[str, Any], tokenizer: Tokenizer |
     return tokenizer.vocab_size
 
 
-FORMAT = Format(read, {"megatron": write}, files=(TRACKER, RELEASE), pointer=TRACKER)
+FORMAT = Format(read, {"megatron": write}, files=(TRACKER, f"{RELEASE}/mp_rank_*/*"), pointer=TRACKER)

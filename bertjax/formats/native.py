@@ -1,7 +1,6 @@
 """bertjax's own model folder. docs/formats.md has the specification."""
 
 import dataclasses
-import itertools
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,33 +12,25 @@ from bertjax.base.files import check_version, file_errors, read_json, read_optio
 from bertjax.base.folders import contents, staged_folder
 from bertjax.base.notices import notice
 from bertjax.base.settings import Count
-from bertjax.core.checkpoint import LATER_TASK_FIELDS, Checkpoint, TensorStatus, check_pooling
-from bertjax.core.model_config import ModelConfig, Pooling
+from bertjax.core import unrun
+from bertjax.core.checkpoint import Checkpoint, TensorStatus, check_pooling
+from bertjax.core.model_config import BLOCKS, ModelConfig, Pooling
+from bertjax.core.privacy import without_paths
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.schema import flatten, unflatten
 from bertjax.core.tokenizer import Side, SpecialTokens, Tokenizer
 from bertjax.formats import native_adapter
 from bertjax.formats.containers import safetensors
 from bertjax.formats.tokenizer_files import adjust, read_pipeline
+from bertjax.formats.upgrades import upgrade
 
-VERSION = 2
+VERSION = 3
+_PROVENANCE_VERSION = 2
 MANIFEST = "bertjax.json"
 _TOKENIZER, _PROVENANCE = "tokenizer.json", "provenance.json"
 _PARTS = {"encoder": "encoder.safetensors", "heads": "heads.safetensors"}
 FILES = (MANIFEST, _TOKENIZER, *_PARTS.values(), native_adapter.FILE, _PROVENANCE)
-_VERSION_1_KEYS = set(itertools.takewhile(lambda key: key != "position_offset", vars(ModelConfig())))
-_VERSION_1_POOLING = {"mode", "normalize", "activation"}
-_VERSION_1_VALUES = {
-    "activation": ("gelu_erf", "gelu_tanh", "relu"),
-    "masked_lm_activation": ("gelu_erf", "gelu_tanh", "relu", None),
-    "pooler_activation": ("tanh", "relu", "none"),
-    "norm_position": ("post", "pre"),
-    "pooler": ("cls", "textcnn"),
-}
-_VERSION_1_HEADS = {
-    *("pooler", "masked_lm", "next_sentence", "classifier", "choice", "tagger", "span", "projection"),
-    *("attention_pooling", "relation", "mgimn"),
-}
+_LATER_KEYS = ("position_offset", "family", "padding_position", *BLOCKS)  # which are left out at their defaults
 
 
 @dataclass(frozen=True)
@@ -77,7 +68,8 @@ class _Manifest:
 def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint:
     path = folder / MANIFEST
     values = read_json(path)
-    check_version(path, values.pop("version", None), VERSION)
+    version = values.pop("version", None)
+    check_version(path, version, VERSION)
     task = values.pop("task", None)
     with about(path):
         adapter = native_adapter.read(folder, values.pop("adapter")) if "adapter" in values else None
@@ -101,7 +93,8 @@ def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint
     checkpoint = Checkpoint(
         manifest.config, params, tokenizer, task, manifest.pooling, manifest.max_length, "native", statuses, adapter
     )
-    return dataclasses.replace(checkpoint, provenance=_read_provenance(folder / _PROVENANCE, manifest.crc32))
+    provenance = without_paths(_read_provenance(folder / _PROVENANCE, manifest.crc32))  # earlier releases kept some
+    return upgrade(dataclasses.replace(checkpoint, provenance=provenance), version)
 
 
 def _read_provenance(path: Path, checksums: _Checksums) -> dict[str, Any]:
@@ -110,7 +103,7 @@ def _read_provenance(path: Path, checksums: _Checksums) -> dict[str, Any]:
         values = read_optional_json(path)
         if values.pop("crc32", None) != dataclasses.asdict(checksums):
             return {}
-        check_version(path, values.pop("version", None), 1)
+        check_version(path, values.pop("version", None), _PROVENANCE_VERSION)
         with about(path):
             settings.build(_Provenance, values)
     except BertjaxError as error:
@@ -129,6 +122,7 @@ def check_destination(folder: Path) -> None:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
+    unrun.refuse(checkpoint.unrun)
     folder = storage.as_path(folder)
     check_destination(folder)
     with staged_folder(folder, FILES) as draft:  # whatever the user put beside the earlier model stays
@@ -153,25 +147,17 @@ def write_files(checkpoint: Checkpoint, folder: Path) -> None:
     )
     manifest = settings.build(_Manifest, settings.dotted(dataclasses.asdict(manifest)))  # as it will be on reading
     values = dataclasses.asdict(manifest) | {"pooling": manifest.pooling.stored()}
-    # A model that needs nothing of version 2 is written as version 1, which older releases open.
-    config = values["config"]
-    for key in config.keys() - _VERSION_1_KEYS:
-        if config[key] == getattr(ModelConfig, key):
-            del config[key]
+    for key in _LATER_KEYS:
+        if values["config"][key] == getattr(ModelConfig, key):
+            del values["config"][key]
     if manifest.truncation_side == "right":
         del values["truncation_side"]
-    has_new_pooling = values["pooling"].keys() - _VERSION_1_POOLING
-    has_new_keys = config.keys() - _VERSION_1_KEYS or "truncation_side" in values or has_new_pooling
-    has_new_keys = has_new_keys or any(config[key] not in known for key, known in _VERSION_1_VALUES.items())
-    task = checkpoint.task or {}
-    has_new_task = task.get("name") == "rerank" or any(key.startswith("data.") for key in task)
-    has_new_task = has_new_task or any(key in task for key in LATER_TASK_FIELDS.get(str(task.get("name")), ()))
-    version = VERSION if has_new_keys or has_new_task or checkpoint.heads - _VERSION_1_HEADS else 1
     if checkpoint.adapter:
-        version, values["adapter"] = VERSION, native_adapter.write(checkpoint.adapter, folder)
+        values["adapter"] = native_adapter.write(checkpoint.adapter, folder)
     if checkpoint.provenance:
-        write_json(folder / _PROVENANCE, {"version": 1, "crc32": values["crc32"], **checkpoint.provenance})
-    write_json(folder / MANIFEST, {"version": version, "task": checkpoint.task, **values})
+        stamp = {"version": _PROVENANCE_VERSION, "crc32": values["crc32"]}
+        write_json(folder / _PROVENANCE, stamp | dict(checkpoint.provenance))
+    write_json(folder / MANIFEST, {"version": VERSION, "task": checkpoint.task, **values})
 
 
 def _crc32(path: Path) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError
 from bertjax.core.adapter import Adapter, Factors
+from bertjax.formats import adapter_base
 from bertjax.formats.containers import safetensors
 
 FILE = "lora.safetensors"
@@ -26,6 +27,9 @@ class _Entry:
     revision: str | None
     overrides: tuple[str, ...]
     crc32: int
+    base_checksum: int | None = None
+    base_key: str | None = None
+    model_type: str | None = None
 
 
 def read(folder: Path, values: Any) -> Adapter:
@@ -38,7 +42,8 @@ def read(folder: Path, values: Any) -> Adapter:
     factors = {
         name: Factors(tensors[f"{name}/a"], tensors[f"{name}/b"], tensors[f"{name}/scale"].item()) for name in names
     }
-    return Adapter(factors, **fields)
+    location = adapter_base.recall(fields.pop("base_key"))
+    return Adapter(factors, **fields, location=location)
 
 
 def write(adapter: Adapter, folder: Path) -> dict[str, Any]:
@@ -47,5 +52,6 @@ def write(adapter: Adapter, folder: Path) -> dict[str, Any]:
         f"{name}/{key}": np.asarray(x) for name, one in adapter.factors.items() for key, x in one._asdict().items()
     }
     safetensors.write(folder / FILE, tensors)
-    fields = {key: value for key, value in vars(adapter).items() if key != "factors"}
+    fields = {key: value for key, value in vars(adapter).items() if key not in ("factors", "location")}
+    fields["base_key"] = adapter_base.remember(adapter.location)
     return dataclasses.asdict(_Entry(**fields, crc32=zlib.crc32((folder / FILE).read_bytes())))

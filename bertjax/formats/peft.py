@@ -8,23 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.architectures import Architecture, remap
+from bertjax.architectures import Architecture, ErnieFamily, remap
 from bertjax.architectures.registry import family_for
 from bertjax.architectures.remap import WORDS, Rule, Tensors, Weights
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.files import check_version, read_optional_json, write_json
+from bertjax.base.files import write_json
 from bertjax.base.notices import notice
-from bertjax.core.adapter import Adapter, Factors, encoder_checksum, merged
+from bertjax.core.adapter import Adapter, Factors, encoder_checksum, layers_checksum, merged
 from bertjax.core.checkpoint import Checkpoint, TensorStatus
 from bertjax.core.schema import POOLER, flatten, schema, unflatten
-from bertjax.formats import hf, labels, peft_config, sentence_transformers, tokenizer_files
+from bertjax.formats import adapter_base, hf, labels, peft_config, sentence_transformers, serving_file, tokenizer_files
 from bertjax.formats.containers import safetensors
 from bertjax.formats.importing import Overrides
 from bertjax.formats.peft_config import CONFIG, AdapterConfig
 
 WEIGHTS = {"adapter_model.safetensors": hf.BACKENDS[hf.SAFETENSORS], "adapter_model.bin": hf.BACKENDS[hf.TORCH]}
 FILES = (CONFIG, *WEIGHTS)
-_SERVING, _PREFIX = "serving.json", "base_model.model."
+_PREFIX = "base_model.model."
+# Of the config keys that a run may have changed, those that leave its base computing the same.
+_IMMATERIAL = ("dropout", ".init_std", ".max_positions")
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
@@ -58,12 +60,16 @@ def read(path: Path, config: AdapterConfig, base: Checkpoint, base_name: str, ov
 
     params = merged(unflatten(tensors), factors)
     params["heads"] = _heads(params.get("heads", {}), base, head, is_bare=not prefix)
+    shared_name, location = adapter_base.names_of(base_name)
     adapter = Adapter(
         {name: one for name, one in factors.items() if name.startswith("encoder/")},
-        base_name,
+        shared_name,
         encoder_checksum(params),
         config.lora_dropout,
         config.revision,
+        base_checksum=layers_checksum(base.params),
+        model_type=ErnieFamily.model_type if isinstance(family, ErnieFamily) else base.model_type,
+        location=location,
     )
     is_low_rank = not any(ours.startswith("encoder/") for name in whole for ours in used_as[name])
     checkpoint = base.with_tensors(
@@ -78,7 +84,8 @@ def read(path: Path, config: AdapterConfig, base: Checkpoint, base_name: str, ov
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
     """Every head is saved whole, as the base may lack it or have another."""
-    adapter, family = adapter_of(checkpoint), family_for(checkpoint).as_loaded()
+    adapter = adapter_of(checkpoint)
+    family = ErnieFamily() if adapter.model_type == ErnieFamily.model_type else family_for(checkpoint).as_loaded()
     head, is_bare = labels.task_head(checkpoint.heads), sentence_transformers.is_embedder(checkpoint)
     prefix, layers = "" if is_bare else f"{family.scope}.", checkpoint.config.distinct_layers
     if head in family.absent_classes:
@@ -107,14 +114,15 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / CONFIG, peft_config.describe(adapter, fused, saved, class_name, is_bare))
     tokenizer_files.write_tokenizer(checkpoint, folder, takes_types=family.has_token_types)
     hf.write_pooling(checkpoint, folder)
-    if adapter.overrides:
-        notice(f"an adapter cannot hold {some(adapter.overrides, 9)}; make the same changes to its base model")
 
 
 def adapter_of(checkpoint: Checkpoint) -> Adapter:
     if checkpoint.adapter is None:
         problem = "the model's encoder is not a base model's plus a LoRA adapter, so there is none to write"
         raise BertjaxError(f"{problem}; train it with lora.rank=8, or export it as hf")
+    if changes := [key for key in checkpoint.adapter.overrides if not key.endswith(_IMMATERIAL)]:
+        problem = f"an adapter cannot hold {some(changes, 9)}, so on its base it would be another model"
+        raise BertjaxError(f"{problem}; export it as hf")
     return checkpoint.adapter
 
 
@@ -125,6 +133,8 @@ def _module_name(name: str) -> str:
 
 def _naming(family: Architecture, names: Collection[str]) -> Architecture:
     """Code from the Hub keeps the stored names, where Transformers may have its own."""
+    if any(name.startswith(f"{ErnieFamily.scope}.") for name in names):  # which is read as BERT
+        return ErnieFamily()
     layer = re.escape(family.layer).replace(r"\{layer\}", r"\d+")
     return family if any(re.search(layer, name) for name in names) else family.as_loaded()
 
@@ -200,9 +210,6 @@ def _with_own_files(checkpoint: Checkpoint, folder: Path, overrides: Overrides) 
         if modules.lowercase and changes["tokenizer"] and overrides.tokenizer.lowercase is None:
             tokenizer_files.lowercase_first(changes["tokenizer"])
         changes |= {"pooling": modules.pooling, "max_length": modules.max_length}
-    if (serving := read_optional_json(folder / _SERVING)).get("format") == "peft":
-        check_version(folder / _SERVING, serving.get("version"), 1)
-        if not isinstance(serving.get("task"), dict | None):
-            raise BertjaxError(f"{folder / _SERVING}: task must be an object")
+    if serving := serving_file.read(folder, "peft"):
         changes |= {"task": serving.get("task"), "max_length": tokenizer_files.read_max_length(folder)}
     return checkpoint.with_tensors(weights.tensors, statuses=weights.statuses, **changes)

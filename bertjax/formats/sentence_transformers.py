@@ -1,6 +1,7 @@
 """The pooling, dense layers, prompts and length limit that sentence-transformers adds to a Hugging Face folder."""
 
 import itertools
+import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +13,21 @@ from bertjax.architectures import remap
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import read_json, write_json
+from bertjax.core import unrun
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import Pooling
 from bertjax.core.prompts import ROLES
+from bertjax.core.similarity import Similarity
 from bertjax.formats import shards
-from bertjax.formats.config_files import SENTENCE_KEYS, ConfigFile
+from bertjax.formats.config_files import ConfigFile
 from bertjax.formats.containers import safetensors, torch
 
 MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
-FILES = (MODULES, SETTINGS, MODEL_SETTINGS, "[0-9]_Pooling", "[0-9]_Dense", "[0-9][0-9]_Dense")
+FILES = (MODULES, SETTINGS, MODEL_SETTINGS, "[0-9]_Pooling/*", "[0-9]_Dense/*", "[0-9][0-9]_Dense/*")
 
 _ORDER = ["Transformer", "Pooling", "Dense", "Normalize"]
+_LIBRARY = "sentence_transformers."
 _WEIGHTS = "model.safetensors", "pytorch_model.bin"
 _OLD_ENCODERS = ("BERT", "RoBERTa", "DistilBERT", "XLMRoBERTa")
 _MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean", "pooling_mode_max_tokens": "max"}
@@ -32,6 +36,25 @@ _ACTIVATIONS = {
     "torch.nn.modules.activation.ReLU": "relu",
     "torch.nn.modules.linear.Identity": "none",
 }
+# The keys that need no reading. A module's file holds the arguments of its class, so each of the others counts.
+_MODEL_KEYS = (
+    *("__version__", 'model_type="SentenceTransformer"', 'model_type="CrossEncoder"', "activation_fn"),
+    *("keep_in_fp32_modules", "requirements"),
+)
+_TRANSFORMER_KEYS = (
+    *("unpad_inputs", "backend", '*_args={"trust_remote_code": true}', 'model_args={"add_pooling_layer": false}'),
+    *('transformer_task="feature-extraction"', 'module_output_name="token_embeddings"'),
+    'modality_config={"text": {"method": "forward", "method_output_name": "last_hidden_state"}}',
+)
+_CROSS_ENCODER_KEYS = (
+    *('transformer_task="sequence-classification"', 'module_output_name="scores"'),
+    'modality_config={"text": {"method": "forward", "method_output_name": "logits"}}',
+)
+_CROSS_ENCODER = {"transformer_task": "sequence-classification"}
+_POOLED_KEYS = (
+    *("*embedding_dimension", "in_features", "use_residual=false"),
+    'module_*_name="sentence_embedding"',
+)
 
 
 class Dense(NamedTuple):
@@ -50,37 +73,42 @@ class Modules:
 
 
 def encoder_folder(folder: Path) -> Path:
-    return dict(_read_listing(folder)).get("Transformer", folder) if (folder / MODULES).exists() else folder
+    """That of the first module, whatever its class."""
+    listing = _read_listing(folder) if (folder / MODULES).exists() else []
+    return listing[0][1] if listing and listing[0][0] not in _ORDER[1:] else folder
 
 
 def read(folder: Path) -> Modules:
+    """If a module is one that bertjax does not run, training starts without the dense layers, which may not fit."""
     if not (folder / MODULES).exists():
         return Modules()
     listing = _read_listing(folder)
-    paths, dense = dict(listing), tuple(_read_dense(path) for kind, path in listing if kind == "Dense")
-    pooling: dict[str, object] = {"normalize": "Normalize" in paths}
-    if "Pooling" in paths:
-        pooling |= _read_pooling(paths["Pooling"] / "config.json")
-    if dense:
-        *inner, last = dense
-        pooling |= {
-            "inner_layers": [one[1:] for one in inner],
-            "activation": last.activation,
-            "has_bias": last.has_bias,
-        }
-    normalize = ConfigFile(*([paths["Normalize"] / "config.json"] if "Normalize" in paths else []))
     model = ConfigFile(folder / MODEL_SETTINGS)
-    own = ConfigFile(*sorted(paths.get("Transformer", folder).glob("sentence_*_config.json")))
+    is_cross_encoder = dict(model).get("model_type") == "CrossEncoder"
+    with unrun.collecting() as lacking:
+        _check_modules(folder, [kind for kind, _ in listing], is_cross_encoder)
+        pooling, dense = _read_modules(listing)
+    for part in lacking:
+        unrun.report(part)
+    if dense and not lacking:
+        *inner, last = dense
+        pooling["inner_layers"] = [layer[1:] for layer in inner]
+        pooling |= {"activation": last.activation, "has_bias": last.has_bias}
+    own = ConfigFile(*sorted(encoder_folder(folder).glob("sentence_*_config.json")))
     limit = own.get("max_seq_length")
     with about(folder):
+        pooling |= _read_prompts(model)
+        pooling["is_cross_encoder"] = is_cross_encoder and bool(pooling["prompts"])
+        pooling["truncate_dim"] = model.get("truncate_dim")
+        pooling["similarity"] = _read_similarity(model)
         modules = Modules(
-            settings.build(Pooling, pooling | _read_prompts(model) | {"truncate_dim": model.get("truncate_dim")}),
-            dense,
+            settings.build(Pooling, pooling),
+            () if lacking else dense,
             limit if type(limit) is int and limit > 0 else None,
             own.get("do_lower_case") is True,
         )
-    for file in normalize, model, own:
-        file.report_unread(SENTENCE_KEYS)
+    model.report_unread(_MODEL_KEYS)
+    own.report_unread((*_TRANSFORMER_KEYS, *(_CROSS_ENCODER_KEYS if is_cross_encoder else ())), is_strict=True)
     return modules
 
 
@@ -108,9 +136,12 @@ def write(checkpoint: Checkpoint, folder: Path, save: Callable[[Path, remap.Tens
     pooling = checkpoint.pooling
     pooled = {"word_embedding_dimension": checkpoint.config.hidden_size}
     pooled |= {key: mode == pooling.mode for key, mode in _MODES.items()}
+    pooled["pooling_mode_mean_sqrt_len_tokens"] = False  # older releases of TEI require the key
     pooled |= {} if pooling.include_prompt else {"include_prompt": False}
     dense = list(_dense_layers(checkpoint)) if "projection" in checkpoint.heads else []
     modules = [("Transformer", {}, {}), ("Pooling", pooled, {}), *dense, *[("Normalize", {}, {})] * pooling.normalize]
+    if pooling.is_cross_encoder:
+        modules = modules[:1]
     listing = []
     for index, (kind, config, tensors) in enumerate(modules):
         path = f"{index}_{kind}" if index else ""
@@ -120,7 +151,8 @@ def write(checkpoint: Checkpoint, folder: Path, save: Callable[[Path, remap.Tens
         if tensors:
             save(folder / path, tensors)
     write_json(folder / MODULES, listing)
-    write_json(folder / SETTINGS, {"max_seq_length": checkpoint.limit, "do_lower_case": False})
+    own = {"max_seq_length": checkpoint.limit, "do_lower_case": False}
+    write_json(folder / SETTINGS, own | (_CROSS_ENCODER if pooling.is_cross_encoder else {}))
     if values := {key: value for key, value in _model_settings(pooling).items() if value}:
         write_json(folder / MODEL_SETTINGS, values)
 
@@ -132,7 +164,13 @@ def _model_settings(pooling: Pooling) -> dict[str, Any]:
         default = next(name for count in itertools.count() if (name := "default" + "_" * count) not in prompts)
         prompts[default] = pooling.prompt
     default = default if default in prompts else ""
-    return {"prompts": prompts, "default_prompt_name": default, "truncate_dim": pooling.truncate_dim}
+    return {
+        "model_type": "CrossEncoder" if pooling.is_cross_encoder else None,
+        "prompts": prompts,
+        "default_prompt_name": default,
+        "truncate_dim": pooling.truncate_dim,
+        "similarity_fn_name": None if pooling.similarity == "cosine" else pooling.similarity,
+    }
 
 
 def _layer_names(pooling: Pooling) -> list[str]:
@@ -155,33 +193,66 @@ def _dense_layers(checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, Any],
 
 
 def _read_listing(folder: Path) -> list[tuple[str, Path]]:
-    kinds, paths = [], []
+    """Each module's kind and folder. A class from another library keeps its whole name, as it may compute anything."""
+    listing = []
     for module in read_json(folder / MODULES, list):
-        kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, dict) else module
-        kind = "Transformer" if kind in _OLD_ENCODERS else kind
-        if kind not in _ORDER:
-            raise BertjaxError(f"{folder / MODULES}: the sentence-transformers module {kind!r} is not supported")
-        kinds.append(kind)
-        paths.append(folder / Path(str(module.get("path", ""))).name)
-    if kinds != sorted(kinds, key=_ORDER.index) or any(kinds.count(kind) > 1 for kind in kinds if kind != "Dense"):
-        raise BertjaxError(f"{folder / MODULES}: each of {some(_ORDER)} may come once, in that order, and Dense again")
-    return list(zip(kinds, paths, strict=True))
+        if not isinstance(module, dict):
+            raise BertjaxError(f"{folder / MODULES} must list objects, and has {module!r:.60}")
+        kind = str(module.get("type"))
+        if kind.startswith(_LIBRARY):
+            kind = kind.rpartition(".")[2]
+        if kind in _OLD_ENCODERS:
+            kind = "Transformer"
+        if kind != "Dropout":  # which only training runs
+            listing.append((kind, folder / Path(str(module.get("path", ""))).name))
+    return listing
+
+
+def _check_modules(folder: Path, kinds: list[str], is_cross_encoder: bool) -> None:
+    """bertjax runs an encoder, its pooling, dense layers and a normalisation. A cross-encoder is only the first."""
+    if unknown := [kind for kind in kinds if kind not in _ORDER]:
+        unrun.report(f"the modules {some(unknown)} in {folder / MODULES}")
+        return
+    later = [kind for kind in kinds if kind != "Transformer"]
+    is_in_order = kinds == sorted(kinds, key=_ORDER.index)
+    has_repeats = any(kinds.count(kind) > 1 for kind in kinds if kind != "Dense")
+    if not is_in_order or has_repeats or (later and (is_cross_encoder or "Pooling" not in later)):
+        unrun.report(f"the sequence of modules {some(kinds, 8)} in {folder / MODULES}")
+
+
+def _read_modules(listing: list[tuple[str, Path]]) -> tuple[dict[str, object], tuple[Dense, ...]]:
+    """The fields of `Pooling` that the modules after the encoder give, and their dense layers."""
+    paths = dict(listing)
+    pooling: dict[str, object] = {"normalize": "Normalize" in paths}
+    if "Pooling" in paths:
+        pooling |= _read_pooling(paths["Pooling"] / "config.json")
+    if "Normalize" in paths:
+        ConfigFile(paths["Normalize"] / "config.json").report_unread(_POOLED_KEYS, is_strict=True)
+    return pooling, tuple(_read_dense(path) for kind, path in listing if kind == "Dense")
 
 
 def _read_dense(folder: Path) -> Dense:
     if not (values := ConfigFile(folder / "config.json")):
         raise BertjaxError(f"{folder} has no config.json")
     activation = str(values.get("activation_function", next(iter(_ACTIVATIONS))))
-    if activation not in _ACTIVATIONS or values.get("use_residual"):
-        raise BertjaxError(f"{folder}: a dense layer with a residual or with {activation} is not supported")
-    dense = Dense(folder, values.get("out_features"), _ACTIVATIONS[activation], bool(values.get("bias", True)))
-    values.report_unread(SENTENCE_KEYS)
+    if activation not in _ACTIVATIONS:
+        unrun.report(f"the activation {activation} in {folder}")
+    has_bias = bool(values.get("bias", True))
+    dense = Dense(folder, values.get("out_features"), _ACTIVATIONS.get(activation, "none"), has_bias)
+    values.report_unread(_POOLED_KEYS, is_strict=True)
     return dense
 
 
+def _read_similarity(values: ConfigFile) -> str:
+    name = values.get("similarity_fn_name") or "cosine"
+    name = "dot" if name == "dot_product" else name
+    if name not in typing.get_args(Similarity):
+        unrun.report(f"the similarity {name!r:.60} in {MODEL_SETTINGS}")
+        return "cosine"
+    return name
+
+
 def _read_prompts(values: ConfigFile) -> dict[str, object]:
-    if dict(values).get("model_type") == "CrossEncoder":  # its prompts are not applied: left unread, they get named
-        return {}
     prompts, default = values.get("prompts") or {}, values.get("default_prompt_name")
     if not isinstance(prompts, dict) or default not in (None, *prompts, *ROLES):
         raise BertjaxError(f"{MODEL_SETTINGS} must have texts by name in prompts, and one of them as the default")
@@ -190,12 +261,14 @@ def _read_prompts(values: ConfigFile) -> dict[str, object]:
 
 
 def _read_pooling(path: Path) -> dict[str, object]:
-    values = ConfigFile(path)
+    if not (values := ConfigFile(path)):
+        raise BertjaxError(f"{path}: it is missing, so the pooling is not known")
     modes = [_MODES.get(key, key) for key in values if key.startswith("pooling_mode_") and values[key]]
-    modes = modes or [values.get("pooling_mode")]
+    stated = values.get("pooling_mode")
+    modes = modes or (stated if isinstance(stated, list) else [stated])
     if len(modes) != 1 or modes[0] not in _MODES.values():
-        problem = f"pooling by {modes} is not supported" if values else "it is missing, so the pooling is not known"
-        raise BertjaxError(f"{path}: {problem}; use one of cls, mean and max")
+        unrun.report(f"the pooling by {some(modes)} in {path}")
+        modes = ["mean"]
     pooling = {"mode": modes[0], "include_prompt": values.get("include_prompt", True)}
-    values.report_unread(SENTENCE_KEYS)
+    values.report_unread(_POOLED_KEYS, is_strict=True)
     return pooling

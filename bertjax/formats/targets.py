@@ -6,14 +6,19 @@ from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, suggest
 from bertjax.base.files import file_errors
 from bertjax.base.folders import contents, staged_folder
+from bertjax.core import unrun
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.formats import native, peft, tokenizer_files
+from bertjax.formats import native, peft, serving_file, tokenizer_files
 from bertjax.formats.registry import FORMATS
 
 WRITERS = {"native": native.write_files, **{to: write for format in FORMATS for to, write in format.writers.items()}}
+ONNX, STABLEHLO, STABLEHLO_WEIGHTS = "model.onnx", "model.stablehlo", "weights.safetensors"
+_SAVED_MODEL = ("saved_model.pb", "fingerprint.pb", "variables/variables.index", "variables/variables.data-*")
 MODEL_FILES = (
+    *(ONNX, f"{ONNX}.data", STABLEHLO, STABLEHLO_WEIGHTS, *_SAVED_MODEL),
     *native.FILES,
     *peft.FILES,
+    serving_file.NAME,
     *tokenizer_files.FILES,
     *(pattern for format in FORMATS for pattern in format.files),
 )
@@ -32,6 +37,7 @@ def check(folder: Path, to: str, force: bool) -> None:
 
 
 def write(checkpoint: Checkpoint, folder: Path, to: str, force: bool = False) -> None:
+    unrun.refuse(checkpoint.unrun)
     check(folder, to, force)
     with staged_folder(folder, MODEL_FILES) as draft:
         try:
@@ -40,3 +46,5 @@ def write(checkpoint: Checkpoint, folder: Path, to: str, force: bool = False) ->
             if str(draft) in str(error):  # the disk's complaint, and not the format's
                 raise
             raise BertjaxError(f"{to} cannot hold this model: {error}") from None
+        if to != "native" and serving_file.is_needed(checkpoint, to):
+            serving_file.write(checkpoint, draft, to)

@@ -7,9 +7,10 @@ from typing import Any
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
-from bertjax.base.errors import BertjaxError, about, printable, some
+from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import read_optional_json, read_text, write_json
 from bertjax.base.notices import notice
+from bertjax.core import unrun
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.tokenizer import SpecialTokens, Tokenizer, wordpiece
@@ -22,7 +23,10 @@ CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_
 FILES = (*MAIN_FILES, "merges.txt", CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
 
 # Transformers' classes, without "Tokenizer" and what follows it.
-_WORDPIECE_CLASSES = ("Bert", "DistilBert", "Ernie", "Electra", "MobileBert", "Sbert", "MPNet")
+_WORDPIECE_CLASSES = (
+    *("Bert", "DistilBert", "Ernie", "Electra", "MobileBert", "Sbert", "MPNet", "ConvBert", "SqueezeBert"),
+    *("LayoutLM", "Lxmert", "RetriBert", "DPRQuestionEncoder", "DPRContextEncoder"),
+)
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")  # they take tokenizer.json as it is
 _CLASS_OF_MODEL = {"albert": "Albert", "deberta-v2": "DebertaV2", "mpnet": "MPNet"}
 _HARMLESS_KEYS = (*TOKENIZER_KEYS, "unk_id", 'vocab_type="spm"', "remove_space=true")
@@ -102,7 +106,7 @@ def adjust(tokenizer: Tokenizer, given: TokenizerConfig) -> Tokenizer:
         lowercase_first(tokenizer)
     for key, is_done in done.items():
         if is_done and getattr(given, key) is False:
-            notice(f"tokenizer.{key}=false is not applied, as that step is a fixed part of this model's tokenizer")
+            raise BertjaxError(f"that step is a fixed part of this model's tokenizer, so leave tokenizer.{key} out")
     return tokenizer
 
 
@@ -217,7 +221,7 @@ def _read_sentencepiece(path: Path, kind: str) -> tuple[tokenizers.Tokenizer, st
         if kind not in sentencepiece.CLASSES:
             return sentencepiece.as_xlm_roberta(model, path), kind
         if stated:
-            notice(f"{path} is for a {printable(stated)}Tokenizer, and is read as {kind}'s, so the ids may differ")
+            unrun.report(f"the {stated}Tokenizer that {path} is for")
     return sentencepiece.as_it_is(model, path), kind
 
 
@@ -225,9 +229,8 @@ def _read_wordpiece(
     path: Path, kind: str, config: Mapping[str, Any], lowercase: bool | None, has_default: bool
 ) -> tokenizers.Tokenizer:
     vocab = vocabularies.read_lines(path)
-    if kind not in ("", *_WORDPIECE_CLASSES, *sentencepiece.CLASSES):
-        problem = f"{path} is for a {printable(kind)}Tokenizer, and bertjax splits words as BERT does"
-        notice(f"{problem}, so the ids may differ")
+    if kind not in ("", *_WORDPIECE_CLASSES, *_PLAIN_CLASSES, *sentencepiece.CLASSES):
+        unrun.report(f"the {kind}Tokenizer that {path} is for")
     is_guess = lowercase is None
     if lowercase is None:
         words = (token for token in vocab if token.isalpha())  # leaves out [CLS] and its like
@@ -271,7 +274,7 @@ def _rebuild(backend: tokenizers.Tokenizer, kind: str, config: Mapping[str, Any]
         if isinstance(splitter, pre_tokenizers.ByteLevel):
             splitter.add_prefix_space = config.get("add_prefix_space", splitter.add_prefix_space)
         elif isinstance(backend.model, models.Unigram) and config.get("add_prefix_space") is False:
-            notice(f"{CONFIG} sets add_prefix_space=false, which bertjax does not apply to this kind of tokenizer")
+            unrun.report(f"add_prefix_space=false in the {CONFIG} of a SentencePiece tokenizer")
         if kind == "MPNet" or not backend.num_special_tokens_to_add(False):
             is_bert = isinstance(backend.model, models.WordPiece) and kind != "MPNet"
             _frame(backend, special, processors.BertProcessing if is_bert else processors.RobertaProcessing)

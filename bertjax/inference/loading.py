@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from bertjax.base.notices import one_call
 from bertjax.base.storage import PathName
 from bertjax.core.initialize import fill_missing
 from bertjax.core.run_config import read_run_config
@@ -20,6 +21,7 @@ from bertjax.parallel.devices import devices
 from bertjax.tasks.stored import choose_task, keys_of, restore_data_keys
 
 
+@one_call()
 def load(
     source: PathName,
     overrides: Mapping[str, Any] | None = None,
@@ -75,6 +77,7 @@ def load(
         data_keys,
         checkpoint.adapter,
         _read_from=(*guard.model(os.fspath(source), subfolder), *(guard.model(os.fspath(base)) if base else ())),
+        unrun=checkpoint.unrun,
     )
     is_changed = any(not key.startswith("compute.") for key in run.given)
     return model._with_provenance((checkpoint.without_metrics() if is_changed else checkpoint).provenance)

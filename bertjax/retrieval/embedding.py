@@ -23,7 +23,7 @@ from bertjax.base.notices import notice, progress_bar, status
 from bertjax.base.prefetch import prefetch
 from bertjax.core import prompts
 from bertjax.core.data_config import DataConfig
-from bertjax.core.model_config import ModelConfig
+from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import flatten
 from bertjax.core.task import Record
 from bertjax.core.tokenizer import characters
@@ -37,7 +37,7 @@ from bertjax.pretraining import vocabulary
 from bertjax.pretraining.prepare import InputFile, list_files
 from bertjax.readers.columns import EMPTY, REPEATED
 from bertjax.readers.sources import find_sources
-from bertjax.retrieval.shards import Place, ShardFolder, fingerprint
+from bertjax.retrieval.shards import Place, ShardFolder, fingerprint, prompt_of
 from bertjax.retrieval.vectors import finite
 from bertjax.training.output import holding
 
@@ -60,10 +60,23 @@ class Share(NamedTuple):
 
 
 def embed_corpus(
-    model: Model, name: str, output: Path, data: DataConfig, *, precision: str, shard_size: int, id_column: str | None
+    model: Model,
+    name: str,
+    output: Path,
+    data: DataConfig,
+    *,
+    precision: str,
+    shard_size: int,
+    id_column: str | None,
+    prompt: str | None = None,
 ) -> int:
-    """Write the shards that `output` lacks, and give the count of all its vectors. Every host must call it alike."""
+    """Write the shards that `output` lacks, and give the count of all its vectors. Every host must call it alike.
+
+    Without a `prompt`, which is a name or a text, the texts get the one that `search` gives to documents.
+    """
     with hosts.together("finding the input"):
+        text = _document_prompt(model.pooling, output) if prompt is None else prompts.text_of(model.pooling, prompt)
+        model = replace(model, pooling=replace(model.pooling, prompts=(("document", text),), prompt="document"))
         files = list(list_files([name]))
         settings = _settings(model, data) | {"precision": precision, "shard_size": shard_size, "id_column": id_column}
     hosts.check_same(settings | {"input": fingerprint([(Path(file.name).name, file.size) for file in files])})
@@ -79,6 +92,15 @@ def embed_corpus(
         check_lock()
         hosts.from_leader("finishing the output folder", lambda: folder.write_manifest(counts))
     return sum(counts)
+
+
+def _document_prompt(pooling: Pooling, output: Path) -> str:
+    """Shards once got the default prompt, and a folder that was begun so must be finished so."""
+    text, default = prompts.for_pairs(pooling)[1], prompts.text_of(pooling)
+    if text == default or prompt_of(output) != default:
+        return text
+    notice(f"{output} was begun with the prompt {default!r} and keeps it; for that of documents, choose another folder")
+    return default
 
 
 class Backlog:
@@ -174,8 +196,6 @@ def _write(folder: ShardFolder, rows: Iterable[tuple[Place, str, np.ndarray]]) -
 def _settings(model: Model, data: DataConfig) -> dict[str, Any]:
     """What a vector depends on, besides its text."""
     featurizer, prompt = model._featurizer(data), prompts.text_of(model.pooling)
-    if dict(model.pooling.prompts).get("document", prompt) != prompt:
-        notice("the model has a prompt for documents, which is not used; for it, set embed.prompt=document")
     compute = choose_compute(replace(model.compute, attention="xla"), model.config, 1, jax.local_devices()[0])
     # Defaults are left out, so that a field which a later version adds does not stop a run from resuming.
     config = {key: value for key, value in vars(model.config).items() if value != getattr(ModelConfig, key, None)}
@@ -183,7 +203,7 @@ def _settings(model: Model, data: DataConfig) -> dict[str, Any]:
     return {
         "model": fingerprint([config, weights]),
         "tokenizer": fingerprint([vocabulary.identify(featurizer.tokenizer), featurizer.tokenizer.truncation_side]),
-        "pooling": fingerprint(replace(model.pooling, prompts=(), prompt="").stored()),
+        "pooling": fingerprint(replace(model.pooling, prompts=(), prompt="", similarity="cosine").stored()),
         "prompt": prompt,
         "dimensions": model.embedding_size,
         "compute.dtype": compute.dtype,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, suggest
-from bertjax.base.notices import progress_bar
+from bertjax.base.notices import notice_once, progress_bar
 from bertjax.base.storage import PathName
 from bertjax.core import prompts
 from bertjax.core.schema import widths
@@ -15,9 +15,8 @@ from bertjax.core.task import Record
 from bertjax.inference import predictor
 from bertjax.inference.loading import load
 from bertjax.inference.model import Model, _data_config
-from bertjax.readers.decoding import notice_once
 from bertjax.retrieval.vectors import finite, unit
-from bertjax.tasks.rerank import as_one_logit
+from bertjax.tasks.rerank import relevance
 
 SIMILARITIES = "cosine", "dot"
 _WORTH_A_BAR = 1000  # texts
@@ -31,9 +30,11 @@ class BiEncoder:
     """The inner product of its vectors is the similarity. The prompts are those that training gives a pair."""
 
     def __init__(
-        self, model: Model, similarity: str, max_length: int | None = None, texts: Sequence[str] | None = None
+        self, model: Model, similarity: str | None, max_length: int | None = None, texts: Sequence[str] | None = None
     ) -> None:
-        """`texts` are the query's and the document's prompts, in place of the model's."""
+        """`texts` are the query's and the document's prompts, in place of the model's. No `similarity` is its own."""
+        if similarity is None:
+            similarity = _own_similarity(model)
         if similarity not in SIMILARITIES:
             raise BertjaxError(f"unknown similarity {similarity!r}; {suggest(str(similarity), SIMILARITIES)}")
         self.model, self.similarity = model, similarity
@@ -75,14 +76,23 @@ class CrossEncoder:
             raise BertjaxError("a reranker must be a cross-encoder: a model with one output, or with two classes")
 
     def scores(self, queries: Iterable[str], documents: Sequence[Sequence[str]]) -> list[np.ndarray]:
-        """The logits of each query's own documents. All pairs are packed together."""
+        """The scores of each query's own documents. All pairs are packed together."""
         pairs = ((query, text) for query, texts in zip(queries, documents, strict=True) for text in texts)
         ends = np.cumsum([len(texts) for texts in documents], dtype=int)
         records = (Record(pair, None, "") for pair in _bar("reranking", sum(map(len, documents)), pairs))
-        logits = as_one_logit(self.model._logits(records))[:, 0]
+        logits = self.model._logits(records)
         if not np.isfinite(logits).all():
             raise BertjaxError("the reranker gives NaN or infinite scores, so its weights are damaged")
-        return np.split(logits, ends)[:-1]
+        return np.split(relevance(self.model.task, logits), ends)[:-1]
+
+
+def _own_similarity(model: Model) -> str:
+    if (declared := model.pooling.similarity) not in SIMILARITIES:
+        raise BertjaxError(
+            f"the model's vectors are compared by {declared} distance, and search scores only inner products; to "
+            'search by their cosine all the same, give similarity="cosine", or --similarity cosine'
+        )
+    return declared
 
 
 def _bar(action: str, count: int, texts: Iterable[Any] | None = None) -> Any:

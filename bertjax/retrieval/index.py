@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice, one_call
 from bertjax.base.storage import PathName, as_path
 from bertjax.core.prompts import ROLES
 from bertjax.inference.model import Model
 from bertjax.readers.decoding import is_unicode
 from bertjax.retrieval.arguments import as_list, as_texts, check_count
 from bertjax.retrieval.encoder import BiEncoder, CrossEncoder, as_model
-from bertjax.retrieval.index_file import SEARCH_INDEX
+from bertjax.retrieval.index_file import SEARCH_INDEX, Seen, one_save_at_a_time
 from bertjax.retrieval.top_k import Scanner, best
 from bertjax.retrieval.vectors import check_same_model
 
@@ -33,7 +33,7 @@ class SearchIndex:
         model: A model, or what `bertjax.load` takes. Its query and document prompts are used.
         texts: The documents.
         ids: A string or a whole number for each; by default they count from 0. 7 and "7" are one id.
-        similarity: "cosine" or "dot".
+        similarity: "cosine" or "dot"; by default the one that the model declares, or else the cosine.
         max_length: The most tokens in a text; by default the model's.
 
     Examples:
@@ -45,17 +45,19 @@ class SearchIndex:
         ['login', 1]
     """
 
+    @one_call()
     def __init__(
         self,
         model: Model | PathName,
         texts: Iterable[str] = (),
         ids: Iterable[Id] | None = None,
         *,
-        similarity: str = "cosine",
+        similarity: str | None = None,
         max_length: int | None = None,
     ) -> None:
         self._encoder = BiEncoder(as_model(model), similarity, max_length)
         self._keep([], [], self._encoder.documents([]), next_id=0)
+        self._seen: Seen = {}
         self.add(texts, ids)
 
     def __len__(self) -> int:
@@ -76,10 +78,12 @@ class SearchIndex:
         """A read-only float32 row for each of `ids`. Its inner product with one of `embed_queries` is the score."""
         return self._corpus.scanner.vectors
 
+    @one_call()
     def embed_queries(self, queries: str | Iterable[str]) -> np.ndarray:
         """The vectors that `search` looks for, to use with another library's index."""
         return self._encoder.queries(as_texts(queries, "queries"))
 
+    @one_call()
     def search(
         self,
         queries: str | Iterable[str],
@@ -93,7 +97,7 @@ class SearchIndex:
         Args:
             queries: One query or several.
             top_k: How many documents to give for each.
-            rerank: A cross-encoder, or what `bertjax.load` takes. Its logits become the scores.
+            rerank: A cross-encoder, or what `bertjax.load` takes. Its scores replace the index's.
             candidates: How many documents it reads for each query; never fewer than `top_k`.
 
         Returns:
@@ -114,6 +118,7 @@ class SearchIndex:
             for row in zip(scores.tolist(), positions.tolist(), strict=True)
         ]
 
+    @one_call()
     def add(self, texts: str | Iterable[str], ids: Id | Iterable[Id] | None = None) -> None:
         """Add documents. Only they are embedded.
 
@@ -146,11 +151,13 @@ class SearchIndex:
             remaining = itertools.compress(old.ids, is_kept)
             self._keep(remaining, itertools.compress(old.texts, is_kept), old.scanner.vectors[is_kept], old.next_id)
 
+    @one_save_at_a_time()
     def save(self, path: PathName) -> None:
         """Write the documents and their vectors, but not the model.
 
         Args:
-            path: The file, which appears whole or not at all. Only an earlier search index is ever replaced.
+            path: The file, which appears whole or not at all. Only an earlier search index is ever replaced, and
+                not if another program has saved it since this index read or wrote it.
         """
         corpus, encoder = self._corpus, self._encoder
         manifest = {
@@ -163,9 +170,10 @@ class SearchIndex:
             "ids": corpus.ids,
             "texts": corpus.texts,
         }
-        SEARCH_INDEX.write(as_path(path), manifest, {"vectors": corpus.scanner.vectors})
+        SEARCH_INDEX.write(as_path(path), manifest, {"vectors": corpus.scanner.vectors}, self._seen)
 
     @classmethod
+    @one_call()
     def load(cls, path: PathName, model: Model | PathName) -> Self:
         """Read a saved index.
 
@@ -177,7 +185,8 @@ class SearchIndex:
             The index, with the similarity, length and prompts that it had, but for a query prompt that the model has.
         """
         path, index = as_path(path), cls.__new__(cls)
-        with SEARCH_INDEX.reading(path) as (manifest, arrays):
+        index._seen = {}
+        with SEARCH_INDEX.reading(path, index._seen) as (manifest, arrays):
             ids, texts = _as_ids(manifest["ids"]), as_texts(manifest["texts"], "texts")
             vectors = arrays["vectors"].reshape(len(texts), manifest["width"])
             if len(ids) != len(texts):

@@ -12,7 +12,7 @@ import numpy as np
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, reported_as, some
-from bertjax.base.files import check_version, file_errors, read_json, staged, write_json
+from bertjax.base.files import check_version, file_errors, read_json, write_file, write_json
 from bertjax.retrieval.quantize import quantize
 
 VERSION = 1
@@ -116,8 +116,7 @@ class ShardFolder:
         arrays = {name: array for name, array in quantized.items() if array is not None}
         content = io.BytesIO()
         np.savez(content, ids=np.frombuffer(json.dumps(ids).encode(), np.uint8), stamp=self._stamp(place), **arrays)
-        with staged(self.path / place.name) as draft:
-            storage.write_bytes(draft, content.getvalue())
+        write_file(self.path / place.name, content.getvalue())
 
     def read(self, place: Place) -> Shard:
         path, remedy = self.path / place.name, f"delete it and {_AGAIN}"
@@ -137,6 +136,14 @@ class ShardFolder:
 
 def fingerprint(values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def prompt_of(folder: Path) -> str | None:
+    """The prompt that the shards in this folder were made with, if it has any."""
+    names = ShardFolder(folder, {}).present()
+    if MANIFEST not in names or not any(name.endswith(".npz") for name in names):
+        return None
+    return _read_manifest(folder)[0].get("prompt")
 
 
 def _read_manifest(folder: Path) -> tuple[dict[str, Any], list[int] | None]:

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from bertjax.core.data_config import Listed
+from bertjax.core.privacy import without_paths
 from bertjax.core.run_config import RunConfig
 from bertjax.run.setup import Setup
 
@@ -14,7 +15,7 @@ _FILES = "train", "eval", "corpus", "queries"
 _ALWAYS = "optimizer", "batch_size", "learning_rate", "warmup", "decay", "weight_decay", "seed"
 _NEVER = (
     *("model", "output", "cluster.", "compute.device", "tokenizer.source", "tokenizer.add_tokens", "train.epochs"),
-    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "overwrite"),
 )
 
 
@@ -32,7 +33,7 @@ def describe(run: RunConfig, setup: Setup, results: Mapping[str, Any]) -> dict[s
     if overlap := results.get("overlap"):
         scores = {name: value for name, value in overlap["eval_without_them"].items() if math.isfinite(value)}
         found["overlap"] = overlap | {"eval_without_them": scores}
-    return json.loads(json.dumps(found, default=repr))
+    return json.loads(json.dumps(without_paths(found), default=repr))
 
 
 def _name(source: str | Listed) -> str:

@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 
 from bertjax.base.errors import BertjaxError
-from bertjax.base.notices import status
+from bertjax.base.notices import notice, status
+from bertjax.core import unrun
 from bertjax.core.checkpoint import Checkpoint, length_limit
+from bertjax.core.model_config import Pooling
 from bertjax.core.registry import find_task
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import heads_in
@@ -15,11 +17,14 @@ from bertjax.formats.detect import read_checkpoint
 from bertjax.pretraining.vocabulary import NewVocabulary
 from bertjax.tasks.base import Task
 from bertjax.tasks.rerank import Rerank, as_one_logit
-from bertjax.tasks.stored import restore_data_keys
+from bertjax.tasks.stored import ON_A_CLASSIFIER, restore_data_keys
 
 
 def read_start(model: str, run: RunConfig) -> Checkpoint:
     start = read_checkpoint(model, run.architecture, run.tokenizer)
+    if start.unrun:
+        notice(f"training starts without what bertjax does not run: {unrun.describe(start.unrun)}")
+    start = dataclasses.replace(start, unrun=(), pooling=_pooling_to_train(start.pooling, str(run.task)))
     if find_task(str(run.task)) is Rerank and dict(heads_in(start.params)).get("classifier") == 2:
         head = {name: as_one_logit(x) for name, x in start.tensors.items() if name.startswith("heads/classifier/")}
         start = start.with_tensors(start.tensors | head, task={"name": "rerank"})
@@ -41,6 +46,16 @@ def with_new_vocabulary(start: Checkpoint, task: Task, run: RunConfig) -> Checkp
     status(f"trained a {new} vocabulary of {tokenizer.vocab_size:,} tokens")
     config = dataclasses.replace(start.config, vocab_size=tokenizer.vocab_size)
     return dataclasses.replace(start, config=config, tokenizer=tokenizer)
+
+
+def _pooling_to_train(pooling: Pooling, task: str) -> Pooling:
+    """Without what the checkpoint declares and this task's training would make untrue."""
+    if pooling.is_cross_encoder and task not in ON_A_CLASSIFIER:
+        pooling = dataclasses.replace(pooling, is_cross_encoder=False, prompts=(), prompt="")
+    if pooling.similarity != "cosine" and task in ("embed", "faq"):
+        notice(f"task={task} trains cosines, so the new model's similarity is cosine, and not {pooling.similarity}")
+        pooling = dataclasses.replace(pooling, similarity="cosine")
+    return pooling
 
 
 def _with_layers(start: Checkpoint, kept: Sequence[int]) -> Checkpoint:

@@ -18,14 +18,15 @@ _SCORES_AT_ONCE = 2**25
 Targets = Mapping[str, Array]
 
 
-def contrast(vectors: Array, own: Targets, temperature: float) -> tuple[Array, Array]:
+def contrast(vectors: Array, own: Targets, temperature: float, similarity: str = "cosine") -> tuple[Array, Array]:
     """For each anchor: its loss, and whether its positive beats every negative. A positive is to find its anchor."""
-    vectors = normalize(vectors)
+    if similarity == "cosine":
+        vectors = normalize(vectors)
     candidates, others = jax.tree.map(all_rows, (vectors, own))
 
     def scores(vector: Array, one: Targets) -> tuple[Array, Array]:
         """With every sequence, and with its partner."""
-        logits = jnp.dot(candidates, vector, precision="highest") / temperature
+        logits = _scores(candidates, vector, similarity) / temperature
         is_partner = (others["example"] == one["example"]) & (others["role"] == ANCHOR + POSITIVE - one["role"])
         return logits, jnp.where(is_partner, logits, 0).sum()
 
@@ -66,6 +67,12 @@ def imitate(vectors: Array, own: Targets, temperature: float, softening: float) 
         return softening**2 * (jnp.exp(teacher) * (teacher - student)).sum()
 
     return _in_blocks(divergence, vectors, own, len(candidates))
+
+
+def _scores(candidates: Array, vector: Array, similarity: str) -> Array:
+    if similarity in ("cosine", "dot"):
+        return jnp.dot(candidates, vector, precision="highest")
+    return -jnp.linalg.norm(candidates - vector, 2 if similarity == "euclidean" else 1, axis=-1)
 
 
 def _is_negative(one: Targets, others: Targets) -> Array:

@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice_once
 from bertjax.base.settings import Count, Natural, Positive
 from bertjax.core import prompts
 from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
+from bertjax.core.similarity import Similarity, paired_scores
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.collection import holds_pairs, read_judged
 from bertjax.data.records import read_matches
@@ -28,7 +30,6 @@ from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.nn.pooling import normalize
 from bertjax.parallel.sharding import without_padding
-from bertjax.readers.decoding import notice_once
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
 from bertjax.tasks.config import EmbedConfig
@@ -36,10 +37,14 @@ from bertjax.tasks.contrastive import ANCHOR, POSITIVE, Targets, contrast
 
 _EVALUATED_TOGETHER = 1024
 _MOST_LINKS = 64
-_contrast = jax.jit(contrast)
+_contrast = jax.jit(contrast, static_argnames="similarity")
 
 
+@dataclass(frozen=True, eq=False)
 class _Matches(Sequences):
+    similarity: Similarity = dataclasses.field(default="cosine", kw_only=True)
+    """The model's, by which its evaluation and its answers score a pair"""
+
     def fingerprint(self) -> str:
         """The links follow from the texts, and stored runs were fingerprinted without them."""
         targets = {name: values for name, values in self.targets.items() if name != "links"}
@@ -81,7 +86,8 @@ class Embed(Task):
             yield from read_matches(names, data, labelled=labelled) if are_pairs else read_judged(names, data)
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
-        return _Matches.encode(records, featurizer, split=list, prompts=prompts.for_pairs(featurizer.pooling))
+        matches = _Matches.encode(records, featurizer, split=list, prompts=prompts.for_pairs(featurizer.pooling))
+        return dataclasses.replace(matches, similarity=featurizer.pooling.similarity)
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Dataset:
         used, asked = prompts.for_pairs(featurizer.pooling), run.embed.prompt
@@ -134,11 +140,12 @@ class Embed(Task):
         return [width for width in self.matryoshka if width <= vectors.shape[-1]] or [vectors.shape[-1]]
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
-        return {"vectors": normalize(outputs.sentence_embedding)}
+        vectors = outputs.sentence_embedding
+        return {"vectors": normalize(vectors), "lengths": jnp.linalg.norm(vectors, axis=-1)}
 
     def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
         """The loss is that of training. The others are of whole vectors, and then of each Matryoshka width."""
-        vectors = readout["vectors"]
+        vectors = _vectors(readout, dataset)
         widths, whole = self._widths(vectors), vectors.shape[-1]
         by_width = {width: self._metrics(vectors[:, :width], dataset) for width in dict.fromkeys([whole, *widths])}
         loss = float(np.mean([by_width[width]["loss"] for width in widths]))
@@ -148,8 +155,9 @@ class Embed(Task):
     def _metrics(self, vectors: np.ndarray, dataset: Sequences) -> dict[str, float]:
         """The loss and accuracy are within blocks of consecutive records, whatever the batch size was."""
         edges = [*dataset.record_offsets[:-1:_EVALUATED_TOGETHER], len(dataset.lengths)]
+        similarity = _similarity(dataset)
         blocks = [
-            _contrast(vectors[a:b], {key: x[a:b] for key, x in dataset.targets.items()}, self.temperature)
+            _contrast(vectors[a:b], {key: x[a:b] for key, x in dataset.targets.items()}, self.temperature, similarity)
             for a, b in itertools.pairwise(edges)
         ]
         anchors = dataset.record_offsets[:-1]
@@ -157,11 +165,10 @@ class Embed(Task):
         loss = float(losses[dataset.weights["example"]].mean())
         if "score" not in dataset.targets:
             return {"loss": loss, "accuracy": float(is_first[anchors].mean())}
-        cosines = _cosines(np.asarray(normalize(jnp.asarray(vectors))), dataset)
-        return {"loss": loss, **metrics.correlation(cosines, dataset.targets["score"][anchors])}
+        return {"loss": loss, **metrics.correlation(_scores(vectors, dataset), dataset.targets["score"][anchors])}
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
-        return ({"score": cosine} for cosine in _cosines(readout["vectors"], dataset).tolist())
+        return ({"score": score} for score in _scores(_vectors(readout, dataset), dataset).tolist())
 
 
 def _with_roles(dataset: Sequences, more: Mapping[str, np.ndarray], symmetric: bool = False) -> Sequences:
@@ -228,6 +235,18 @@ def _components(texts: Sequence[Sequence[int]], count: int) -> np.ndarray:
     return np.array([root(number) for number in range(count)], np.int32)
 
 
-def _cosines(vectors: np.ndarray, dataset: Sequences) -> np.ndarray:
+def _similarity(dataset: Sequences) -> Similarity:
+    """Examples that were prepared or made up are for training, which is by the cosine."""
+    return dataset.similarity if isinstance(dataset, _Matches) else "cosine"
+
+
+def _vectors(readout: Readout, dataset: Sequences) -> np.ndarray:
+    """The readout has unit vectors, and only the cosine can do without their lengths."""
+    if _similarity(dataset) == "cosine":
+        return readout["vectors"]
+    return readout["vectors"] * readout["lengths"][:, None]
+
+
+def _scores(vectors: np.ndarray, dataset: Sequences) -> np.ndarray:
     anchors = dataset.record_offsets[:-1]
-    return (vectors[anchors] * vectors[anchors + 1]).sum(-1)
+    return paired_scores(_similarity(dataset), vectors[anchors], vectors[anchors + 1])

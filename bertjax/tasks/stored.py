@@ -15,7 +15,8 @@ from bertjax.core.schema import heads_in
 from bertjax.tasks.base import Task
 from bertjax.tasks.labels import name_classes
 
-_ON_A_CLASSIFIER = "classify", "multilabel", "regress", "rerank"
+ON_A_CLASSIFIER = "classify", "multilabel", "regress", "rerank"
+_SCORING = "regress", "rerank"
 _REMEMBERED = "text", "text_pair", "label", "max_length", "long_texts"
 
 
@@ -36,9 +37,11 @@ def restore_task(checkpoint: Checkpoint, kind: Any = None, given: Mapping[str, A
         stored = {}
     fields = {field.name for field in dataclasses.fields(kind)}
     inherited = {"projection": heads.get("projection", 0)}
-    if "labels" in (checkpoint.task or {}) and kind.name in _ON_A_CLASSIFIER and "classifier" in heads:
+    if "labels" in (checkpoint.task or {}) and kind.name in ON_A_CLASSIFIER and "classifier" in heads:
         inherited["labels"] = (checkpoint.task or {})["labels"]
         inherited["alphabetical"] = (checkpoint.task or {}).get("alphabetical", False)
+    if name in _SCORING and kind.name in _SCORING and (activation := (checkpoint.task or {}).get("activation")):
+        inherited["activation"] = activation
     changes = {key: value for key, value in {**inherited, **(given or {})}.items() if key in fields}
     return settings.build(kind, stored | changes)
 

@@ -16,12 +16,12 @@ from bertjax.architectures.registry import ARCHITECTURES, family_for
 from bertjax.architectures.remap import fused_names
 from bertjax.base.errors import BertjaxError, suggest
 from bertjax.base.notices import notice
-from bertjax.core.adapter import Adapter, Factors, encoder_checksum, merged, summed
+from bertjax.core.adapter import Adapter, Factors, encoder_checksum, layers_checksum, merged, summed
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import LoraConfig, RunConfig
 from bertjax.core.schema import Params, flatten, schema, unflatten
-from bertjax.formats import hub
+from bertjax.formats import adapter_base
 from bertjax.nn.lora import LowRank
 
 _FACTORS = ("/lora_a", "/lora_b")
@@ -79,8 +79,13 @@ class Lora:
         share, factors = 1 - run.train.keep_start, self._split(jax.device_get(trained))[1]
         factors = {name: one._replace(scale=share * one.scale) for name, one in factors.items()}
         earlier = start.adapter if start.adapter and start.adapter.is_in(start.params) else None
-        earlier = earlier or Adapter({}, hub.lasting_name(str(run.model)), 0)
+        if earlier is None:
+            name, location = adapter_base.names_of(str(run.model))
+            checksum = layers_checksum(start.params)
+            earlier = Adapter({}, name, 0, base_checksum=checksum, model_type=start.model_type, location=location)
         changed = {f"architecture.{key}" for key in run.given_in("architecture") if key != "pretraining_heads"}
+        if run.train.keep_layers:
+            changed.add("train.keep_layers")
         return dataclasses.replace(
             earlier.with_overrides(changed),
             factors=summed(earlier.factors, factors),

@@ -173,12 +173,6 @@ def test_blocks_that_do_not_fit_together_are_refused(changes, named):
         dataclasses.replace(PRESETS["base"], **changes)
 
 
-@pytest.mark.parametrize("changes", [{"activation": "silu"}, {"pooler": "mean"}, {"gated_mlp": True}])
-def test_a_folder_that_the_first_release_cannot_compute_is_of_version_2(changes, tmp_path):
-    targets.write(sample(**changes), tmp_path, "native")
-    assert json.loads((tmp_path / "bertjax.json").read_text())["version"] == 2
-
-
 def test_of_alberts_two_biases_the_decoders_counts(tmp_path):
     file = shutil.copytree(folder_of("albert"), tmp_path / "model") / "model.safetensors"
     tensors = {name: np.array(one) for name, one in safetensors.read(file).items()}

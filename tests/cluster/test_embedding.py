@@ -51,7 +51,7 @@ def test_two_hosts_are_killed_and_one_finishes_their_work(machines, cli, tmp_pat
     assert "4 shards are finished" in cli("embed", MODEL, corpus, "-o", out, "--shard-size=1").err
     ids, vectors = read_all(out)
     assert ids == IDS and finished.items() < snapshot(out).items() and not list(out.glob(".*.partial"))
-    np.testing.assert_allclose(vectors, bertjax.load(MODEL).embed(TEXTS), atol=1e-6)
+    np.testing.assert_allclose(vectors, bertjax.load(MODEL).embed(TEXTS, prompt="document"), atol=1e-6)
 
 
 def test_two_hosts_embed_from_a_bucket_into_a_bucket(machines, bucket, tmp_path):  # noqa: F811
@@ -64,4 +64,4 @@ def test_two_hosts_embed_from_a_bucket_into_a_bucket(machines, bucket, tmp_path)
     show = "print(json.dumps([(*ids, *v.tolist()) for ids, v, _ in bertjax.read_shards('gs://bucket/out')]))"
     ids, vectors = zip(*json.loads(machines.python("-c", f"import bertjax, json; {show}").ends_with()), strict=True)
     assert list(ids) == IDS
-    np.testing.assert_allclose(vectors, bertjax.load(MODEL).embed(TEXTS), atol=1e-6)
+    np.testing.assert_allclose(vectors, bertjax.load(MODEL).embed(TEXTS, prompt="document"), atol=1e-6)

@@ -11,10 +11,10 @@ import onnxruntime
 import pytest
 from safetensors.numpy import load_file
 
-from bertjax import BertjaxError, Head, Model
+from bertjax import BertjaxError, Head
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import Pooling
-from bertjax.core.schema import POOLER, with_heads
+from bertjax.core.schema import POOLER
 from bertjax.exports import onnx_bert, signature, writers
 from bertjax.exports.export import export
 from bertjax.formats import sentence_transformers
@@ -116,16 +116,30 @@ def test_requests_that_cannot_be_met(cli, tmp_path, monkeypatch):
     assert "pip install onnx onnxruntime" in error("onnx") and "pip install tensorflow" in error("savedmodel")
 
 
-@pytest.mark.parametrize("order", [("classifier", "tagger"), ("tagger", "classifier")])
-def test_only_the_first_head_with_logits_is_exported_and_the_rest_are_named(tmp_path, capsys, order):
-    heads = (POOLER, *(Head(name, 3) for name in order))
-    params = random_params(TINY, heads)
+@pytest.mark.parametrize(
+    ("names", "format", "words"),
+    [
+        (("classifier", "tagger"), "onnx", "leave out the heads 'tagger'"),
+        (("tagger", "classifier"), "stablehlo", "leave out the heads 'classifier'"),
+        (("mine", "classifier"), "hf", "leave out the heads 'mine'"),
+        (("span", "classifier"), "hf", "no class of Transformers has the heads 'classifier', 'span'"),
+    ],
+)
+def test_an_export_that_would_lack_a_head_is_refused(tmp_path, names, format, words):
+    params = random_params(TINY, (POOLER, *(Head(name, 3) for name in names if name != "mine")))
     params["heads"]["mine"] = {"temperature": np.float32(0.5)}
-    export(Checkpoint(TINY, params), (SimpleNamespace(name="mine"), *heads), tmp_path, "onnx", None, False)
-    assert f"leaves out the heads 'mine', '{order[1]}'" in capsys.readouterr().err
-    [logits] = session(tmp_path).run(None, INPUTS)
-    expected = Model(TINY, with_heads(params, heads[:2]))(**INPUTS).logits
-    np.testing.assert_allclose(logits[1], expected[1], atol=1e-4)
+    heads = [SimpleNamespace(name=name) for name in (*names, "pooler")]
+    with pytest.raises(BertjaxError, match=words):
+        export(Checkpoint(TINY, params), heads, tmp_path / "out", format, None, False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_faq_model_with_heads_exports_its_encoder_when_asked_to(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("bertjax.exports.export.check", lambda *_, **__: "Not checked")
+    source = REFERENCE / "modelscope-faq-protonet-relation-attn/model"
+    assert "task=embed exports the encoder" in cli("export", source, tmp_path, "--format", "onnx").error
+    assert cli("export", source, tmp_path, "--format", "onnx", "task=embed").code == 0
+    assert "sentence_embedding" in [output.name for output in session(tmp_path).get_outputs()]
 
 
 @pytest.mark.parametrize(("fault", "message"), [("renamed", "gives 'scores', and the model"), ("late", "is off by")])

@@ -157,7 +157,8 @@ def test_nothing_is_overwritten_without_force(tmp_path, cli):
     (folder / "notes.txt").write_text("mine")
     assert "--force" in cli("convert", HF, folder, "--to", "hf").error
     for to in [*TARGETS[1:], "native"]:  # no file of the earlier model is read in the new one's place
-        assert cli("convert", folder, folder, "--to", to, "--force").code == 0
+        assert cli("convert", folder, tmp_path / to).code == 0
+        assert cli("convert", tmp_path / to, folder, "--to", to, "--force").code == 0
         assert bertjax.inspect(folder)["format"] == to
     optional = {"lora.safetensors", "provenance.json"}
     assert {path.name for path in folder.iterdir()} == {"notes.txt", *targets.native.FILES} - optional

@@ -63,11 +63,6 @@ def test_wrong_tensors_are_refused(hf_folder, change, message):
         rewritten(hf_folder, change)
 
 
-def test_unknown_heads_are_announced(hf_folder, capsys):
-    rewritten(hf_folder, lambda tensors: tensors | {"head.gamma": np.ones(2, np.float32)})
-    assert "left out 'head.gamma'" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -96,6 +91,8 @@ def test_sentence_transformers_settings_are_kept(hf_folder, tmp_path):
     modules = [
         {"type": f"sentence_transformers.models.{kind}", "path": "1_Pooling"} for kind in ("Pooling", "Normalize")
     ]
+    modules.insert(0, {"type": "sentence_transformers.models.Transformer", "path": ""})
+    modules[-1]["path"] = "2_Normalize"
     (hf_folder / "modules.json").write_text(json.dumps(modules))
     (hf_folder / "sentence_bert_config.json").write_text('{"max_seq_length": 9}')
     (hf_folder / "1_Pooling").mkdir()

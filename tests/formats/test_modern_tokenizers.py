@@ -94,8 +94,8 @@ def test_a_class_is_rebuilt_from_its_settings_as_in_transformers(tmp_path, capsy
     edit_json(deberta / "tokenizer_config.json", do_lower_case=True, split_by_punct=True)
     assert read(deberta).encode("The key.").ids == read(folder_of(DEBERTA)).encode("the key .").ids
     assert "notice" not in capsys.readouterr().err
-    read(albert, strip_accents=False)
-    assert "strip_accents=false is not applied" in capsys.readouterr().err
+    with pytest.raises(BertjaxError, match=r"leave tokenizer\.strip_accents out"):
+        read(albert, strip_accents=False)
     with pytest.raises(BertjaxError, match="strip_accents is for"):
         read(deberta, strip_accents=True)
 

@@ -61,21 +61,13 @@ def test_a_damaged_native_folder_gives_a_clear_error(tmp_path, seed):
         read_checkpoint(str(tmp_path))
 
 
-def test_a_model_that_needs_nothing_new_is_written_as_version_1(tmp_path):
-    stored = ROOT / "tests/stored/v1/run/model"
-    native.write(read_checkpoint(str(stored)), tmp_path)
-    before, after = (json.loads((folder / native.MANIFEST).read_text()) for folder in (stored, tmp_path))
-    before["config"] |= {"pooler": "cls", "cnn_filters": 128, "cnn_widths": [1, 2, 3]}  # optional in version 1
-    assert after == before and after["version"] == 1
-
-
 @pytest.mark.parametrize(
     ("changes", "tensors"), [({"position_offset": 2}, {}), ({"family": "acme"}, {}), ({}, OWN_HEAD)]
 )
-def test_anything_new_makes_it_version_2(tmp_path, changes, tensors):
+def test_later_keys_and_heads_are_stored(tmp_path, changes, tensors):
     config = dataclasses.replace(ORIGINAL.config, **changes)
     native.write(ORIGINAL.with_tensors(ORIGINAL.tensors | tensors, config=config), tmp_path)
-    assert json.loads((tmp_path / native.MANIFEST).read_text())["version"] == 2
+    assert json.loads((tmp_path / native.MANIFEST).read_text())["version"] == native.VERSION
     again = native.read(tmp_path)
     assert again.config == config
     assert {name: again.tensors[name].shape for name in tensors} == {name: x.shape for name, x in tensors.items()}

@@ -141,9 +141,12 @@ def test_a_pooler_that_peft_would_make_up_is_refused(tmp_path):
         read_checkpoint(str(tmp_path / "peft"))
 
 
-def test_an_adapter_is_written_only_while_it_is_the_whole_change(adapter, tmp_path, capsys):
-    bertjax.load(adapter, {"architecture.activation": "relu"}).export(tmp_path / "relu", "peft")
-    assert "cannot hold 'architecture.activation'" in capsys.readouterr().err
+def test_an_adapter_is_written_only_while_it_is_the_whole_change(adapter, tmp_path):
+    changed = bertjax.load(adapter, {"architecture.activation": "relu", "architecture.dropout": 0.3})
+    with pytest.raises(BertjaxError, match=r"cannot hold 'architecture\.activation', so .* export it as hf"):
+        changed.export(tmp_path / "relu", "peft")
+    changed.export(tmp_path / "relu", "hf")
+    assert bertjax.load(tmp_path / "relu").config.activation == "relu"
     model, base = bertjax.load(adapter), bertjax.load(adapter.parent / "base")
     with pytest.raises(BertjaxError, match="would replace"):
         model.export(adapter.parent / "base", "peft", force=True)

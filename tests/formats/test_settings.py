@@ -1,4 +1,4 @@
-"""A setting that would change the result is honoured or named."""
+"""A setting that would change the result is honoured or refused."""
 
 import dataclasses
 import json
@@ -47,12 +47,11 @@ def test_a_named_class_rebuilds_tokenizer_json_from_its_settings(tmp_path, kind,
     )
 
 
-def test_a_tokenizer_class_in_the_models_config(tmp_path, capsys):
+def test_a_tokenizer_class_in_the_models_config(tmp_path):
     folder = written(tmp_path, config={"tokenizer_class": "BertJapaneseTokenizer"})
     for name in "tokenizer.json", "tokenizer_config.json":
         (tmp_path / name).unlink()
-    read_checkpoint(folder)
-    assert "is for a BertJapaneseTokenizer" in capsys.readouterr().err
+    assert "the BertJapaneseTokenizer that" in read_checkpoint(folder).unrun[0]
 
 
 @pytest.mark.parametrize(("class_name", "offset"), [("BertForMaskedLM", 0), ("RobertaForMaskedLM", 2)])
@@ -66,12 +65,9 @@ def test_a_single_token_type_serves_both_texts():
     assert model_types(np.array([0, 1]), single).tolist() == [0, 0]
 
 
-def test_an_adapter_beside_whole_weights_is_named(tmp_path, capsys):
-    folder = written(tmp_path, adapter_config={"peft_type": "LORA"})
+def test_an_adapter_that_names_no_base_is_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     safetensors.write(tmp_path / "adapter_model.safetensors", {"query.lora_A.weight": np.ones((2, 30), np.float32)})
-    read_checkpoint(folder)
-    assert "name its adapter_config.json" in capsys.readouterr().err
-    (tmp_path / "model.safetensors").unlink()
     for source in tmp_path, tmp_path / "adapter_model.safetensors":
         with pytest.raises(BertjaxError, match="does not name its base"):
             read_checkpoint(str(source))
@@ -89,7 +85,6 @@ def test_truncation_of_texts_and_vectors_survives_conversion(tmp_path):
     files = {"tokenizer_config": {"truncation_side": "left"}, "config_sentence_transformers": {"truncate_dim": 4}}
     bertjax.convert(written(tmp_path / "first", **files), tmp_path / "native")
     bertjax.convert(tmp_path / "native", tmp_path / "hf", to="hf")
-    assert json.loads((tmp_path / "native/bertjax.json").read_text())["version"] == 2
     for folder in tmp_path / "hf", ROOT / "tests/stored/model_v2_truncating":
         again = read_checkpoint(str(folder))
         assert again.pooling.truncate_dim == 4
@@ -102,16 +97,21 @@ def test_truncation_of_texts_and_vectors_survives_conversion(tmp_path):
         ("config", {"use_cache": True, "directionality": "bidi", "pruned_heads": {}}, {"auto_map": {"AutoModel": "x"}}),
         ("tokenizer_config", {"never_split": None, "do_basic_tokenize": True}, {"do_basic_tokenize": False}),
         ("sentence_bert_config", {"transformer_task": "feature-extraction"}, {"query_length": 32}),
-        ("config_sentence_transformers", {"model_type": "CrossEncoder"}, {"prompts": {"query": "query: "}}),
+        ("config_sentence_transformers", {"model_type": "SentenceTransformer"}, {"model_type": "ColBERT"}),
         ("1_Pooling/config", {"include_prompt": False}, {"pooling_weights": [1, 2]}),
     ],
 )
-def test_an_unread_key_is_named_unless_it_is_harmless(tmp_path, capsys, file, usual, unusual):
-    read_checkpoint(written(tmp_path, **{file: usual}))
+def test_a_key_that_changes_the_result_is_an_unrun_part(tmp_path, capsys, file, usual, unusual):
+    assert read_checkpoint(written(tmp_path, **{file: usual})).unrun == ()
     assert not capsys.readouterr().err
     edit_json(tmp_path / f"{file}.json", **unusual)
-    read_checkpoint(str(tmp_path))
-    assert f"{file}.json: bertjax does not apply {next(iter(unusual))}=" in capsys.readouterr().err
+    [part] = read_checkpoint(str(tmp_path)).unrun
+    assert part.startswith(f"{next(iter(unusual))}=") and part.endswith(f"{file}.json")
+
+
+def test_a_key_that_transformers_ignores_is_ignored(tmp_path, capsys):
+    assert read_checkpoint(written(tmp_path, config={"trained_by": "acme"})).unrun == ()
+    assert 'ignoring trained_by="acme"' in capsys.readouterr().err
 
 
 def test_no_escape_code_reaches_the_terminal(tmp_path, cli):
@@ -120,7 +120,7 @@ def test_no_escape_code_reaches_the_terminal(tmp_path, cli):
     tensors = {name: np.array(x) for name, x in safetensors.read(tmp_path / "model.safetensors").items()}
     safetensors.write(tmp_path / "model.safetensors", tensors | {code: np.ones(1, np.float32)})
     ran = cli("inspect", folder)
-    assert ran.out.count(r"\x1b[2J\x9b\u202e") == 2
+    assert ran.out.count(r"\x1b[2J\x9b\u202e") == 3
     assert not set("\x1b\x9b\u202e") & set(ran.out + ran.err + cli("inspect", tmp_path / code).error)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
+from bertjax.base.notices import one_call
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.formats import native
 from bertjax.formats.containers import wire
@@ -78,8 +79,9 @@ def test_accents_are_a_setting_of_their_own(hf_folder):
 
 def test_many_unknown_tokens_are_reported_once(hf_folder, capsys):
     tokenizer = read_tokenizer(hf_folder / "vocab.txt")
-    for text in "where is my card", "wo ist my card", "wo ist my card":
-        tokenizer.encode_batch([text] * 40, 12)
+    with one_call():
+        for text in "where is my card", "wo ist my card", "wo ist my card":
+            tokenizer.encode_batch([text] * 40, 12)
     notices = capsys.readouterr().err
     assert notices.count("notice") == 1 and "33% of the tokens" in notices
 

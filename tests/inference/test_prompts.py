@@ -60,10 +60,10 @@ def test_every_layer_is_applied_to_the_tokens_after_the_prompt(layered, mode):
 def test_conversion_keeps_it_all(layered, tmp_path, capsys, to):
     bertjax.convert(STORED / "model_v2_prompts", tmp_path, to=to)
     again = read_checkpoint(str(tmp_path))
-    assert again.pooling == layered.pooling and "does not apply" not in capsys.readouterr().err
+    assert again.pooling == layered.pooling and "notice" not in capsys.readouterr().err
     assert_trees_close(again.params, layered.params)
     if to == "native":
-        assert json.loads((tmp_path / "bertjax.json").read_text())["version"] == 2
+        assert json.loads((tmp_path / "bertjax.json").read_text())["version"] == 3
     else:
         assert [json.loads((tmp_path / f"{at}_Dense/config.json").read_text())["bias"] for at in (2, 3)] == [
             False,

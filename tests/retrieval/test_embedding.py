@@ -37,7 +37,7 @@ def snapshot(folder):
 
 @pytest.fixture(scope="module")
 def expected():
-    return bertjax.load(MODEL).embed(TEXTS)
+    return bertjax.load(MODEL).embed(TEXTS, prompt="document")
 
 
 @pytest.fixture
@@ -54,7 +54,8 @@ def embed(cli, tmp_path, out):
 @pytest.mark.parametrize("precision", ["float32", "float16", "int8", "binary"])
 def test_shards_and_a_single_file_hold_the_quantized_vectors(embed, cli, out, expected, precision):
     assert "has 10 vectors" in embed("--precision", precision).err
-    assert cli("embed", MODEL, out.parent / "corpus.jsonl", "-o", f"{out}.npy", "--precision", precision).code == 0
+    options = "-o", f"{out}.npy", "--precision", precision, "embed.prompt=document"
+    assert cli("embed", MODEL, out.parent / "corpus.jsonl", *options).code == 0
     (ids, vectors), wanted = read_all(out), quantize(expected, precision)
     assert ids == IDS and [len(shard.ids) for shard in read_shards(out)] == [4, 4, 2]
     for found in vectors, np.load(f"{out}.npy"):
@@ -83,7 +84,7 @@ def test_shards_of_anything_else_are_not_mixed_in(embed, out, tmp_path):
     dataclasses.replace(model, params=jax.tree.map(lambda x: np.asarray(x) + 1e-3, model.params)).save(tmp_path / "b")
     assert "differ in model" in embed(model=tmp_path / "b").error
     for change, named in {
-        "embed.prompt=query": "prompt (it was 'the ')",
+        "embed.prompt=query": "prompt (it was 'is ')",
         "embed.normalize=true": "pooling",
         "compute.dtype=bfloat16": "compute.dtype",
         "data.max_length=8": "data.max_length",
@@ -185,13 +186,14 @@ def test_the_manuals_scores_are_the_inner_products(embed, out, expected, monkeyp
     np.testing.assert_allclose(names["scores"], expected[8:] @ names["queries"].T, atol=0.01)
 
 
-def test_version_1_opens_and_resumes(embed, out, expected):
+def test_version_1_opens_and_resumes(embed, out):
+    """It was begun with the default prompt, and not that of documents."""
     shutil.copytree(STORED / "vectors_v1", out)
     assert read_all(out)[0] == IDS
     (out / "00000-00002.npz").unlink()
     assert "2 shards are finished" in embed("--precision=int8").err
     restored = np.concatenate([vectors * scales[:, None] for _, vectors, scales in read_shards(out)])
-    np.testing.assert_allclose(restored, expected, atol=0.004)
+    np.testing.assert_allclose(restored, bertjax.load(MODEL).embed(TEXTS), atol=0.004)
 
 
 def test_damaged_misplaced_and_newer_files_are_named(out):

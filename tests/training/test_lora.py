@@ -110,7 +110,7 @@ def test_a_sharded_run_stores_what_changes_and_resumes_exactly(tmp_path, monkeyp
     assert names and all("lora_" in name for name in names)
     with pytest.raises(BertjaxError, match=r"lora\.rank \(2 to 0\)"):
         bertjax.train(run, {"lora.rank": 0})
-    with pytest.raises(BertjaxError, match="would replace"):
+    with pytest.raises(BertjaxError, match="among the files of the model"):
         bertjax.train(run, {"model": tmp_path / "stopped/model"})
     bertjax.train(run)
     shutil.rmtree(base)
