@@ -50,7 +50,7 @@ def test_a_stored_reranker_remembers_its_columns(tmp_path):
     [answer] = model.predict([{"body": "a refund", "ask": "my card"}])
     assert answer["score"] == pytest.approx(-0.486654, abs=1e-5)
     model.save(tmp_path / "copy")
-    assert json.loads((tmp_path / "copy/bertjax.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "copy/bertjax.json").read_text())["version"] == 3
 
 
 def test_a_model_of_a_users_own_task_called_rerank_still_opens(tmp_path):

@@ -39,7 +39,7 @@ def test_tuned_thresholds_are_saved_and_used(classify, capsys):
     assert "'rare' have fewer than 5" in capsys.readouterr().err
     folder, scores = Path(classify["output"], "model"), results(classify["output"])["eval"]
     model = bertjax.load(folder)
-    assert json.loads((folder / "bertjax.json").read_text())["version"] == 2
+    assert json.loads((folder / "bertjax.json").read_text())["version"] == 3
     assert model.task.thresholds[model.labels.index("rare")] == 0.99
     assert scores["f1"] == 0 < scores["tuned_f1"]
     assert model.evaluate(examples)["f1"] > 0.6
