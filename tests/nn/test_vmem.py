@@ -39,15 +39,15 @@ def test_a_traced_kernel_needs_its_blocks_twice_its_scratch_and_room_for_its_sco
     assert vmem.traced_needs(jaxpr) == [2 * (256 * 128 * 2 + 256 * 256 * 4) + 4096 + 6 * 256 * 256 * 4]
 
 
-def needs_and_limits(call):
-    jaxpr = check.trace("blocks", call, jax.devices()[0], rows=1).jaxpr
+def needs_and_limits(call, name="blocks"):
+    jaxpr = check.trace(name, call, jax.devices()[0], rows=1).jaxpr
     parameters = [jax.tree.leaves(one.params["compiler_params"]) for one in equations(jaxpr, "pallas_call")]
     return vmem.traced_needs(jaxpr), [one.vmem_limit_bytes for [one] in parameters]
 
 
-def assert_fits_every_chip(call):
-    needs, limits = needs_and_limits(call)
-    assert limits == [None, None]
+def assert_fits_every_chip(call, name="blocks"):
+    needs, limits = needs_and_limits(call, name)
+    assert set(limits) == {None}
     for chip in CHIPS:
         assert max(needs) <= vmem.CAPACITY[chip], (chip, call)
 
@@ -64,6 +64,10 @@ def test_the_kernel_by_blocks_fits_every_chip_where_its_buffers_are_largest(call
 def test_the_kernel_by_blocks_fits_every_chip_at_the_models_sizes(hidden, heads):
     for length, window in itertools.product([1024, 8192], [None, 64]):
         assert_fits_every_chip(Call(length, hidden, heads, "bfloat16", window=window))
+
+
+def test_splash_fits_every_chip_with_its_largest_default_block():
+    assert_fits_every_chip(Call(8192, 128, 1, "float32"), "splash")
 
 
 def test_a_longer_row_asks_for_what_it_needs():

@@ -6,7 +6,7 @@ queries, while the gradients of the whole row's keys and values stay in VMEM. A 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from bertjax.nn.kernels.attention_reference import HIDDEN_SCORE, SequenceIds, To
 from bertjax.nn.kernels.head_math import Labels, Masks, Queries
 from bertjax.nn.kernels.tiles import LANES, Ref, Static, dot, head_tiles
 
-# What a grid step does with its pair of blocks.
+# What a grid step does with its pair of blocks. A pair that lies within one sequence needs no mask.
 _SKIPPED = 0
 _MASKED = 1
 _UNMASKED = 2
@@ -226,6 +226,7 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
     [query] = queries.tensors
     static = layout.static
     key_block = pl.program_id(3)
+    ahead = (key_block - pl.program_id(2)) * layout.block
 
     @pl.when(key_block == 0)
     def start() -> None:
@@ -235,7 +236,6 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
         totals[...] = jnp.zeros_like(totals)
         peaks[...] = jnp.full_like(peaks, HIDDEN_SCORE)
 
-    @_when_visited(layout, kind, queries.labels, keys.labels)
     def visit(places: slice, masks_of: Callable[[slice], Masks]) -> None:
         for lanes, heads in head_tiles(out, static):
             k, v = (ref[places, lanes] for ref in keys.tensors)
@@ -255,6 +255,13 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
                 features = _features(head, static)
                 mixed[features, :] = mixed[features, :] * decay + dot(v_t[part], kept)
 
+    def visit_all(is_masked: bool) -> None:
+        for piece in _pieces(layout, queries.labels, keys.labels, ahead, is_masked):
+            visit(*piece)
+
+    pl.when(kind == _MASKED)(lambda: visit_all(is_masked=True))
+    pl.when(kind == _UNMASKED)(lambda: visit_all(is_masked=False))
+
     @pl.when(key_block == layout.blocks_in_row - 1)
     def finish() -> None:
         log_sums[...] = peaks[...] + jnp.log2(totals[...])
@@ -271,6 +278,7 @@ def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, 
     static = layout.static
     query_block = pl.program_id(2)
     key_block = pl.program_id(3)
+    ahead = (key_block - query_block) * layout.block
     query_scale, key_scale, value_scale = head_math.gradient_scales(static)
 
     @pl.when(query_block == 0)
@@ -287,7 +295,6 @@ def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, 
             out_grad_t[lanes, :] = grad.T
             head_math.store_means(means, heads, out[:, lanes], grad, static)
 
-    @_when_visited(layout, kind, queries.labels, keys.labels)
     def visit(places: slice, masks_of: Callable[[slice], Masks]) -> None:
         for lanes, heads in head_tiles(out, static):
             k, v = (ref[places, lanes] for ref in keys.tensors)
@@ -302,6 +309,12 @@ def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, 
                 key_sums[key_block, features, places] += dot(q_t[part], score_grads, over=1)
                 value_sums[key_block, features, places] += dot(grad_t[part], kept, over=1)
 
+    # With five matmuls a score, this pass should gain little from a second form without masks.
+    @pl.when(kind != _SKIPPED)
+    def visit_all() -> None:
+        for piece in _pieces(layout, queries.labels, keys.labels, ahead):
+            visit(*piece)
+
     @pl.when(key_block == layout.blocks_in_row - 1)
     def finish_queries() -> None:
         query_grad[...] = head_math.restore(query_sums[...], out.dtype, query_scale)
@@ -312,14 +325,12 @@ def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, 
         value_grad[...] = head_math.restore(value_sums[key_block], out.dtype, value_scale)
 
 
-def _when_visited(layout: _Layout, kind: Array, queries: Labels, keys: Labels) -> Callable[..., None]:
-    """A decorator that runs a visit for each piece of the keys, with the function that gives a head's masks.
+def _pieces(
+    layout: _Layout, queries: Labels, keys: Labels, ahead: Array, is_masked: bool = True
+) -> Iterator[tuple[slice, Callable[[slice], Masks]]]:
+    """The places of each piece of the keys, whose block lies `ahead` of the queries', and what gives a head's masks."""
 
-    The visit is compiled twice, so that blocks within one sequence spend nothing on which keys are visible.
-    """
-    ahead = (pl.program_id(3) - pl.program_id(2)) * layout.block
-
-    def masks_for(places: slice, is_masked: bool) -> Callable[[slice], Masks]:
+    def masks_for(places: slice) -> Callable[[slice], Masks]:
         key_ids, key_words = (head_math.widen(head_math.as_column(ref[:, places]), layout.block) for ref in keys)
         visible = None
         if is_masked:
@@ -328,16 +339,9 @@ def _when_visited(layout: _Layout, kind: Array, queries: Labels, keys: Labels) -
                 visible &= head_math.within(layout.window, visible.shape, ahead + places.start)
         return lambda head: Masks(visible, head_math.keep_mask(queries.words[head, :], key_words, layout.static))
 
-    def decorate(visit: Callable[..., None]) -> None:
-        def run(is_masked: bool) -> None:
-            for start in range(0, layout.block, layout.keys_at_once):
-                places = slice(start, start + layout.keys_at_once)
-                visit(places, masks_for(places, is_masked))
-
-        pl.when(kind == _MASKED)(lambda: run(is_masked=True))
-        pl.when(kind == _UNMASKED)(lambda: run(is_masked=False))
-
-    return decorate
+    for start in range(0, layout.block, layout.keys_at_once):
+        places = slice(start, start + layout.keys_at_once)
+        yield places, masks_for(places)
 
 
 def _features(head: slice, static: Static) -> slice:
