@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice, quiet
 from bertjax.core.task import Record
-from bertjax.faq.index import FaqIndex, answer_from
+from bertjax.faq.index import FaqIndex, answer_from, marked_if_cut
 from bertjax.faq.pipeline import FaqPipeline
 from bertjax.faq.selection import auroc
+from bertjax.faq.support_sets import Label, respelled, with_labels_respelled
 from bertjax.formats.modelscope import RequestConfig
 from bertjax.inference.model import Model
 
@@ -28,24 +29,31 @@ def answer(
     top_k: int = 3,
 ) -> tuple[Answers, dict[str, Any]]:
     """An answer for each query, and a summary. The method `network` scores as a request does."""
+    support = with_labels_respelled(support)
     texts, labels, asked = _texts(support), [record.label for record in support], _texts(queries)
+    validated = {}
     if method == "network":
         keys = {key: name for key, name in vars(RequestConfig()).items() if key != "pad_support"}
         examples = [{"text": text, "label": label} for text, label in zip(texts, labels, strict=True)]
-        rankings = FaqPipeline(model, **keys)({"query_set": asked, "support_set": examples})["output"]
-        answers = [answer_from(ranking[:top_k], threshold) for ranking in rankings]
+        pipeline = FaqPipeline(model, **keys)
+        rankings = pipeline({"query_set": asked, "support_set": examples})["output"]
+        with quiet():  # the request has counted the texts that were cut
+            sequences = pipeline.preprocessor._encoder.tokenize(asked)
+        answers = list(marked_if_cut((answer_from(ranking[:top_k], threshold) for ranking in rankings), sequences))
     else:
         index = FaqIndex(model, texts, labels, method=method, out_of_scope=_texts(out_of_scope), threshold=threshold)
         answers, method, threshold = index.query(asked, top_k), index.method, index.threshold
-    figures = {} if queries[0].label is None else _figures(answers, [query.label for query in queries], set(labels))
-    return answers, {"examples": len(queries), "method": method, "threshold": threshold, **figures}
+        validated = {"validation_accuracy": index.validation_accuracy}
+    expected = [query.label for query in queries]
+    figures = {} if expected[0] is None else _figures(answers, respelled(expected, labels), set(labels))
+    return answers, {"examples": len(queries), "method": method, "threshold": threshold, **validated, **figures}
 
 
 def _texts(records: Sequence[Record]) -> list[str]:
     return [record.text for record in records]
 
 
-def _figures(answers: Answers, labels: list[str], known: set[str]) -> dict[str, float]:
+def _figures(answers: Answers, labels: list[Label], known: set[str]) -> dict[str, float]:
     """A query whose label no support example has is out of scope."""
     is_inside = np.array([label in known for label in labels])
     unseen = some(dict.fromkeys(label for label in labels if label not in known))

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -56,6 +56,11 @@ class Episodes:
 
     def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
         return self.sequences.sweep(grid)
+
+    def take(self, indices: np.ndarray) -> Self:
+        """These of the training examples. To train on, they must have every label."""
+        sequences = dataclasses.replace(self.sequences.take(indices), owners=None, records=())
+        return dataclasses.replace(self, sequences=sequences, classes=self.classes[indices])
 
     def draw(self, seed: int, step: int) -> np.ndarray:
         """The step's table of examples. A label with too few leaves cells at -1, but has a query if it has two."""

@@ -10,17 +10,18 @@ from typing import Any, Self
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some, suggest
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice, one_call
 from bertjax.base.prefetch import map_ahead
 from bertjax.base.storage import PathName, as_path
+from bertjax.data.sequences import Sequences
 from bertjax.faq import support_sets
 from bertjax.faq.encoder import FaqEncoder
 from bertjax.faq.ranking import METHODS, Examples, Method, Ranker
-from bertjax.faq.selection import Selection, choose
+from bertjax.faq.selection import Selection, choose, choose_tuned
 from bertjax.faq.support_sets import Label, name_of
 from bertjax.inference.model import Model
 from bertjax.retrieval.arguments import as_texts, check_count
-from bertjax.retrieval.index_file import IndexFile
+from bertjax.retrieval.index_file import IndexFile, Seen, one_save_at_a_time
 from bertjax.retrieval.top_k import best
 from bertjax.retrieval.vectors import check_same_model
 
@@ -53,6 +54,7 @@ class FaqIndex:
 
     _has_warned = False
 
+    @one_call()
     def __init__(
         self,
         model: Model | PathName,
@@ -68,10 +70,12 @@ class FaqIndex:
         texts, labels = _checked(texts, labels)
         if not texts:
             raise BertjaxError("the support set is empty; give at least one example of each label")
+        labels = support_sets.respelled(labels)
         outside = as_texts(out_of_scope, "out_of_scope")
         support_sets.report_conflicts(texts, labels)
         vectors, others = np.split(self._embed(texts + outside), [len(texts)])
         self._set = _SupportSet(texts, labels, vectors, outside, others)
+        self._seen: Seen = {}
 
     def __len__(self) -> int:
         return len(self._set.texts)
@@ -107,9 +111,10 @@ class FaqIndex:
 
     @property
     def validation_accuracy(self) -> float | None:
-        """On examples held out of the support set. None if no label has two."""
+        """On examples held out of the support set, and of any tuning. None if no label has one to spare."""
         return self._selection(self._set).accuracy
 
+    @one_call()
     def query(self, texts: str | Iterable[str], top_k: int = 3) -> list[dict[str, Any]]:
         """Route questions to labels.
 
@@ -119,13 +124,17 @@ class FaqIndex:
 
         Returns:
             For each text: the best `label`, or None below the threshold; its `score`; and a `ranking`, whose entries
-            have a `label`, its `score`, and that label's nearest `example`.
+            have a `label`, its `score`, and that label's nearest `example`. A text that was cut also has `truncated`.
         """
         check_count(top_k, "top_k")
         texts = as_texts(texts, "texts")
         blocks = (texts[first : first + _QUERIES_AT_ONCE] for first in range(0, len(texts), _QUERIES_AT_ONCE))
-        return [answer for block in blocks for answer in self._answers(self._embed(block), top_k)]
+        answers: list[dict[str, Any]] = []
+        for sequences in map(self._encoder.tokenize, blocks):
+            answers += marked_if_cut(self._answers(self._encoder.vectors(sequences), top_k), sequences)
+        return answers
 
+    @one_call()
     def add(self, texts: str | Iterable[str], labels: Label | Iterable[Label]) -> None:
         """Add examples. Only they are embedded, and the method and threshold are chosen again when next needed.
 
@@ -138,10 +147,12 @@ class FaqIndex:
         vectors = self._embed(texts)
         with _CHANGING:
             old = self._set
+            labels = support_sets.respelled(labels, old.names)
             support_sets.report_conflicts(old.texts + texts, old.labels + labels)
             stacked = np.vstack([old.vectors, vectors])
             self._set = replace(old, texts=old.texts + texts, labels=old.labels + labels, vectors=stacked)
 
+    @one_call()
     def add_out_of_scope(self, texts: str | Iterable[str]) -> None:
         """Add questions that should get no answer. The threshold is chosen again, unless it has been set.
 
@@ -158,6 +169,7 @@ class FaqIndex:
             stacked = np.vstack([old.outside, vectors])
             self._set = replace(old, outside_texts=old.outside_texts + texts, outside=stacked)
 
+    @one_call()
     def tune(self, overrides: Mapping[str, Any] | None = None, *, unlabelled: Iterable[str] = ()) -> Self:
         """Tune the encoder on the examples, which takes minutes on a CPU. This index stays as it is.
 
@@ -176,10 +188,11 @@ class FaqIndex:
         if self._threshold is not None:
             notice("tuning changes the scores, so the tuned index chooses its threshold again")
         examples = list(zip(support.texts, map(name_of, support.labels), strict=True))
+        answered = []
         if questions := list(dict.fromkeys(as_texts(unlabelled, "unlabelled"))):
-            examples += tuning.pseudo_labelled(questions, self.query(questions, top_k=2), set(support.texts))
+            answered = tuning.pseudo_labelled(questions, self.query(questions, top_k=2), set(support.texts))
         keys = {"data.max_length": limit, "embed.prompt": self._encoder.prompt or None, **(overrides or {})}
-        model = tuning.tuned(self.model, examples, keys)
+        model = tuning.tuned(self.model, examples, answered, keys)
         return type(self)(model, support.texts, support.labels, method=self._method, out_of_scope=support.outside_texts)
 
     def remove(self, texts: str | Iterable[str] = (), *, labels: Label | Iterable[Label] = ()) -> None:
@@ -189,15 +202,18 @@ class FaqIndex:
             texts, labels: Every example that has one of these texts, or one of these labels, goes.
         """
         unwanted = set(as_texts(texts, "texts"))
-        names = set(map(name_of, support_sets.as_labels(labels, "labels")))
+        given = support_sets.as_labels(labels, "labels")
         with _CHANGING:
+            names = set(map(name_of, support_sets.respelled(given, self._set.names)))
             self._set = self._set.without(unwanted, names)
 
+    @one_save_at_a_time()
     def save(self, path: PathName) -> None:
         """Write the examples, their vectors and the fit, but not the model.
 
         Args:
-            path: The file, which appears whole or not at all. Only an earlier index is ever replaced.
+            path: The file, which appears whole or not at all. Only an earlier index is ever replaced, and not if
+                another program has saved it since this index read or wrote it.
         """
         support = self._set
         ranker, threshold, accuracy = self._selection(support)
@@ -212,9 +228,11 @@ class FaqIndex:
             "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
         }
         arrays = {"vectors": support.vectors, "out_of_scope": support.outside}
-        _FILE.write(as_path(path), manifest, arrays | ({} if ranker.probe is None else {"probe": ranker.probe}))
+        arrays |= {} if ranker.probe is None else {"probe": ranker.probe}
+        _FILE.write(as_path(path), manifest, arrays, self._seen)
 
     @classmethod
+    @one_call()
     def load(cls, path: PathName, model: Model | PathName) -> Self:
         """Read a saved index.
 
@@ -226,7 +244,8 @@ class FaqIndex:
             The index, with the method and threshold that it had.
         """
         path, index = as_path(path), cls.__new__(cls)
-        with _FILE.reading(path) as (manifest, arrays):
+        index._seen = {}
+        with _FILE.reading(path, index._seen) as (manifest, arrays):
             (texts, labels), chosen = _checked(manifest["texts"], manifest["labels"]), manifest["chosen"]
             vectors = arrays["vectors"].reshape(len(texts), -1)
             width, method = vectors.shape[1], Method(**chosen["method"])
@@ -258,21 +277,32 @@ class FaqIndex:
 
     def _selection(self, support: "_SupportSet") -> Selection:
         if support.selection is None:
-            is_tuned = self._encoder.task.is_tuned
-            support.selection = choose(support.examples, self._method, support.outside, tuned=is_tuned)
+            task, given = self._encoder.task, (support.examples, self._method, support.outside)
+            support.selection = (
+                choose_tuned(*given, support.texts, task.tuning_record) if task.is_tuned else choose(*given)
+            )
         return support.selection
 
     def _threshold_of(self, support: "_SupportSet") -> float | None:
         if self._threshold is not None:
             return self._threshold
         threshold = self._selection(support).threshold
-        is_sound = threshold is not None and (len(support.outside) or len(support.texts) >= _FEWEST_FOR_THRESHOLD)
-        if not (is_sound or self._has_warned):
+        if not self._has_warned and (doubt := self._doubt(support, threshold)):
             self._has_warned = True
-            harm = "every question gets an answer" if threshold is None else "off-topic questions may get answers"
-            remedy = "give some out-of-scope questions, or a threshold"
-            notice(f"{len(support.texts)} examples are too few to set a threshold by, so {harm}; {remedy}")
+            notice(doubt)
         return threshold
+
+    def _doubt(self, support: "_SupportSet", threshold: float | None) -> str | None:
+        """Why a chosen threshold has too little to go by."""
+        task, remedy = self._encoder.task, "give some out-of-scope questions, or a threshold"
+        harm = "every question gets an answer" if threshold is None else "the threshold is a guess"
+        if len(support.outside):
+            return None
+        if task.is_tuned and not task.tuned_on:
+            return f"an earlier release tuned this model, so {harm}; tune the untuned model again, or {remedy}"
+        if threshold is None or len(support.texts) < _FEWEST_FOR_THRESHOLD:
+            return f"{len(support.texts)} examples are too few to set a threshold by, so {harm}; {remedy}"
+        return None
 
     def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:
         support = self._set
@@ -292,6 +322,12 @@ class FaqIndex:
 def answer_from(ranking: list[dict[str, Any]], threshold: float | None) -> dict[str, Any]:
     label, score = ranking[0]["label"], ranking[0]["score"]
     return {"label": label if threshold is None or score >= threshold else None, "score": score, "ranking": ranking}
+
+
+def marked_if_cut(answers: Iterable[dict[str, Any]], questions: Sequences) -> Iterator[dict[str, Any]]:
+    assert questions.was_cut is not None
+    for answer, was_cut in zip(answers, questions.was_cut, strict=True):
+        yield answer | {"truncated": True} if was_cut else answer
 
 
 @dataclass

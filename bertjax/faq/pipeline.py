@@ -10,7 +10,7 @@ import numpy as np
 
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice, one_call
 from bertjax.base.storage import PathName
 from bertjax.core.schema import Params
 from bertjax.data.packing import bucket_for
@@ -80,6 +80,7 @@ class FaqPreprocessor:
         own = {field.name: getattr(self._encoder.task, field.name) for field in dataclasses.fields(RequestConfig)}
         self._keys = settings.build(RequestConfig, own | keys)
 
+    @one_call()
     def __call__(self, request: Mapping[str, Any]) -> FaqInputs:
         read = self._read(request)
         ids, mask = self._padded(read.sequences)
@@ -92,6 +93,7 @@ class FaqPreprocessor:
         }
         return FaqInputs(arrays | ({} if read.query_classes is None else {"labels": read.query_classes}), read.labels)
 
+    @one_call()
     def batch_encode(self, texts: Iterable[str], max_length: int | None = None) -> dict[str, np.ndarray]:
         """Texts padded to the longest, as `model(**batch)` takes them."""
         encoder = self._encoder if max_length is None else FaqEncoder(self._encoder.model, max_length)
@@ -135,6 +137,7 @@ class FaqPreprocessor:
             )
         if not texts:
             raise BertjaxError(f"{name} is empty; give at least one example of each label")
+        labels = support_sets.respelled(labels)
         support_sets.report_conflicts(texts, labels)
         return texts, labels
 
@@ -142,7 +145,7 @@ class FaqPreprocessor:
         key = self._keys.query_label
         if request.get(key) is None:
             return None
-        labels = support_sets.as_labels(request[key], key)
+        labels = support_sets.respelled(support_sets.as_labels(request[key], key), names)
         if len(labels) != count:
             raise BertjaxError(f"{key} has {len(labels)} labels for {count} queries")
         classes = support_sets.find_labels(labels, names)
@@ -179,6 +182,7 @@ class FaqPipeline:
     def __init__(self, model: Model | PathName, *, max_length: int | None = None, **keys: str | bool) -> None:
         self.preprocessor = FaqPreprocessor(model, max_length=max_length, **keys)
 
+    @one_call()
     def __call__(self, request: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
         read, encoder = self.preprocessor._read(request), self.preprocessor._encoder
         encode = encoder.token_vectors if encoder.task.network == "mgimn" else encoder.vectors

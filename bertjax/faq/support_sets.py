@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.base.notices import notice
+from bertjax.base.notices import notice, notice_once
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.task import Record
 from bertjax.data.records import is_plain_text, records_in
@@ -20,8 +20,11 @@ from bertjax.readers.decoding import is_unicode
 from bertjax.readers.sources import find_sources
 from bertjax.readers.tables import read_rows
 from bertjax.retrieval.arguments import as_list
+from bertjax.tasks.labels import folded, spellings
 
 Label = str | int | float
+# The origins of what tuning reads beside the user's examples
+_A_NAME, SELF_TRAINING = "a label's name", "self-training's answers"
 
 
 def as_label(value: Any, where: str) -> Label:
@@ -42,13 +45,29 @@ def name_of(label: Label) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
+def respelled(labels: Sequence[Label], known: Iterable[Label] = ()) -> list[Label]:
+    """Labels that differ only in case or spacing get one spelling: a known label's, or else their commonest."""
+    names = set(map(name_of, known))
+    new = [label for label in labels if isinstance(label, str) and label not in names]
+    usual = {folded(name): name for name in [*spellings(new).values(), *sorted(names)]}
+    changed = {label: name for label in new if (name := usual[folded(label)]) != label}
+    for label, name in itertools.islice(changed.items(), 1):
+        notice_once(f"labels that differ only in case or spacing are one label, as {label!r} and {name!r} are")
+    return [changed.get(label, label) if isinstance(label, str) else label for label in labels]
+
+
+def with_labels_respelled(records: Sequence[Record], known: Iterable[Label] = ()) -> list[Record]:
+    labels = respelled([record.label for record in records], known)
+    return [record._replace(label=label) for record, label in zip(records, labels, strict=True)]
+
+
 def number_labels(labels: Sequence[Label]) -> tuple[tuple[Label, ...], np.ndarray]:
     """The distinct labels as first written, sorted with numbers before strings, and each label's place among them."""
-    spellings = {name_of(label): label for label in reversed(labels)}
-    if len(spellings) < len(set(labels)):
-        twice = {name_of(label) for label in labels if label != spellings[name_of(label)]}
+    firsts = {name_of(label): label for label in reversed(labels)}
+    if len(firsts) < len(set(labels)):
+        twice = {name_of(label) for label in labels if label != firsts[name_of(label)]}
         notice(f"the labels {some(sorted(twice))} come as numbers and as strings, and each counts as one label")
-    distinct = tuple(sorted(spellings.values(), key=lambda label: (isinstance(label, str), label)))
+    distinct = tuple(sorted(firsts.values(), key=lambda label: (isinstance(label, str), label)))
     return distinct, find_labels(labels, distinct)
 
 
@@ -93,7 +112,11 @@ def names_as_examples(records: Sequence[Record]) -> list[Record]:
     telling = [label for label in labels if len(letters[label]) > 1 and counts[letters[label]] == 1]
     if unused := [label for label in labels if label not in telling]:
         notice(f"faq.label_names finds no words of their own in the labels {some(unused)}")
-    return [Record(names[label], label, "a label's name") for label in telling if names[label] not in texts]
+    return [Record(names[label], label, _A_NAME) for label in telling if names[label] not in texts]
+
+
+def is_made_up(record: Record) -> bool:
+    return record.origin.startswith((_A_NAME, SELF_TRAINING))
 
 
 def read_questions(files: Inputs, data: DataConfig, *, labelled: bool | None) -> Iterator[Record]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -18,14 +18,15 @@ from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import ATTENTION_POOLING, MGIMN, RELATION, Head, Params
-from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.ragged import ranges
 from bertjax.data.sequences import Sequences
-from bertjax.faq import losses, ranking, selection
+from bertjax.faq import losses, ranking, rehearsals, selection
 from bertjax.faq.config import FaqConfig
 from bertjax.faq.episodes import Episodes, EpisodeShape
 from bertjax.faq.heads import AttentionPooling
-from bertjax.faq.support_sets import names_as_examples, read_questions, without_conflicts
+from bertjax.faq.held_out import HeldOut
+from bertjax.faq.support_sets import names_as_examples, read_questions, with_labels_respelled, without_conflicts
 from bertjax.formats.modelscope import RequestConfig
 from bertjax.nn.outputs import Outputs
 from bertjax.nn.pooling import pool
@@ -41,6 +42,9 @@ class Faq(FaqConfig, Task):
     """Whether a long text is cut by plain slicing, as a model from ModelScope expects"""
     projection: Natural = 0
     """The width of the checkpoint's dense layer after pooling, if it has one"""
+    tuned_on: str = dataclasses.field(default="", repr=False)
+    held_out: str = dataclasses.field(default="", repr=False)
+    """These two are `tuning_record`, as it is stored"""
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -95,11 +99,25 @@ class Faq(FaqConfig, Task):
         return self.ways is not None
 
     @property
+    def tuning_record(self) -> HeldOut:
+        """Empty unless the model is tuned, and for one that an earlier release tuned."""
+        return HeldOut.decode(self.tuned_on, self.held_out)
+
+    def rehearsed(self, previous: "Faq", data: Episodes, rehearse: Callable[[Dataset, Dataset], Readout]) -> Self:
+        if previous.is_tuned and not previous.tuned_on:  # it may have seen any of the examples
+            return self
+        tuned_on, held_out = rehearsals.measure(data, previous.tuning_record, rehearse).encode()
+        return dataclasses.replace(self, tuned_on=tuned_on, held_out=held_out)
+
+    @property
     def _shape(self) -> EpisodeShape:
         return EpisodeShape(self.ways or 0, self.shots, self.queries)
 
     def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
         return read_questions(files, data, labelled=labelled)
+
+    def examples(self, files: Inputs, data: DataConfig) -> list[Record]:
+        return with_labels_respelled(super().examples(files, data))
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         default = [prompts.text_of(featurizer.pooling)]
@@ -108,9 +126,10 @@ class Faq(FaqConfig, Task):
         limit = featurizer.max_length
         whole = Sequences.encode(records, dataclasses.replace(featurizer, max_length=limit + 1), prompts=default)
         lengths = np.minimum(whole.lengths, limit)
-        kept, truncated = ranges(whole.offsets[:-1], lengths), int((whole.lengths > limit).sum())
+        kept = ranges(whole.offsets[:-1], lengths)
+        was_cut = whole.lengths > limit
         cut = {"token_ids": whole.token_ids[kept], "type_ids": whole.type_ids[kept], "lengths": lengths}
-        return dataclasses.replace(whole, **cut, truncated=truncated)
+        return dataclasses.replace(whole, **cut, truncated=int(was_cut.sum()), was_cut=was_cut)
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Any:
         """Held-out questions come after those of `data.train`, which they are ranked against."""
@@ -120,6 +139,7 @@ class Faq(FaqConfig, Task):
             records += names_as_examples(records) if self.label_names else []
         elif run.data.train:
             support = self.examples(run.data.train, run.data)
+            records = with_labels_respelled(records, (record.label for record in support))
             _check_known({record.label for record in records}, {record.label for record in support})
         classes = np.unique([record.label for record in support + records], return_inverse=True)[1]
         sequences = self.featurize(support + records, featurizer)

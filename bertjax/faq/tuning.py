@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from bertjax.base.notices import notice
-from bertjax.faq.support_sets import name_of
+from bertjax.core.data_config import Listed
+from bertjax.faq.support_sets import SELF_TRAINING, name_of
 from bertjax.inference.model import Model
 from bertjax.run.training import train
 
 _MOST_PSEUDO_LABELLED = 20  # for each label
+
+Pairs = Sequence[tuple[str, str]]
 
 
 def recipe(width: int) -> dict[str, Any]:
@@ -28,10 +31,13 @@ def recipe(width: int) -> dict[str, Any]:
     }
 
 
-def tuned(model: Model, examples: Sequence[tuple[str, str]], overrides: Mapping[str, Any]) -> Model:
+def tuned(model: Model, examples: Pairs, answered: Pairs, overrides: Mapping[str, Any]) -> Model:
+    """`answered` are the questions that self-training has labelled."""
+    sources = [Listed(examples, "the examples", labelled=True)]
+    sources += [Listed(answered, SELF_TRAINING, labelled=True)] if answered else []
     compute = {f"compute.{key}": value for key, value in vars(model.compute).items()}
     with tempfile.TemporaryDirectory() as scratch:
-        run = {"model": model, "data.train": examples, "output": scratch}
+        run = {"model": model, "data.train": sources, "output": scratch}
         return train(recipe(model.config.hidden_size) | compute | run, overrides)
 
 

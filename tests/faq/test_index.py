@@ -161,6 +161,7 @@ def test_the_command_line_ranks_and_scores(cli, tmp_path):
     labelled = table(tmp_path / "test.csv", "text,label", [*TEXTS[:4], "zebra"], [*LABELS[:3], "billing", "other"])
     ran = cli("faq", BERT, *files, labelled, "--method", "nearest", "--threshold", 2, "--json")
     figures = {"accuracy": 0.75, "answered": 0, "out_of_scope": 1, "turned_away": 1, "auroc": 1}
+    figures["validation_accuracy"] = FaqIndex(BERT, TEXTS, LABELS, method="nearest").validation_accuracy
     assert ran.lines == [{"examples": 5, "method": "nearest", "threshold": 2, **figures}]
     assert "no support example has the labels 'other'" in ran.err
 

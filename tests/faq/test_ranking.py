@@ -46,18 +46,6 @@ def test_cross_validation_leaves_the_probe_only_for_a_clearly_better_method():
     assert chosen.ranker.method.name == "nearest" and chosen.accuracy > 0.9
 
 
-def test_the_examples_that_an_encoder_was_tuned_on_are_trusted_less():
-    examples = clusters([10] * 6)
-    many = clusters([40] * 6)
-    assert choose(many, "auto", NONE, tuned=True).threshold < choose(many, "auto", NONE).threshold
-    assert choose(examples, "auto", NONE, tuned=True).threshold is None
-    outside = np.random.default_rng(2).normal(size=(100, 32)).astype(np.float32)
-    ranker, threshold, _ = choose(examples, "auto", outside, tuned=True)
-    assert (ranker.scores(outside).max(1) < threshold).mean() == pytest.approx(0.95, abs=0.03)
-    mirrored = examples._replace(vectors=examples.vectors * np.float32([[-1], [1]] * 30))
-    assert choose(mirrored, "auto", NONE, tuned=True).ranker.method.name == "probe"
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_folds_keep_every_class_and_never_split_copies(seed):
     rng = np.random.default_rng(seed)

@@ -105,8 +105,11 @@ def test_tuning_learns_and_its_evaluation_is_the_indexs(tuning, model, tmp_path,
     )
     assert before["accuracy"] < after["accuracy"] == results(folder)["eval"]["accuracy"] > 0.8
     assert cli("eval", folder / "model", test, "--json").lines[0]["accuracy"] > 0.8
+    tuned = bertjax.load(folder / "model")
+    record = tuned.task.tuning_record
+    assert after["threshold"] in record.outcomes["score"] and record.outcomes["is_right"].mean() > before["accuracy"]
     with pytest.raises(BertjaxError, match="use `bertjax faq`"):
-        bertjax.load(folder / "model").predict(["my card"])
+        tuned.predict(["my card"])
 
 
 def test_fresh_heads_are_saved_and_used(tuning, tmp_path):

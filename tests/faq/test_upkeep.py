@@ -2,6 +2,11 @@ import pytest
 
 import bertjax
 from bertjax.base import settings
+from bertjax.core.data_config import DataConfig, Listed
+from bertjax.core.task import Record
+from bertjax.faq.answering import answer
+from bertjax.faq.support_sets import is_made_up
+from bertjax.faq.task import Faq
 from bertjax.faq.tuning import pseudo_labelled, recipe
 from tests.support.helpers import REFERENCE, ROOT
 
@@ -46,7 +51,7 @@ def test_tuning_gives_a_new_index_whose_labels_lie_further_apart(model):
     tuned = index.tune({"train.learning_rate": 1e-2})
     assert margin(tuned) > margin(index) + 0.01
     assert (tuned.examples, index.model) == (index.examples, model)
-    assert tuned.threshold is not None
+    assert tuned.threshold is not None and len(tuned.model.task.tuning_record.outcomes) == len(TEXTS)
 
 
 def test_the_call_and_the_shipped_config_have_one_recipe():
@@ -73,4 +78,30 @@ def test_unlabelled_questions_are_tuned_on_but_do_not_become_examples(model, mon
     monkeypatch.setattr("bertjax.faq.tuning.train", lambda run, _: seen.extend(run["data.train"]) or model)
     index = bertjax.FaqIndex(model, TEXTS, LABELS, threshold=-1)
     assert index.tune(unlabelled=["where is my card", TEXTS[0]]).examples == index.examples
-    assert seen[len(TEXTS) :] == [("where is my card", str(index.query("where is my card")[0]["label"]))]
+    assert seen[1].items == [("where is my card", str(index.query("where is my card")[0]["label"]))]
+    records = Faq().examples(seen, DataConfig())
+    assert list(map(is_made_up, records)) == [False] * len(TEXTS) + [True]
+
+
+def test_labels_that_differ_only_in_case_or_spacing_are_one(model, capsys):
+    labels = ["lost card", "Lost  card", "lost card", "money"]
+    index = bertjax.FaqIndex(model, TEXTS, labels, method="nearest")
+    index.add("i want money", "MONEY ")
+    assert index.labels == ("lost card", "money") and "'Lost  card' and 'lost card'" in capsys.readouterr().err
+    index.remove(labels="Money")
+    assert index.labels == ("lost card",)
+
+    records = Faq().examples([Listed(list(zip(TEXTS, labels, strict=True)), labelled=True)], DataConfig())
+    assert {record.label for record in records} == {"lost card", "money"}
+    assert answer(model, records, [Record(TEXTS[3], "Money", "")], method="nearest")[1]["accuracy"] == 1
+    request = {"query_set": ["my card"], "query_label": ["MONEY"]}
+    request["support_set"] = [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
+    inputs = bertjax.FaqPreprocessor(model)(request)
+    assert inputs.label_names == ("lost card", "money") and inputs["labels"].tolist() == [1]
+
+
+@pytest.mark.parametrize("method", ["nearest", "network"])
+def test_the_answer_to_a_question_that_was_cut_says_so(model, method):
+    support = [Record(text, str(label), "") for text, label in zip(TEXTS, LABELS, strict=True)]
+    answers, _ = answer(model, support, [Record(text, None, "") for text in ("my card", "card " * 99)], method=method)
+    assert [one.get("truncated") for one in answers] == [None, True]
