@@ -9,7 +9,7 @@ import numpy as np
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import check_version, file_errors, read_json
+from bertjax.base.files import check_version, file_errors, read_json, write_file
 from bertjax.base.notices import notice
 from bertjax.core.data_config import Listed
 from bertjax.core.tokenizer import Tokenizer
@@ -58,8 +58,7 @@ def write_shard(path: Path, cells: np.ndarray) -> dict[str, Any]:
     for number, gaps in enumerate(offsets_of((pages == 0).sum(1))[:-1].tolist()):
         page = gaps.to_bytes(4, "little") + pages[number].tobytes()
         content += _checksum(page, fingerprint, number) + page
-    with file_errors("write", path):
-        storage.write_bytes(path, bytes(content))
+    write_file(path, bytes(content))
     return {"file": path.name, "bytes": len(content), "fingerprint": fingerprint, **Counts.of(cells)._asdict()}
 
 
