@@ -75,5 +75,5 @@ def _to_shards(options: Namespace, run: RunConfig) -> None:
         with hosts.together("loading the model"):
             model = load_model(options, data_keys(options) | {f"cluster.{key}" for key in run.given_in("cluster")})
         choices = {"precision": options.precision, "shard_size": shard_size, "id_column": options.id}
-        count = embed_corpus(model, options.file, as_path(options.output), run.data, **choices)
+        count = embed_corpus(model, options.file, as_path(options.output), run.data, prompt=run.embed.prompt, **choices)
         status(f"{options.output} has {count:,} vectors of {model.embedding_size} numbers, in {options.precision}")

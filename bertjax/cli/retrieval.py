@@ -41,7 +41,7 @@ def add_arguments(search: ArgumentParser, mine: ArgumentParser) -> None:
         add("--index", metavar="FILE", help="a saved index to search; --corpus adds to it")
         add("--save-index", metavar="FILE", help="keep the documents and their vectors, for --index")
         add("--rerank", metavar="MODEL", help="a cross-encoder, whose scores replace the similarities")
-        add("--similarity", choices=("cosine", "dot"), help="cosine is the default")
+        add("--similarity", choices=("cosine", "dot"), help="by default the model's own, or else cosine")
         for name in "corpus-id", "corpus-text", "query-id", "query-text":
             add(f"--{name}", metavar="COLUMN", help="where that column has no usual name")
 
@@ -169,7 +169,7 @@ def _load(options: Namespace) -> tuple["CrossEncoder | None", "bertjax.SearchInd
         with about(options.rerank):
             judge = CrossEncoder(bertjax.load(options.rerank, keys))
     if not options.index:
-        return judge, bertjax.SearchIndex(model, similarity=options.similarity or "cosine")
+        return judge, bertjax.SearchIndex(model, similarity=options.similarity)
     index = bertjax.SearchIndex.load(options.index, model)
     if options.similarity not in (None, built := index._encoder.similarity):
         raise BertjaxError(f"{options.index} was built for --similarity {built}; build it again for another")

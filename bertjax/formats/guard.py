@@ -17,7 +17,7 @@ from bertjax.base.overlap import first_reached
 from bertjax.base.replaced import files_matching
 from bertjax.core.model_config import PRESETS
 from bertjax.core.run_config import GivenModel, RunConfig
-from bertjax.formats import peft
+from bertjax.formats import adapter_base, peft, serving_file
 from bertjax.formats.targets import MODEL_FILES
 
 
@@ -102,6 +102,9 @@ def _base_of(folder: Path) -> list[Input]:
     if not (name and isinstance(name, str)):
         return []
     role = f"among the files of the base model of {folder}, which it would replace"
-    places = _lasting(storage.as_path(name)), folder.resolve().parent / name
+    places = [_lasting(storage.as_path(name)), folder.resolve().parent / name]
+    with suppress(BertjaxError):
+        key = serving_file.read(folder, "peft").get("base_key")
+        places.append(storage.as_path(adapter_base.find(name, folder, key)))
     found = [place for place in places if storage.is_remote(place) or place.is_dir()]
     return [Input(role, f"{glob.escape(str(place))}/{files}") for place in found for files in MODEL_FILES]
