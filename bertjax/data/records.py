@@ -84,6 +84,8 @@ def read_by_column(
 
 def _label(row: Row) -> str:
     cell = row.label(LABELS)
+    if isinstance(cell, int) or (isinstance(cell, str) and not cell.startswith("{")):
+        return class_label(cell)
     if (flags := cells.by_class(cell)) is not None:
         cell = cells.true_classes(flags)
         if len(flags) == 1 and not cell:

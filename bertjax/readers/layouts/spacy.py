@@ -9,6 +9,7 @@ from bertjax.readers.columns import LABEL_SETS, TAGS, Fields, Row, Wanted
 from bertjax.readers.layouts.annotations import UNANNOTATED, Export, LabelReader
 
 _Item = tuple[str, Any]
+_WRAPPINGS = {"classes", "paragraphs", "sentences"}
 
 
 def is_doc(fields: Fields) -> bool:
@@ -63,6 +64,9 @@ def _entities(doc: Fields) -> Any:
 def docs_in(items: Iterable[_Item], wanted: Wanted) -> Iterator[_Item]:
     """The values of a JSON file, each after its origin, with spaCy's wrappings taken off."""
     for origin, item in _paired(items):
+        if isinstance(item, dict) and _WRAPPINGS.isdisjoint(item):  # most rows, for which matching would be slow
+            yield origin, item
+            continue
         try:
             records = _records_in(item, wanted)
         except (AttributeError, LookupError, TypeError):
@@ -79,9 +83,11 @@ def _paired(items: Iterable[_Item]) -> Iterator[_Item]:
             first, text = waiting.pop()
             yield first, [text, item]
             continue
-        yield from waiting
-        waiting = [(origin, item)] if isinstance(item, str) else []
-        if not waiting:
+        if waiting:
+            yield waiting.pop()
+        if isinstance(item, str):
+            waiting.append((origin, item))
+        else:
             yield origin, item
     yield from waiting
 
