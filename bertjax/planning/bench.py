@@ -13,10 +13,13 @@ from jax.sharding import Mesh
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice, status
+from bertjax.core.batch import Batch
+from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import RunConfig
+from bertjax.data.ragged import round_up
 from bertjax.parallel import cluster, cpu, hosts
 from bertjax.parallel.devices import devices
-from bertjax.parallel.mesh import describe, first_device, make_mesh
+from bertjax.parallel.mesh import describe, first_device, grid_for, make_mesh
 from bertjax.planning import choices
 from bertjax.planning.chips import Slice, chip_of
 from bertjax.planning.dry_run import dry_run, sample_of
@@ -24,42 +27,50 @@ from bertjax.planning.estimate import estimate
 from bertjax.planning.forward import Forward
 from bertjax.planning.timing import time_steps, whole_shapes
 from bertjax.planning.tuning import Keys, Search, Timer
+from bertjax.training.trainer import Trainer
 
 
 def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
-    with _mesh_for(run) as mesh:
+    with mesh_for(run) as mesh:
         setup, trainer, batch_at, _ = dry_run(run, mesh)
         with _timing(mesh, steps, trace) as folder:
             figures = time_steps(trainer, trainer.step.init(setup.initial_params()), batch_at, steps, folder)
         figures["estimate"] = None
-        if (chip := chip_of(first_device(mesh).device_kind)) and run.train.parallel != "pmap":
-            try:
-                figures["estimate"] = estimate(trainer, whole_shapes(batch_at(0), trainer), Slice(chip, (mesh.size,)))
-            except BertjaxError as error:  # the measurement stands without it
-                notice(f"no estimate: {error}")
+        try:
+            figures["estimate"] = estimate_for(trainer, batch_at(0))
+        except BertjaxError as error:  # the measurement stands without it
+            notice(f"no estimate: {error}")
         return figures
 
 
+def estimate_for(trainer: Trainer, batch: Batch) -> dict[str, Any] | None:
+    """What `plan` would say of this step on the attached devices, if they are TPUs that it knows."""
+    chip = chip_of(first_device(trainer.mesh).device_kind)
+    if not chip or trainer.train.parallel == "pmap":
+        return None
+    return estimate(trainer, whole_shapes(batch, trainer), Slice(chip, (trainer.mesh.size,)))
+
+
 def bench_forward(run: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
-    with _mesh_for(run) as mesh:
+    with mesh_for(run) as mesh:
         forward = Forward.read(run, mesh)
         with _timing(mesh, steps, trace) as folder:
             return forward.time(run.compute, steps, folder)
 
 
 def tune_run(run: RunConfig, steps: int, time_limit: float, infer: bool = False) -> dict[str, Any]:
-    with _mesh_for(run) as mesh:
+    with mesh_for(run) as mesh:
         with hosts.together("reading the model and the data"):
-            prepare, length = (_forward_timers if infer else _step_timers)(run, mesh)
-        start, options = (choices.for_inference if infer else choices.for_training)(run, mesh, length)
+            prepare, config, length = (_forward_timers if infer else _step_timers)(run, mesh)
+        start, options = (choices.for_inference if infer else choices.for_training)(run, mesh, config, length)
         hosts.check_same({**start, "--steps": steps, "--time-limit": time_limit, "row length": length})
         search = Search(prepare, math.ceil(steps / choices.LARGEST_CALL) if infer else steps, time_limit)
         with cpu.reusing_memory(mesh):
             return {"devices": describe(mesh), "infer": infer} | search.run(start, options)
 
 
-def _step_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], int]:
-    """What makes a timer for any keys, and the longest row. The data is read once."""
+def _step_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], ModelConfig, int]:
+    """What makes a timer for any keys, the model, and the longest row. The data is read once."""
     setup, _, batch_at, steps = dry_run(choices.with_keys(run, {"compute.attention": "xla"}), mesh)  # which always fits
     params, sample = setup.initial_params(), sample_of(batch_at, steps)
     largest, length = sample[-1], max(batch.token_ids.shape[1] for batch in sample)
@@ -71,22 +82,24 @@ def _step_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], i
 
         def timer(count: int) -> float:
             # The winner must have room for the largest batch, which may not be among those that are timed.
+            trainer.compile_for(trainer.step.place(largest))
             state, _ = jax.block_until_ready(trainer.step(trainer.step.init(params), largest))
             return _seconds(time_steps(trainer, state, batch_at, count, None))
 
         return timer
 
-    return prepare, length
+    return prepare, setup.featurizer.config, length
 
 
-def _forward_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], int]:
+def _forward_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], ModelConfig, int]:
     forward = Forward.read(run, mesh)
 
     def prepare(keys: Keys) -> Timer:
         compute = choices.with_keys(run, keys).compute
         return lambda count: _seconds(forward.time(compute, count * choices.LARGEST_CALL))  # which fills every call
 
-    return prepare, int(forward.texts.lengths.max())
+    length = round_up(int(forward.texts.lengths.max()), grid_for(mesh).length_multiple)
+    return prepare, forward.setup.featurizer.config, length
 
 
 def _seconds(figures: dict[str, Any]) -> float:
@@ -94,7 +107,7 @@ def _seconds(figures: dict[str, Any]) -> float:
 
 
 @contextmanager
-def _mesh_for(run: RunConfig) -> Iterator[Mesh]:
+def mesh_for(run: RunConfig) -> Iterator[Mesh]:
     with cluster.joined(run.cluster):
         yield make_mesh(devices(run.compute.device), run.train.shards)
 

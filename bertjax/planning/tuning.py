@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bertjax.base.errors import BertjaxError, first_line
+from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import status
 from bertjax.parallel import hosts
 from bertjax.planning.report import as_arguments
+from bertjax.planning.trials import NO_TIME, PassedOver, on_all_hosts
 
 Keys = Mapping[str, Any]
 Choice = Callable[[Keys], Sequence[Keys]]
@@ -22,11 +23,6 @@ Timer = Callable[[int], float]
 
 _NOISE = 0.03  # a smaller gain does not replace a setting
 _SHARE_A_TRIAL = 0.025  # of the time limit, for its timed steps; most goes into compiling
-_NO_TIME = "not tried within the time limit"
-
-
-class _PassedOver(Exception):
-    pass
 
 
 @dataclass
@@ -62,12 +58,12 @@ class Search:
         trial: dict[str, Any] = {"keys": dict(keys), "step_ms": None, "problem": None}
         began = self._elapsed()
         if self._trials and began + self._longest > self.time_limit:
-            trial["problem"] = _NO_TIME
+            trial["problem"] = NO_TIME
         else:
             status(f"trying {as_arguments(keys)}")
             try:
                 trial["step_ms"] = 1000 * self._step_seconds(keys)
-            except _PassedOver as reason:
+            except PassedOver as reason:
                 trial["problem"] = str(reason)
             status(f"  {trial['problem'] or format(trial['step_ms'], '.1f') + ' ms a step'}")
             self._longest = max(self._longest, self._elapsed() - began)
@@ -76,13 +72,13 @@ class Search:
 
     def _step_seconds(self, keys: Keys) -> float:
         timer = functools.cache(lambda: self.prepare(keys))
-        _on_all_hosts(lambda: bool(timer()))
-        one = max(_on_all_hosts(lambda: timer()(1)))
+        on_all_hosts(lambda: bool(timer()))
+        one = max(on_all_hosts(lambda: timer()(1)))
         if not any(trial["step_ms"] for trial in self._trials):
             self.steps = max(int(min(self.steps, _SHARE_A_TRIAL * self.time_limit / one)), 1)
         elif self.steps > 1 and self._elapsed() + self.steps * one > self.time_limit:
-            raise _PassedOver(f"too slow to time within the limit: one step took {1000 * one:.1f} ms")
-        return one if self.steps == 1 else max(_on_all_hosts(lambda: timer()(self.steps))) / self.steps
+            raise PassedOver(f"too slow to time within the limit: one step took {1000 * one:.1f} ms")
+        return one if self.steps == 1 else max(on_all_hosts(lambda: timer()(self.steps))) / self.steps
 
     def _elapsed(self) -> float:
         return max(hosts.exchange("reading the clock", self.clock() - self._began))
@@ -92,17 +88,3 @@ def _is_faster(trial: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
     if trial["step_ms"] is None:
         return False
     return best["step_ms"] is None or trial["step_ms"] < (1 - _NOISE) * best["step_ms"]
-
-
-def _on_all_hosts(work: Callable[[], Any]) -> list[Any]:
-    result, problem = None, None
-    try:
-        result = work()
-    except Exception as error:  # lowering, the compilers and the allocator each raise their own kinds
-        is_full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-        problem = f"{'out of memory' if is_full else 'failed'}: {first_line(error):.200}"
-    results, problems = zip(*hosts.exchange("trying a setting", (result, problem)), strict=True)
-    for host, problem in enumerate(problems):
-        if problem:
-            raise _PassedOver(problem if all(problems) else f"on host {host}, {problem}")
-    return list(results)

@@ -3,11 +3,13 @@ from unittest import mock
 
 import pytest
 
-from bertjax import BertjaxError
+from bertjax import BertjaxError, ModelConfig
 from bertjax.core.run_config import read_run_config
 from bertjax.parallel.mesh import make_mesh
 from bertjax.planning import choices, report
 from bertjax.planning.tuning import Search
+
+NO_DROPOUT = ModelConfig().with_dropout(0.0)
 
 
 class Machine:
@@ -26,9 +28,9 @@ class Machine:
 
         return timer
 
-    def tune(self, limit=1000, platform="cpu", length=128, choose=choices.for_training, **keys):
+    def tune(self, limit=1000, platform="cpu", length=128, choose=choices.for_training, config=NO_DROPOUT, **keys):
         with mock.patch.object(choices, "first_device", lambda _: mock.Mock(platform=platform)):
-            start, options = choose(read_run_config(keys), make_mesh(), length)
+            start, options = choose(read_run_config(keys), make_mesh(), config, length)
             return Search(self.prepare, 20, limit, lambda: self.now).run(start, options)
 
 
@@ -41,9 +43,42 @@ def test_gains_add_up_and_the_output_is_a_config(tmp_path):
     compute = {"attention": "splash", "attention_block": 256, "remat": True, "scan": True}
     assert tuned["speedup"] == pytest.approx(1 / 0.6)
     text = report.describe_tuning(tuned | {"infer": False, "devices": "4 x TPU"})
-    assert tomllib.loads(text) == {"compute": compute, "train": {"sharding": "optimizer"}}
+    assert tomllib.loads(text) == {"compute": compute, "train": {"sharding": "optimizer", "overlap": "default"}}
     (tmp_path / "run.toml").write_text(text)
     assert tuned["keys"].items() <= read_run_config(tmp_path / "run.toml").dotted().items()
+
+
+@pytest.mark.parametrize(
+    ("config", "length", "settings", "has_blocks"),
+    [
+        (
+            ModelConfig(local_window=64, global_every=3).with_dropout(0.0),
+            512,
+            {"auto", "blocks", "splash", "xla"},
+            False,
+        ),
+        (ModelConfig(), 128, {"auto", "blocks", "xla"}, False),  # splash has no dropout
+        (NO_DROPOUT, 2048, {"auto", "splash", "xla"}, True),  # "auto" is the kernel by blocks
+        (ModelConfig(num_heads=8), 128, {"auto"}, False),  # and here it is XLA's attention
+    ],
+)
+def test_each_kernel_that_serves_is_tried_once(config, length, settings, has_blocks):
+    trials = Machine(lambda keys: 1).tune(platform="tpu", length=length, config=config)["trials"]
+    assert {trial["keys"]["compute.attention"] for trial in trials} == settings
+    assert any(trial["keys"]["compute.attention_block"] for trial in trials) == has_blocks
+
+
+def test_a_config_that_names_splash_is_compared_with_our_kernels():
+    trials = Machine(lambda keys: 1).tune(platform="tpu", compute={"attention": "splash"})["trials"]
+    assert {trial["keys"]["compute.attention"] for trial in trials} == {"pallas", "blocks", "splash", "xla"}
+
+
+def test_overlap_is_tuned_on_a_tpu_and_flags_that_it_refuses_are_passed_over():
+    speeds = {"default": 1, "all_gather": 0, "all_reduce": 0, "unfused": 2}
+    tuned = Machine(lambda keys: 1 / speeds[keys["train.overlap"]]).tune(platform="tpu")
+    assert tuned["keys"]["train.overlap"] == "unfused"
+    assert {trial["keys"]["train.overlap"] for trial in tuned["trials"]} == set(speeds)
+    assert "train.overlap" not in Machine(lambda keys: 1).tune(platform="gpu")["keys"]
 
 
 def test_a_gain_within_the_noise_changes_nothing_and_no_setting_is_timed_twice():
