@@ -9,11 +9,12 @@ from typing import Any
 from bertjax.base.errors import BertjaxError, first_line
 from bertjax.base.notices import notice
 from bertjax.cli.verbs import _cache_compilations
-from bertjax.core.run_config import read_run_config
+from bertjax.core.run_config import RunConfig, read_run_config
 from bertjax.parallel import versions
-from bertjax.planning import child, offline, report
+from bertjax.planning import child, offline, report, suite_report
 
-_TUNING_SECONDS = 600
+_TIME_LIMIT = 600
+_SUITES_KEYS = ("cluster.", "compute.", "train.shard", "train.overlap")
 _DOCTORS_KEYS = ("output", "cluster.", "compute.", "train.shard")
 
 
@@ -26,7 +27,10 @@ def add_arguments(plan: ArgumentParser, bench: ArgumentParser) -> None:
     )
     bench.add_argument("--infer", action="store_true", help="time the forward pass that predict or embed runs")
     bench.add_argument("--tune", action="store_true", help="try settings, and print the fastest as config keys")
-    bench.add_argument("--time-limit", metavar="SECONDS", type=float, help=f"for --tune (default: {_TUNING_SECONDS})")
+    bench.add_argument("--suite", action="store_true", help="time a fixed set of workloads, and print one table")
+    bench.add_argument(
+        "--time-limit", metavar="SECONDS", type=float, help=f"for --tune or --suite (default: {_TIME_LIMIT})"
+    )
 
 
 def plan(options: Namespace) -> None:
@@ -54,18 +58,20 @@ def _plan(config: str | None, overrides: Mapping[str, Any], tpu: str, hlo_file: 
     return plan_run(run, tpu, hlo_file)
 
 
-def bench(options: Namespace) -> None:
+def bench(options: Namespace) -> int:
     """Time real training steps or the forward pass on the attached devices, or find the fastest settings."""
     run = read_run_config(options.config, options.overrides)
-    seconds = _TUNING_SECONDS if options.time_limit is None else options.time_limit
+    seconds = _TIME_LIMIT if options.time_limit is None else options.time_limit
     if options.steps < 1:
         raise BertjaxError(f"--steps must be at least 1, not {options.steps}")
     if not seconds > 0:
         raise BertjaxError(f"--time-limit must be above 0, not {seconds:g}")
-    if options.time_limit and not options.tune:
-        raise BertjaxError("--time-limit is for --tune; without it, --steps sets the length")
+    if options.time_limit and not (options.tune or options.suite):
+        raise BertjaxError("--time-limit is for --tune or --suite; without them, --steps sets the length")
     if options.profile and options.tune:
         raise BertjaxError("--profile traces one setting; run --tune first, and then --profile with its keys")
+    if options.suite:
+        return _suite(options, run, seconds)
     from bertjax.planning.bench import bench_forward, bench_run, tune_run
 
     _cache_compilations()
@@ -76,6 +82,21 @@ def bench(options: Namespace) -> None:
     else:
         figures, describe = bench_run(run, options.steps, options.profile), report.describe_bench
     print(json.dumps(figures) if options.json else describe(figures))
+    return 0
+
+
+def _suite(options: Namespace, run: RunConfig, seconds: float) -> int:
+    flags = [f"--{flag}" for flag in ("tune", "infer", "profile") if getattr(options, flag)]
+    keys = [key for key in options.overrides if not key.startswith(_SUITES_KEYS)]
+    if unused := [*flags, *keys]:
+        problem = f"--suite times fixed workloads, and does not take {', '.join(unused)}"
+        raise BertjaxError(f"{problem}; to time a run of your own, leave out --suite")
+    from bertjax.planning.suite import run_suite
+
+    _cache_compilations()
+    figures = run_suite(run, options.steps, seconds)
+    print(json.dumps(figures) if options.json else suite_report.describe_suite(figures))
+    return 0 if figures["ok"] else 1
 
 
 def doctor(options: Namespace) -> int:

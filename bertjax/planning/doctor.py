@@ -28,9 +28,10 @@ def examine(run: RunConfig) -> dict[str, Any]:
 
     def check(name: str, work: Callable[..., str], *arguments: Any, limit: float | None = run.cluster.timeout) -> None:
         status(f"checking {name}")  # which is all that is left of a check that kills the process
-        began, attempt = time.perf_counter(), functools.partial(_attempt, work, *arguments)
-        own = _within(limit, attempt) if limit else attempt()
-        found.append({"name": name, **_combined(own, name), "seconds": round(time.perf_counter() - began, 2)})
+        began = time.perf_counter()
+        trial = functools.partial(attempt, work, *arguments)
+        own = _within(limit, trial) if limit else trial()
+        found.append({"name": name, **combined(own, name), "seconds": round(time.perf_counter() - began, 2)})
 
     check("hosts", _join, run, limit=None)
     check("versions", checks.versions)
@@ -44,7 +45,7 @@ def examine(run: RunConfig) -> dict[str, Any]:
         if run.output and _has_company():
             check("shared output", checks.sharing, run, _from_all("naming files", mark))
     finally:
-        _within(run.cluster.timeout, lambda: _attempt(lambda: storage.remove(checks.folder_for(run) / mark)))
+        _within(run.cluster.timeout, lambda: attempt(lambda: storage.remove(checks.folder_for(run) / mark)))
 
     # These come last, since a device that hangs in one is lost to the rest.
     check("collective", checks.collective, run)
@@ -67,7 +68,8 @@ def _join(run: RunConfig) -> str:
     return "joined" if jax.distributed.is_initialized() else "this one alone"
 
 
-def _attempt(work: Callable[..., Any], *arguments: Any) -> tuple[bool, str]:
+def attempt(work: Callable[..., Any], *arguments: Any) -> tuple[bool, str]:
+    """Whether a check passes, and what it found."""
     try:
         return True, work(*arguments)
     except BertjaxError as error:
@@ -76,10 +78,10 @@ def _attempt(work: Callable[..., Any], *arguments: Any) -> tuple[bool, str]:
         return False, f"{type(error).__name__}: {first_line(error):.300}"
 
 
-def _within(seconds: float, attempt: Callable[[], tuple[bool, str]]) -> tuple[bool, str]:
+def _within(seconds: float, trial: Callable[[], tuple[bool, str]]) -> tuple[bool, str]:
     """A collective that another host never enters cannot be broken off, so it is left behind in its thread."""
     outcomes = [(False, f"no answer within {seconds:g} s (cluster.timeout)")]
-    thread = threading.Thread(target=lambda: outcomes.append(attempt()), daemon=True)
+    thread = threading.Thread(target=lambda: outcomes.append(trial()), daemon=True)
     thread.start()
     thread.join(seconds)
     if len(outcomes) == 1:
@@ -98,7 +100,7 @@ def _from_all(topic: str, value: Any) -> list[Any]:
     return hosts.exchange(topic, value) if _has_company() else [value]
 
 
-def _combined(own: tuple[bool, str], name: str) -> dict[str, Any]:
+def combined(own: tuple[bool, str], name: str) -> dict[str, Any]:
     """Each failure with the hosts that had it, or else what the first host found."""
     outcomes = _from_all(f"checking {name}", own)
     failures: dict[str, list[str]] = {}

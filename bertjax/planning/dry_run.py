@@ -9,6 +9,7 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import RunConfig
+from bertjax.core.task import Dataset
 from bertjax.data.stream import first_steps
 from bertjax.parallel.mesh import grid_for
 from bertjax.pretraining.prepare import is_prepared, list_files, with_corpus_vocabulary
@@ -29,15 +30,21 @@ class DryRun(NamedTuple):
 
 
 def dry_run(run: RunConfig, mesh: Mesh) -> DryRun:
-    steps: int | None
-    if (obstacle := why_not_own_data(run)) is None:
-        setup = Setup.read(with_corpus_vocabulary(run))
-        data = setup.training_data()
-        steps = setup.steps(data)
-    else:
+    if obstacle := why_not_own_data(run):
         notice(f"made-up text of the full length stands in for the data, as {obstacle}")
-        setup, data = Setup.stand_in(run)
-        steps = run.train.steps
+        return dry_run_on_made_up_data(run, mesh)
+    setup = Setup.read(with_corpus_vocabulary(run))
+    data = setup.training_data()
+    return _dry_run_on(data, setup, setup.steps(data), mesh)
+
+
+def dry_run_on_made_up_data(run: RunConfig, mesh: Mesh) -> DryRun:
+    setup, data = Setup.stand_in(run)
+    return _dry_run_on(data, setup, run.train.steps, mesh)
+
+
+def _dry_run_on(data: Dataset, setup: Setup, steps: int | None, mesh: Mesh) -> DryRun:
+    run = setup.run
     length_of_run = steps or 1000
     batch_at = data.stream(run.train.seed, run.train.batch_size, length_of_run, grid_for(mesh, run.train.accumulation))
     length = batch_at(0).token_ids.shape[1]

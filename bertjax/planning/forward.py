@@ -17,6 +17,7 @@ from bertjax.base.notices import notice
 from bertjax.core.run_config import ComputeConfig, RunConfig
 from bertjax.core.schema import Params, heads_in
 from bertjax.core.task import Record
+from bertjax.data.ragged import round_up
 from bertjax.data.sequences import Sequences
 from bertjax.inference.predictor import Output
 from bertjax.inference.runner import Runner
@@ -61,8 +62,10 @@ class Forward(NamedTuple):
             seconds = time.perf_counter() - began
 
         device, tokens = first_device(mesh), int(texts.lengths.sum())
+        length = round_up(int(texts.lengths.max()), grid_for(mesh).length_multiple)
         return {
             "devices": describe(mesh),
+            "kernels": runner.forward_pass(self.task, length).kernels(),
             "workload": {
                 "verb": "embed" if isinstance(self.task, Output) else "predict",
                 "layers": config.num_layers,

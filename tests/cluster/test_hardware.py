@@ -1,4 +1,4 @@
-"""`doctor` and `bench --tune` on two hosts, of which the second has a fault."""
+"""`doctor`, `bench --tune` and `bench --suite` on two hosts, of which the second has a fault."""
 
 import json
 
@@ -31,6 +31,21 @@ def skewed(trainer, *arguments):
     return time_steps(trainer, *arguments) | {"step_ms": times[is_second]}
 
 Setup.trainer, bench.time_steps = failing, skewed
+"""
+SUITE = """
+from bertjax.planning import checks, suite
+from tests.support.failing_kernels import kernels_that_fail
+checks.kernels = lambda: "left out"
+suite.WORKLOADS = suite.WORKLOADS[4:6]
+timer = suite.TrainingTimer
+
+def failing(run, mesh):
+    assert not (is_second and run.compute.attention == "auto"), "RESOURCE_EXHAUSTED"
+    return timer(run, mesh)
+
+suite.TrainingTimer = failing
+stand_ins = kernels_that_fail(lambda name, call: is_second and name == "short")
+stand_ins.__enter__()
 """
 
 
@@ -69,3 +84,11 @@ def test_hosts_agree_on_what_is_best_for_the_slowest(machines, classification):
     first, second = on_both(machines, TUNE, "bench", "--tune", "--steps", 1, own=(keys, keys))
     assert first == second and (first["keys"]["train.sharding"], first["step_ms"]) == ("optimizer", 5)
     assert first["trials"][-1]["problem"].startswith("on host 1, out of memory")
+
+
+def test_the_suite_goes_on_after_a_row_fails_on_one_host(machines):
+    first, second = on_both(machines, SUITE, "bench", "--suite", "--steps", 1, code=1)
+    assert first == second and first["devices"] == "4 x cpu on 2 hosts"
+    failed, timed = first["rows"]
+    assert failed["measured"]["problem"].startswith("on host 1, out of memory") and failed["xla"]["step_ms"] > 0
+    assert (timed["measured"]["kernels"], timed["xla"]["kernels"]) == (["blocks"], ["xla"])

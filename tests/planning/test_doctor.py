@@ -68,7 +68,7 @@ def test_a_jax_that_does_not_import_is_a_finding(tmp_path):
 
 def test_a_kernel_that_differs_is_named(monkeypatch):
     monkeypatch.setattr("bertjax.nn.kernels.check.check_kernels", lambda _: {"pallas": None, "splash": "it differs"})
-    assert doctor._attempt(checks.kernels) == (False, "splash: it differs")
+    assert doctor.attempt(checks.kernels) == (False, "splash: it differs")
 
 
 @pytest.mark.slow
@@ -81,4 +81,4 @@ def test_the_reference_step_is_timed_and_must_be_finite(monkeypatch):
         return time_steps(trainer, state._replace(params=jax.tree.map(lambda x: x / 0, state.params)), *others)
 
     monkeypatch.setattr(timing, "time_steps", poisoned)
-    assert "not finite" in doctor._attempt(checks.reference_step, read_run_config())[1]
+    assert "not finite" in doctor.attempt(checks.reference_step, read_run_config())[1]
