@@ -23,6 +23,8 @@ CALLS = {
     "BERT, 128, dropout": base_call(128, rate=0.1),
     "BERT, 512, dropout": base_call(512, rate=0.1),
     "BERT, 512": base_call(512),
+    "MPNet, 512, dropout": base_call(512, rate=0.1)._replace(relative="bias"),
+    "DeBERTa-v3, 512, dropout": base_call(512, rate=0.1)._replace(relative="disentangled"),
     "ModernBERT, 512, window": base_call(512, window=64),
     "ModernBERT, 1,024, window": base_call(1024, window=64),
     "ModernBERT, 8,192, window": base_call(8192, window=64),

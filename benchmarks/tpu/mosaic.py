@@ -45,24 +45,32 @@ def kernels_in(traced: Any) -> list[bytes]:
     """The Mosaic module of each Pallas call in the program, serialized just as libtpu would get it."""
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     configs = re.findall(r'@tpu_custom_call.*?backend_config = "(.*?)", ', text)
-    return [
-        base64.b64decode(json.loads(config.replace("\\22", '"'))["custom_call_config"]["body"]) for config in configs
-    ]
+    return [kernel_of(config.replace("\\22", '"')) for config in configs]
+
+
+def kernel_of(backend_config: str) -> bytes:
+    return base64.b64decode(json.loads(backend_config)["custom_call_config"]["body"])
+
+
+@contextmanager
+def parsed(kernel: bytes) -> Iterator[ir.Module]:
+    """The kernel as it was serialized. Any jaxlib can do this much."""
+    with mlir.make_ir_context() as context:
+        tpu.register_dialect(context)
+        context.allow_unregistered_dialects = True
+        yield ir.Module.parse(kernel)
 
 
 @contextmanager
 def in_registers(kernel: bytes, generation: int) -> Iterator[ir.Module]:
     """The kernel, once each of its vector operations works on single registers of that generation of chips."""
-    with mlir.make_ir_context() as context:
-        tpu.register_dialect(context)
-        context.allow_unregistered_dialects = True
-        module = ir.Module.parse(kernel)
+    with parsed(kernel) as module:
         try:
             PassManager.parse("builtin.module(mosaic-serde{serialize=false})").run(module.operation)
             module.operation.verify()
             PassManager.parse(_pipeline(generation)).run(module.operation)
         except ir.MLIRError as error:
-            raise Refused(" ".join(str(error).split())[:500]) from None
+            raise Refused("; ".join(diagnostic.message for diagnostic in error.error_diagnostics)) from None
         yield module
 
 

@@ -14,7 +14,7 @@ from bertjax.parallel.mesh import BY_ROWS, make_mesh, on
 from bertjax.planning import workload
 from bertjax.planning.dry_run import dry_run
 from bertjax.run import setup
-from tests.planning.test_lowering import V5E
+from tests.support.census import V5E
 from tests.support.families import FAMILIES, folder_of
 from tests.support.helpers import ROOT
 from tests.support.lowering import abstract, operations, work_of
@@ -76,8 +76,8 @@ def test_no_array_grows_with_the_square_of_the_length(task):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_lowers_with_the_kernel_that_it_can_take(family):
+def test_a_family_lowers_with_a_kernel(family):
     wide = {"hidden_size": 128, "num_heads": 2, "max_positions": 256}
     run = {"task": "pretrain", "model": str(folder_of(family) / "config.json"), "architecture": wide}
     kernels = work_of(step_of(run, {"data.max_length": 256, "train.batch_size": 4})[2])["kernels"]
-    assert bool(kernels) == (family not in ("mpnet", "deberta-v2"))
+    assert kernels

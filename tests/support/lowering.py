@@ -19,8 +19,11 @@ def walk(operation):
 
 
 def operations(traced):
+    return operations_in(traced.lower(lowering_platforms=("tpu",)).compiler_ir())
+
+
+def operations_in(module):
     """Each operation as often as it is reached, so that it does not matter how the program is cut into functions."""
-    module = traced.lower(lowering_platforms=("tpu",)).compiler_ir()
     functions = {one.attributes["sym_name"].value: one for one in walk(module.operation) if one.name == "func.func"}
 
     def reached(function):
