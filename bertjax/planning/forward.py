@@ -17,7 +17,6 @@ from bertjax.base.notices import notice
 from bertjax.core.run_config import ComputeConfig, RunConfig
 from bertjax.core.schema import Params, heads_in
 from bertjax.core.task import Record
-from bertjax.data.ragged import round_up
 from bertjax.data.sequences import Sequences
 from bertjax.inference.predictor import Output
 from bertjax.inference.runner import Runner
@@ -62,10 +61,11 @@ class Forward(NamedTuple):
             seconds = time.perf_counter() - began
 
         device, tokens = first_device(mesh), int(texts.lengths.sum())
-        length = round_up(int(texts.lengths.max()), grid_for(mesh).length_multiple)
+        batches = texts.sweep(grid_for(mesh, tokens_per_call=compute.tokens_per_call))
+        longest_row = max(batch.token_ids.shape[1] for batch, _ in batches)
         return {
             "devices": describe(mesh),
-            "kernels": runner.forward_pass(self.task, length).kernels(),
+            "kernels": runner.forward_pass(self.task, longest_row).kernels(),
             "workload": {
                 "verb": "embed" if isinstance(self.task, Output) else "predict",
                 "layers": config.num_layers,
