@@ -31,6 +31,9 @@ CALLS = {
     "ModernBERT, 1,024": base_call(1024),
     "ModernBERT, 2,048": base_call(2048),
     "ModernBERT, 8,192": base_call(8192),
+    # The short kernel turns rotary positions itself. For the others XLA does, which is not counted here.
+    "ModernBERT, 512, window, rotary": base_call(512, window=64)._replace(relative="rotary"),
+    "ModernBERT, 512, rotary": base_call(512)._replace(relative="rotary"),
 }
 
 

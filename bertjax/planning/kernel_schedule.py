@@ -45,10 +45,11 @@ def attention_cycles(chip: Chip, kernel: Name, call: Call, rows: int) -> dict[st
         if child.returncode:
             reason = child.stderr.strip()[-200:] if child.returncode > 0 else "the compiler crashed"
             raise BertjaxError(f"cannot count {TITLES[kernel]}, which does not compile alone ({reason}); {_WAY_OUT}")
-        return {
-            name: max(_bundles(Path(dump), name) * math.ceil(steps / chip.cores), steps * flops / chip.flops_per_cycle)
-            for name, (steps, flops) in zip(PASSES[kernel], json.loads(child.stdout.splitlines()[-1]), strict=False)
-        }
+        cycles = {}
+        for name, (steps, flops, share) in zip(PASSES[kernel], json.loads(child.stdout.splitlines()[-1]), strict=False):
+            bundles = share * _bundles(Path(dump), name) * math.ceil(steps / chip.cores)
+            cycles[name] = max(bundles, steps * flops / chip.flops_per_cycle)
+        return cycles
 
 
 def _bundles(dump: Path, kernel: str) -> int:
@@ -58,16 +59,20 @@ def _bundles(dump: Path, kernel: str) -> int:
     raise BertjaxError(f"cannot count the kernel {kernel}, as this libtpu wrote no schedule for it; {_WAY_OUT}")
 
 
-def _compile(tpu: Slice, kernel: Name, rows: int, *call: Any) -> list[tuple[int, int]]:
+def _compile(tpu: Slice, kernel: Name, rows: int, *call: Any) -> list[tuple[int, int, float]]:
+    """`grid_work`, and the share of each pass's code that one step runs, judged by its matmuls."""
     traced = check.trace(kernel, Call(*call), offline.devices_of(tpu)[0], rows)
     traced.lower().compile()
-    return grid_work(traced.jaxpr)
+    in_code = [_all_flops(call.params["jaxpr"]) for call in equations(traced.jaxpr, "pallas_call")]
+    return [
+        (steps, flops, flops / whole) for (steps, flops), whole in zip(grid_work(traced.jaxpr), in_code, strict=True)
+    ]
 
 
 def grid_work(jaxpr: Any) -> list[tuple[int, int]]:
     """Each pass's grid steps and matmul FLOP a step. No inner loop has a second trip, so nothing else multiplies."""
     return [
-        (math.prod(call.params["grid_mapping"].grid), sum(map(_flops, equations(call.params["jaxpr"], "dot_general"))))
+        (math.prod(call.params["grid_mapping"].grid), _step_flops(call.params["jaxpr"]))
         for call in equations(jaxpr, "pallas_call")
     ]
 
@@ -79,6 +84,17 @@ def equations(jaxpr: Any, primitive: str) -> Iterator[Any]:
         for inner in (*equation.params.values(), *equation.params.get("branches", ())):
             if hasattr(inner, "eqns"):
                 yield from equations(inner, primitive)
+
+
+def _step_flops(kernel: Any) -> int:
+    """Branches with matmuls exclude each other: they are the forms of a visit with masks and without."""
+    branches = [branch for one in kernel.eqns for branch in one.params.get("branches", ())]
+    by_branch = list(map(_all_flops, branches))
+    return _all_flops(kernel) - sum(by_branch) + max(by_branch, default=0)
+
+
+def _all_flops(jaxpr: Any) -> int:
+    return sum(map(_flops, equations(jaxpr, "dot_general")))
 
 
 def _flops(dot: Any) -> int:

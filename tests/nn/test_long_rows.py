@@ -144,8 +144,6 @@ def test_a_kernel_lowers_for_a_tpu_with_the_matmuls_that_it_declares(name, call)
     # Full rows skip only the steps that a window pushes off their two ends.
     whole_grid = sum(steps * flops for steps, flops in grid_work(passes.jaxpr))
     share = 22 / 24 if name == "splash" and call.window else 1
-    if name == "blocks" and not call.window:  # the forward pass has its two matmuls with masks, and again without
-        share = 7 / 9
     assert catalog.matmul_flops(name, call, np.ones((2, call.length), int)) == pytest.approx(share * whole_grid)
 
 

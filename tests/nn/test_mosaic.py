@@ -81,6 +81,7 @@ def test_an_operation_counts_as_often_as_it_is_reached_and_a_block_as_often_as_i
     ("call", "million_operations", "megabytes"),
     [
         (base_call(512, window=64), 1.4, 160),
+        (base_call(512, window=64)._replace(relative="rotary"), 1.4, 160),
         (base_call(1024, window=64), 1.6, 280),
         (base_call(8192, window=64), 1.9, 300),
         (base_call(1024), 2.9, 360),
@@ -90,7 +91,9 @@ def test_an_operation_counts_as_often_as_it_is_reached_and_a_block_as_often_as_i
         (base_call(512, rate=0.1), 1.5, 154),
         (base_call(512), 1.145, 154),
     ],
-    ids=lambda value: f"{value.length}-{value.window}-{value.rate}" if isinstance(value, tuple) else "",
+    ids=lambda value: (
+        f"{value.length}-{value.window}-{value.rate}-{value.relative}" if isinstance(value, tuple) else ""
+    ),
 )
 def test_what_auto_takes_stays_within_its_counts(call, million_operations, megabytes):
     counts = counts_of(chosen_for(call), call)
