@@ -2,13 +2,15 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import bertjax
 from bertjax.architectures.registry import family_for
 from bertjax.exports import check, export
-from tests.interop.comparing import assert_same_outputs, random_inputs
+from tests.interop.comparing import SIZES, assert_same_outputs, random_inputs
 from tests.support.adapters import BASES, as_if_trained, lora_setup
+from tests.support.folders import ADAPTER, CLASSIFIER, copy
 
 pytestmark = pytest.mark.interop
 CLASSES = {
@@ -30,7 +32,8 @@ def test_peft_reads_ours(torch, tmp_path, monkeypatch, family, task):
     model.export(tmp_path / "peft", "peft")
     class_name = family_for(setup.start).class_name + CLASSES[task]
     labels = len(model.labels) or 2
-    theirs = torch("run_adapter", folder=tmp_path / "peft", class_name=class_name, labels=labels, inputs=inputs)
+    folders = {"base": BASES[family], "folder": tmp_path / "peft"}
+    theirs = torch("run_adapter", **folders, class_name=class_name, labels=labels, inputs=inputs)
     assert_same_outputs(model, inputs, theirs)
 
 
@@ -42,6 +45,28 @@ def test_we_read_peft_s(torch, tmp_path, family):
     inputs, folders = random_inputs(types=1, pad=1), {"base": BASES[family], "folder": tmp_path}
     theirs = torch("create_adapter", **folders, class_name=class_name, settings=settings, inputs=inputs)
     assert_same_outputs(bertjax.load(tmp_path), inputs, theirs)
+
+
+def test_ernies_adapters_both_ways(torch, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "PYTHON", os.environ["BERTJAX_TORCH_PYTHON"])
+    base, class_name, inputs = tmp_path / "base", "ErnieForTokenClassification", random_inputs(types=1, pad=1)
+    torch("create", folder=base, class_name="ErnieModel", settings=SIZES | {"use_task_id": True})
+    settings = {"task_type": "TOKEN_CLS", "target_modules": ["query", "value"]}
+    theirs = torch(
+        "create_adapter", base=base, folder=tmp_path, class_name=class_name, settings=settings, inputs=inputs
+    )
+    model = bertjax.load(tmp_path)
+    assert_same_outputs(model, inputs, theirs)
+    model.export(tmp_path / "ours", "peft")
+    assert "Checked in peft" in (tmp_path / "ours/README.md").read_text()
+
+
+def test_an_adapter_beside_its_weights_is_applied_as_in_transformers(torch, tmp_path):
+    folder, inputs = copy(ADAPTER, copy(CLASSIFIER, tmp_path / "both")), random_inputs()
+    logits = torch("run_auto", folder=folder, inputs=inputs)["logits"]
+    np.testing.assert_allclose(
+        bertjax.load(folder)(inputs["input_ids"], inputs["attention_mask"]).logits, logits, atol=1e-4
+    )
 
 
 def test_an_export_is_checked_in_peft(tmp_path, monkeypatch):

@@ -50,9 +50,12 @@ def _call(model, inputs):
     return named(model.eval()(**inputs))
 
 
-def run_adapter(folder, class_name, labels, inputs):
-    base = _base(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path, class_name, labels)
-    return _call(peft.PeftModel.from_pretrained(base, folder), inputs)
+def run_adapter(base, folder, class_name, labels, inputs):
+    return _call(peft.PeftModel.from_pretrained(_base(base, class_name, labels), folder), inputs)
+
+
+def run_auto(folder, inputs):
+    return _call(transformers.AutoModelForSequenceClassification.from_pretrained(folder), inputs)
 
 
 def create_adapter(base, folder, class_name, settings, inputs):
@@ -125,6 +128,16 @@ def rerank(folder, query, passages):
     return {"scores": CrossEncoder(folder, device="cpu").predict([(query, passage) for passage in passages])}
 
 
+def create_cross_encoder(source, folder, activation):
+    settings = {"prompts": {"ask": "the question is "}, "default_prompt_name": "ask"}
+    CrossEncoder(source, device="cpu", activation_fn=getattr(torch.nn, activation)(), **settings).save(folder)
+
+
+def similarity(folder, first, second):
+    model = SentenceTransformer(folder, device="cpu")
+    return {"scores": model.similarity_pairwise(model.encode_query(first), model.encode_document(second)).numpy()}
+
+
 def entity_scores(predicted, actual):
     return {
         name: getattr(seqeval.metrics, f"{name}_score")(actual, predicted) for name in ("f1", "precision", "recall")
@@ -136,6 +149,7 @@ serve(
     run,
     run_encoder,
     run_adapter,
+    run_auto,
     create_adapter,
     tokenize,
     resave,
@@ -143,6 +157,8 @@ serve(
     embed,
     entities,
     rerank,
+    create_cross_encoder,
+    similarity,
     entity_scores,
     create_prompted,
     embed_prompted,
