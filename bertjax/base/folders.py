@@ -110,7 +110,7 @@ def _check_is_a_model(folder: Path, replaced: Collection[str]) -> None:
     found = files_matching(whole_copy(folder), replaced)
     if found and not has_weights(found) and "bertjax.json" not in found:
         raise BertjaxError(
-            f"{folder} has no model, so its {some(sorted(found))} would not be replaced but lost; "
+            f"{folder} has no model to replace, so its {some(sorted(found))} would be lost; "
             "move them away, or choose another folder"
         )
 

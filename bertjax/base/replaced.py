@@ -26,9 +26,9 @@ def has_weights(names: Collection[str]) -> bool:
 
 
 def files_matching(folder: Path, patterns: Collection[str]) -> set[str]:
-    """By their paths from `folder`."""
+    """By their paths from `folder`. A folder that is named like one of them is the user's."""
     if storage.is_remote(folder):
         names = storage.sizes_in(folder)
-        return {name for name in names if any(matches(name.split("/"), [*one.split("/"), "**"]) for one in patterns)}
-    found = (path for pattern in patterns for path in (*folder.glob(pattern), *folder.glob(f"{pattern}/**/*")))
+        return {name for name in names if any(matches(name.split("/"), one.split("/")) for one in patterns)}
+    found = (path for pattern in patterns for path in folder.glob(pattern))
     return {path.relative_to(folder).as_posix() for path in found if not path.is_dir()}

@@ -8,6 +8,7 @@ from bertjax.base.files import write_file, write_json
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Params
 from bertjax.core.task import Readout
+from bertjax.formats import guard
 from bertjax.inference.model import Model
 from bertjax.parallel import hosts
 from bertjax.reports.page import render
@@ -57,4 +58,6 @@ def save(outcome: Outcome, run: RunConfig, setup: Setup, held_out: Any, output: 
                 write_file(output / REPORT, page)
         return results
 
-    return Trained(model, output / "model", hosts.from_leader("writing the model", write))
+    results = hosts.from_leader("writing the model", write)
+    saved = dataclasses.replace(model, _read_from=tuple(guard.model(str(output / "model"))))
+    return Trained(saved._with_provenance(model.provenance), output / "model", results)

@@ -130,7 +130,15 @@ def test_the_guard_holds_in_a_bucket(cli, bucket):  # noqa: F811
     assert REFUSED in cli("predict", "M", "gs://b/in/*.csv", "-o", "gs://b/in/answers.csv").error
 
 
-def test_a_name_on_the_hub_protects_no_folder():
-    guard.check_model_folder(Path(), guard.model("bert-base-uncased"))
+def test_the_python_calls_are_guarded_too(monkeypatch):
+    model, before = dataclasses.replace(bertjax.load(".", subfolder="M"), max_length=8), snapshot()
     with pytest.raises(BertjaxError, match=REFUSED):
-        guard.check_model_folder(Path("M"), guard.model("M"))
+        bertjax.convert("M", "L", "tf1", force=True)
+    with monkeypatch.context() as patch, pytest.raises(BertjaxError, match=REFUSED):
+        patch.chdir("data")
+        model.export("../M", "onnx", force=True)
+    assert snapshot() == before
+
+
+def test_a_name_on_the_hub_protects_no_folder():
+    assert guard.model("bert-base-uncased") == []

@@ -120,3 +120,14 @@ with locked(run), pytest.raises(bertjax.BertjaxError, match="another run"), lock
     bucket.write("native.txt", b"mine")
     machines.python("-c", script).ends_with()
     assert not bucket.names("hf/model.safetensors") and bucket.read("native.txt") == b"mine"
+
+
+def test_a_run_in_a_folder_named_like_a_pattern_deletes_only_its_own_files(machines, bucket, classify):
+    others = [f"run1/{name}" for name in ("checkpoints/1/checkpoint.json", "checkpoints/1/default/a", "results.json")]
+    for name in others:
+        bucket.write(name, b"mine")
+    config = classify | NO_LAYERS | {"output": "gs://bucket/run[12]", "train.steps": 2, "overwrite": True}
+    config |= {"train.checkpoint_every": 1, "train.keep_checkpoints": 1}
+    machines.python("-c", f"import bertjax; [bertjax.train({config}) for _ in range(2)]").ends_with()
+    assert json.loads(bucket.read("run[12]/results.json"))["train"]["resumed_from"] == 0
+    assert sorted(bucket.names("run1/")) == others and not bucket.names("run[12]/checkpoints/1/")

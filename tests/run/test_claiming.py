@@ -136,6 +136,11 @@ def test_a_run_of_an_earlier_release_is_known_by_its_checkpoints(run):
     assert_refused(r"has 'results\.json', which", OTHER)
 
 
+def test_a_trained_model_is_not_exported_over_itself(run):
+    with pytest.raises(BertjaxError, match="among the files of the model"):
+        bertjax.train(CONFIG).export(run / "model", "hf", force=True)
+
+
 def test_a_version_1_record_opens():
     """tests/stored/run_files_v1 is never written again."""
     folder = Path(shutil.copytree(ROOT / "tests/stored/run_files_v1", "run"))
