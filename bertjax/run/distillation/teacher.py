@@ -8,7 +8,7 @@ import numpy as np
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.data_config import DataConfig, Inputs, Parsed
+from bertjax.core.data_config import DataConfig, Inputs, Listed, Parsed
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Params, widths
 from bertjax.core.task import Record
@@ -47,7 +47,8 @@ def is_reranker(teacher: Model) -> bool:
 
 def by_labels(task: Task, data: DataConfig) -> tuple[Inputs, Inputs]:
     """The entries of `data.train` that have labels, and those that have only texts."""
-    labelled, unlabelled = [], []
+    labelled: list[str | Listed] = []
+    unlabelled: list[str | Listed] = []
     for name in data.train:
         try:
             next(iter(task.read([name], data, labelled=True)), None)
