@@ -35,7 +35,7 @@ def traced(name, call, rows=2):
     [
         ("splash", Call(500, 64, 2, "float32", window=64)),
         ("blocks", Call(600, 128, 1, "float32", rate=0.1, window=64)),
-        ("blocks", Call(500, 128, 2, "float32", rate=0.1, window=300)),
+        ("blocks", Call(600, 128, 2, "float32", rate=0.1, window=300)),
         ("xla", Call(300, 32, 2, "float32", rate=0.1, window=20)),
         slow("splash", Call(600, 128, 2, "bfloat16", block=256)),
         slow("blocks", Call(600, 256, 4, "bfloat16", rate=0.1, block=256)),
@@ -56,6 +56,17 @@ def test_a_kernel_that_is_short_of_memory_takes_its_keys_in_halves(monkeypatch):
         128 * 256,
     }
     assert_equals_plain_jax("blocks", call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 64])
+def test_peaked_heads_lose_no_more_to_bfloat16_than_the_rounding_of_their_weights(window):
+    call = Call(256, 128, 2, "bfloat16", window=window)
+    tensors, ids = check._probe(call)
+    tensors[:2] *= 4
+    plain = functools.partial(attention_reference.attend, heads=call.heads, window=window)
+    errors = functools.partial(check._errors, catalog.bind("blocks", call, interpret=True), plain, False)
+    assert jax.jit(errors)(tensors, ids)[0] < 0.005
 
 
 def assert_equals_plain_jax(name, call):

@@ -179,7 +179,7 @@ def _blocks_forward(
     # The keys are counted from the start of the margin, and the queries from the start of the block.
     masks = _read_masks(layout, queries, keys, patches, query_offset=layout.margin)
     for lanes, heads in head_tiles(out, static):
-        q_t = head_math.scale_queries(query[:, lanes], static)
+        q_t = query[:, lanes].T
         k = key.read(lanes, layout.margin)
         v_t = value.read(lanes, layout.margin).T
         for patch, masks_of in zip(patches, masks, strict=True):
@@ -189,9 +189,9 @@ def _blocks_forward(
                 scores = head_math.scores(k[patch.keys], q_t[:, patch.queries], part)
                 scores = head_math.select(visible, scores, HIDDEN_SCORE)
                 peak = scores.max(0, keepdims=True)
-                weights = jnp.exp2(scores - peak)
+                weights = jnp.exp2((scores - peak) * static.exponent_scale)
                 total = weights.sum(0, keepdims=True)
-                log_sums[head, patch.queries] = peak + jnp.log2(total)
+                log_sums[head, patch.queries] = peak * static.exponent_scale + jnp.log2(total)
                 kept = head_math.select(keep, weights).astype(k.dtype)
                 mixed.append(dot(v_t[part, patch.keys], kept) * (1 / (total * (1 - static.rate))))
             out[patch.queries, lanes] = head_math.restore(jnp.concatenate(mixed), out.dtype)
@@ -217,17 +217,19 @@ def _blocks_backward(
     masks = _read_masks(layout, queries, keys, patches, query_offset=0)
     for lanes, heads in head_tiles(query_grad, static):
         q, k, v, out, out_grad = (band.read(lanes, margin) for band in bands)
-        q_t = head_math.scale_queries(q, static)
+        q_t = q.T
         grad_t = out_grad.T
         head_math.store_means(means, heads, out, out_grad, static)
         query_terms: dict[int, list[Array]] = collections.defaultdict(list)
         for patch, masks_of in zip(patches, masks, strict=True):
             near = patch.queries
-            k_t = k[patch.keys].T
+            near_k = k[patch.keys]
+            near_v = v[patch.keys]
+            k_t = near_k.T
             q_grads, k_grads, v_grads = [], [], []
             for head, part in heads:
                 seen = Queries(q_t[:, near], grad_t[:, near], part, log_sums[head, near], means[head, near])
-                score_grads, kept = head_math.score_gradients(seen, k[patch.keys], v[patch.keys], masks_of(head))
+                score_grads, kept = head_math.score_gradients(seen, near_k, near_v, masks_of(head), static)
                 q_grads.append(dot(k_t[part], score_grads))
                 if patch in own_patches:
                     k_grads.append(dot(q_t[part, near], score_grads, over=1))

@@ -25,6 +25,8 @@ from bertjax.nn.kernels.tiles import LANES, Ref, Static, dot, head_tiles
 _SKIPPED = 0
 _MASKED = 1
 _UNMASKED = 2
+# A second form of the visit doubles the forward pass's code, and a packed row of few blocks has few pairs for it.
+_MOST_BLOCKS_ALL_MASKED = 4
 
 
 class _Job(NamedTuple):
@@ -141,14 +143,14 @@ def _widest_layout(
 
 
 def _forward_scratch(layout: _Layout, dtype: jnp.dtype) -> list[vmem.Buffer]:
-    """The scaled queries, the mixed values, and the softmax's peaks and totals."""
+    """The transposed queries, the mixed values, and the softmax's peaks and totals."""
     transposed = layout.width, layout.block
     statistic = (layout.heads, layout.block), jnp.float32
     return [(transposed, dtype), (transposed, jnp.float32), statistic, statistic]
 
 
 def _backward_scratch(layout: _Layout, dtype: jnp.dtype) -> list[vmem.Buffer]:
-    """The scaled queries, the output's gradient, the weighted means, and the sums of the three gradients."""
+    """The transposed queries, the output's gradient, the weighted means, and the sums of the three gradients."""
     transposed = layout.width, layout.block
     means = (layout.heads, layout.block), jnp.float32
     whole_row = (layout.blocks_in_row, *transposed), jnp.float32
@@ -222,7 +224,7 @@ def _launch(
 
 
 def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *refs: Ref) -> None:
-    out, log_sums, scaled, mixed, peaks, totals = refs
+    out, log_sums, query_t, mixed, peaks, totals = refs
     [query] = queries.tensors
     static = layout.static
     key_block = pl.program_id(3)
@@ -231,7 +233,7 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
     @pl.when(key_block == 0)
     def start() -> None:
         for lanes, _ in head_tiles(out, static):
-            scaled[lanes, :] = head_math.scale_queries(query[:, lanes], static)
+            query_t[lanes, :] = query[:, lanes].T
         mixed[...] = jnp.zeros_like(mixed)
         totals[...] = jnp.zeros_like(totals)
         peaks[...] = jnp.full_like(peaks, HIDDEN_SCORE)
@@ -239,16 +241,16 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
     def visit(places: slice, masks_of: Callable[[slice], Masks]) -> None:
         for lanes, heads in head_tiles(out, static):
             k, v = (ref[places, lanes] for ref in keys.tensors)
-            q_t = scaled[lanes, :]
+            q_t = query_t[lanes, :]
             v_t = v.T
             for head, part in heads:
                 visible, keep = masks_of(head)
                 scores = head_math.select(visible, head_math.scores(k, q_t, part), HIDDEN_SCORE)
                 old_peak = peaks[head, :]
                 peak = jnp.maximum(old_peak, scores.max(0, keepdims=True))
-                weights = jnp.exp2(scores - peak)
+                weights = jnp.exp2((scores - peak) * static.exponent_scale)
                 # This also wipes out what a query gathered from blocks in which it saw no key.
-                decay = jnp.exp2(old_peak - peak)
+                decay = jnp.exp2((old_peak - peak) * static.exponent_scale)
                 peaks[head, :] = peak
                 totals[head, :] = totals[head, :] * decay + weights.sum(0, keepdims=True)
                 kept = head_math.select(keep, weights).astype(v.dtype)
@@ -259,12 +261,15 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
         for piece in _pieces(layout, queries.labels, keys.labels, ahead, is_masked):
             visit(*piece)
 
-    pl.when(kind == _MASKED)(lambda: visit_all(is_masked=True))
-    pl.when(kind == _UNMASKED)(lambda: visit_all(is_masked=False))
+    if layout.blocks_in_row > _MOST_BLOCKS_ALL_MASKED:
+        pl.when(kind == _MASKED)(lambda: visit_all(is_masked=True))
+        pl.when(kind == _UNMASKED)(lambda: visit_all(is_masked=False))
+    else:
+        pl.when(kind != _SKIPPED)(lambda: visit_all(is_masked=True))
 
     @pl.when(key_block == layout.blocks_in_row - 1)
     def finish() -> None:
-        log_sums[...] = peaks[...] + jnp.log2(totals[...])
+        log_sums[...] = peaks[...] * static.exponent_scale + jnp.log2(totals[...])
         for lanes, heads in head_tiles(out, static):
             means = [
                 mixed[_features(head, static), :] * (1 / (totals[head, :] * (1 - static.rate))) for head, _ in heads
@@ -273,7 +278,7 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
 
 
 def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *refs: Ref) -> None:
-    query_grad, key_grad, value_grad, scaled, out_grad_t, means, query_sums, key_sums, value_sums = refs
+    query_grad, key_grad, value_grad, query_t, out_grad_t, means, query_sums, key_sums, value_sums = refs
     query, out, log_sums, out_grad = queries.tensors
     static = layout.static
     query_block = pl.program_id(2)
@@ -291,19 +296,19 @@ def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, 
         query_sums[...] = jnp.zeros_like(query_sums)
         for lanes, heads in head_tiles(out, static):
             grad = out_grad[:, lanes]
-            scaled[lanes, :] = head_math.scale_queries(query[:, lanes], static)
+            query_t[lanes, :] = query[:, lanes].T
             out_grad_t[lanes, :] = grad.T
             head_math.store_means(means, heads, out[:, lanes], grad, static)
 
     def visit(places: slice, masks_of: Callable[[slice], Masks]) -> None:
         for lanes, heads in head_tiles(out, static):
             k, v = (ref[places, lanes] for ref in keys.tensors)
-            q_t = scaled[lanes, :]
+            q_t = query_t[lanes, :]
             grad_t = out_grad_t[lanes, :]
             k_t = k.T
             for head, part in heads:
                 seen = Queries(q_t, grad_t, part, log_sums[head, :], means[head, :])
-                score_grads, kept = head_math.score_gradients(seen, k, v, masks_of(head))
+                score_grads, kept = head_math.score_gradients(seen, k, v, masks_of(head), static)
                 features = _features(head, static)
                 query_sums[features, :] += dot(k_t[part], score_grads)
                 key_sums[key_block, features, places] += dot(q_t[part], score_grads, over=1)

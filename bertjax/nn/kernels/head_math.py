@@ -1,7 +1,10 @@
 """What the TPU kernels for long rows compute for one head, whichever keys they give it.
 
 A tile is 128 lanes of `[length, hidden]`. A name that ends in `_t` is a transposed tile, with its tokens along the
-lanes, in which `part` picks one head's sublanes. Scores are `[keys, queries]`, in units that `exp2` takes as they are.
+lanes, in which `part` picks one head's sublanes. Scores are `[keys, queries]`.
+
+Scaling the queries once would spare each score a multiplication. But it would round them to bfloat16 again, which
+makes the error of a sharply peaked head several times larger.
 """
 
 import math
@@ -32,7 +35,7 @@ class Masks(NamedTuple):
 class Queries(NamedTuple):
     """What the backward pass needs of a head's queries."""
 
-    scaled_t: Array
+    query_t: Array
     out_grad_t: Array
     part: slice
     log_sums: Array
@@ -69,11 +72,6 @@ def keep_mask(query_words: Array, key_words: Array, static: Static) -> Array | N
     return static.mask_rule(query_words, key_words, static.rate) if static.rate else None
 
 
-def scale_queries(query: Array, static: Static) -> Array:
-    """The tile, scaled and transposed. That spares each score a multiplication in each pass."""
-    return (query.astype(jnp.float32) * static.exponent_scale).astype(query.dtype).T
-
-
 def scores(key: Array, tokens_t: Array, part: slice) -> Array:
     """One head's products of keys and queries, or of values and the output's gradients."""
     return dot(key, only(tokens_t, part))
@@ -91,9 +89,9 @@ def store_means(means: Ref, heads: list[tuple[slice, slice]], out: Array, out_gr
         means[head, :] = products_t[part].sum(0, keepdims=True) * (1 - static.rate)
 
 
-def score_gradients(queries: Queries, key: Array, value: Array, masks: Masks) -> tuple[Array, Array]:
+def score_gradients(queries: Queries, key: Array, value: Array, masks: Masks, static: Static) -> tuple[Array, Array]:
     """The gradients of the scores, and the weights that dropout kept. `gradient_scales` has their missing factors."""
-    exponents = scores(key, queries.scaled_t, queries.part) - queries.log_sums
+    exponents = scores(key, queries.query_t, queries.part) * static.exponent_scale - queries.log_sums
     weights = select(masks.visible, jnp.exp2(exponents))
     weight_grads = select(masks.keep, scores(value, queries.out_grad_t, queries.part))
     score_grads = weights * (weight_grads - queries.means)
@@ -103,7 +101,8 @@ def score_gradients(queries: Queries, key: Array, value: Array, masks: Masks) ->
 def gradient_scales(static: Static) -> tuple[float, float, float]:
     """The factors that the gradients of query, key and value get last, where they touch the fewest numbers."""
     boost = 1 / (1 - static.rate)
-    return boost / math.sqrt(static.head_size), boost * math.log(2), boost
+    scale = boost / math.sqrt(static.head_size)
+    return scale, scale, boost
 
 
 def restore(tile_t: Array, dtype: jnp.dtype, scale: float = 1.0) -> Array:
