@@ -28,9 +28,9 @@ NO_TOKEN_IDS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None
 _ACTIVATIONS = {
     "gelu": "gelu_erf",
     "gelu_python": "gelu_erf",
+    "gelu_pytorch_tanh": "gelu_tanh",  # the only one that TEI reads
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",

@@ -93,13 +93,8 @@ def duties(checkpoint: Checkpoint) -> list[str]:
         return []
     listed = ", ".join(f"{text!r} ({name})" for name, text in named.items())
     found = [f"put the prompt before each text yourself: {listed}"]
-    if not pooling.include_prompt and checkpoint.tokenizer:
-        counts = ", ".join(f"{checkpoint.tokenizer.prompt_length(text)} ({name})" for name, text in named.items())
-        found.append(
-            "`sentence_embedding` pools the prompt's tokens too, which the model does not. With a prompt, export as "
-            f"hf; or pool `last_hidden_state` yourself, without these first tokens: {counts}, "
-            "and apply the later steps of modules.json"
-        )
+    if not pooling.include_prompt:
+        found.append("`sentence_embedding` leaves out the tokens of these prompts; for any other, export as hf")
     return found
 
 

@@ -13,7 +13,7 @@ from bertjax.base.notices import notice, status
 from bertjax.core import unrun
 from bertjax.core.adapter import Adapter
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.exports import card, signature, writers
+from bertjax.exports import card, signature, unpooled, writers
 from bertjax.exports.check import check
 from bertjax.formats import hf, hub, peft, serving_file, targets, tokenizer_files
 
@@ -54,6 +54,8 @@ def export(
         if format in ("hf", "peft"):
             served = writers.for_transformers(served)
         else:
+            if "sentence_embedding" in signature.output_axes(served):
+                unpooled.check_recognizable(served)
             tokenizer_files.write_tokenizer(served, draft)
             hf.describe(served, draft)
             for duty in card.duties(served):

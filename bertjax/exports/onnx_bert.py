@@ -1,5 +1,7 @@
 """The model of `bertjax.nn` again, in ONNX's standard operators."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 
@@ -7,6 +9,7 @@ from bertjax.core.checkpoint import Checkpoint
 from bertjax.exports import signature
 from bertjax.exports.onnx_attention import Attention
 from bertjax.exports.onnx_layers import HIDDEN, Layers
+from bertjax.exports.unpooled import Unpooled, unpooled_prompts
 
 
 class OnnxBert(Layers):
@@ -142,13 +145,30 @@ class OnnxBert(Layers):
 
     def _sentence_embedding(self, hidden: str, is_real: str) -> str:
         g, pooling = self.graph, self.checkpoint.pooling
-        x = self._pool(hidden, is_real, pooling.mode)
+        mode = pooling.mode
+        if unpooled := unpooled_prompts(self.checkpoint):
+            places, count = g.Range(0, g.Gather(g.Shape(hidden), 1), 1), self._prompt_lengths(unpooled)
+            is_pooled = g.Equal(places, count) if mode == "cls" else g.GreaterOrEqual(places, count)
+            is_real = g.Mul(is_real, g.Unsqueeze(g.Cast(is_pooled, to=onnx.TensorProto.FLOAT), [2]))
+            mode = "mean" if mode == "cls" else mode  # of the one token after the prompt
+        x = self._pool(hidden, is_real, mode)
         if "projection" in self.heads:
             for index, (_, activation, _) in enumerate(pooling.inner_layers):
                 x = self.activate(self.dense(x, f"heads/projection/inner_{index}"), activation)
             x = self.activate(self.dense(x, "heads/projection"), pooling.activation)
         x = g.Div(x, g.Max(g.ReduceL2(x, axes=[1]), 1e-12)) if pooling.normalize else x
         return g.Slice(x, [0], [pooling.truncate_dim], [1]) if pooling.truncate_dim else x
+
+    def _prompt_lengths(self, unpooled: Sequence[Unpooled]) -> str:
+        """[batch, 1]. A row's last token is always pooled."""
+        g, (ids, mask, _) = self.graph, signature.INPUTS
+        counts: str | int = 0
+        for prompt in unpooled:
+            size = len(prompt.start)
+            first = g.Slice(g.Pad(ids, [0, 0, 0, size], -1), [0], [size], [1])
+            differences = g.ReduceSum(g.Abs(g.Sub(first, prompt.start)), [1])
+            counts = g.Where(g.Equal(differences, 0), prompt.length, counts)
+        return g.Min(counts, g.Max(g.Sub(g.ReduceSum(mask, [1]), 1), 0))
 
     def _pool(self, hidden: str, is_real: str, mode: str) -> str:
         g = self.graph

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from bertjax.core.batch import Batch
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.schema import heads_in, unflatten, with_heads
+from bertjax.exports.unpooled import Unpooled, unpooled_prompts
 from bertjax.nn.bert import Bert
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -64,7 +65,7 @@ def length_constraint(checkpoint: Checkpoint) -> str:
 def function(checkpoint: Checkpoint) -> jax.stages.Wrapped:
     """From the weights by name and the inputs by name, to the outputs. It is float32 on every device."""
     bert = Bert(checkpoint.config, heads_in(checkpoint.params), pooling=checkpoint.pooling)
-    names = output_axes(checkpoint)
+    names, unpooled = output_axes(checkpoint), unpooled_prompts(checkpoint)
 
     @jax.jit
     def serve(weights: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -72,9 +73,21 @@ def function(checkpoint: Checkpoint) -> jax.stages.Wrapped:
         ids, mask, types = (inputs[name].reshape(-1, length) for name in INPUTS)
         positions, starts = jnp.broadcast_to(jnp.arange(length), ids.shape), jnp.zeros(ids.shape[0], jnp.int32)
         batch = Batch(ids, types, positions, (mask != 0).astype(jnp.int32), starts)
+        if unpooled:
+            batch = batch._replace(prompt_lengths=_prompt_lengths(batch, unpooled))
         outputs: Any = bert.apply({"params": unflatten(weights)}, batch)
         if len(outer) == 2:
             return {"logits": outputs.logits.reshape(outer)}
         return {name: getattr(outputs, name.replace("seq_relationship", "nsp")) for name in names}
 
     return serve
+
+
+def _prompt_lengths(batch: Batch, unpooled: Sequence[Unpooled]) -> Array:
+    """A row's last token is always pooled."""
+    counts = jnp.zeros_like(batch.starts)
+    for prompt in unpooled:
+        size = len(prompt.start)
+        first = jnp.pad(batch.token_ids, ((0, 0), (0, size)), constant_values=-1)[:, :size]
+        counts = jnp.where((first == jnp.array(prompt.start)).all(1), prompt.length, counts)
+    return jnp.clip(batch.sequence_ids.sum(1) - 1, 0, counts)

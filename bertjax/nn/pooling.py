@@ -39,7 +39,7 @@ def without_prompts(batch: Batch) -> Batch:
     """To pool by: each sequence starts after its prompt, whose tokens count as padding."""
     if batch.prompt_lengths is None:
         return batch
-    by_slot = batch.prompt_lengths.reshape(len(batch.starts), -1)
+    by_slot = batch.prompt_lengths.reshape(batch.starts.shape[0], -1)
     is_text = batch.positions >= jnp.take_along_axis(by_slot, batch.sequence_ids - 1, axis=1, mode="clip")
     return batch._replace(sequence_ids=batch.sequence_ids * is_text, starts=batch.starts + batch.prompt_lengths)
 

@@ -20,7 +20,7 @@ from tests.support.helpers import ROOT, assert_trees_close
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.setattr("bertjax.exports.export.check", lambda *_, **__: "Not checked")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("bertjax.formats.adapter_base._notes", lambda: tmp_path / "cache")
     monkeypatch.chdir(tmp_path)
     copy(CLASSIFIER, tmp_path / "private.name/start")
     (tmp_path / "private.name/labels.txt").write_text("cat\ndog\n")
@@ -42,6 +42,7 @@ def files_that_say(folder, *secrets):
     return [path.name for path in files if any(str(secret).encode() in path.read_bytes() for secret in secrets)]
 
 
+@pytest.mark.slow
 def test_no_file_has_a_path(home, tmp_path):
     trained(home, home / "start").save("out/model")
     for to in TARGETS:

@@ -38,7 +38,7 @@ PAIRS = [(QUERY, passage) for passage in PASSAGES]
 def isolated(monkeypatch, tmp_path):
     """tests/interop runs the check, which starts a process."""
     monkeypatch.setattr("bertjax.exports.export.check", lambda *_, **__: "Not checked")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("bertjax.formats.adapter_base._notes", lambda: tmp_path / "cache")
 
 
 def through_native_and_hf(source, folder):

@@ -66,7 +66,7 @@ def test_nothing_answers_and_nothing_is_written(with_crf, tmp_path):
 
 
 def test_it_can_be_fine_tuned_and_the_result_is_whole(with_crf, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("bertjax.formats.adapter_base._notes", lambda: tmp_path / "cache")
     for source in bertjax.load(with_crf), with_crf:
         run = {"task": "classify", "model": source, "data.train": EXAMPLES, "lora.rank": 2}
         setup = Setup.read(read_run_config(run))

@@ -157,7 +157,7 @@ def test_a_graph_has_every_layer_and_its_card_the_prompts(layered, tmp_path, cap
     layered.export(tmp_path, format)
     card, said = (tmp_path / "README.md").read_text(), capsys.readouterr().err
     assert "Checked in" in card and "['the ' + text for text in" in card
-    assert all("'how do i ' (query)" in text and "4 (query)" in text for text in (card, said))
+    assert all("'how do i ' (query)" in text for text in (card, said))
 
 
 @pytest.mark.slow
