@@ -1,6 +1,7 @@
 """The kernels' need of a TPU core's vector memory."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +42,10 @@ def test_a_traced_kernel_needs_its_blocks_twice_its_scratch_and_room_for_its_sco
 
 def needs_and_limits(call, name="blocks"):
     jaxpr = check.trace(name, call, jax.devices()[0], rows=1).jaxpr
-    parameters = [jax.tree.leaves(one.params["compiler_params"]) for one in equations(jaxpr, "pallas_call")]
-    return vmem.traced_needs(jaxpr), [one.vmem_limit_bytes for [one] in parameters]
+    # Read as text, since versions of JAX keep the compiler's parameters in different containers.
+    parameters = str([one.params["compiler_params"] for one in equations(jaxpr, "pallas_call")])
+    limits = re.findall(r"vmem_limit_bytes=(\w+)", parameters)
+    return vmem.traced_needs(jaxpr), [None if limit == "None" else int(limit) for limit in limits]
 
 
 def assert_fits_every_chip(call, name="blocks"):
