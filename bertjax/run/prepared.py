@@ -25,6 +25,8 @@ _FREE = {
     "multilabel": ("threshold", "thresholds", "tune_thresholds", "alphabetical"),
     "classify": ("alphabetical",),
     "tag": ("alphabetical",),
+    "regress": ("activation", "is_logit"),
+    "rerank": ("activation", "is_logit"),
     "span": ("max_answer", "no_answer", "no_answer_margin"),
     "embed": ("temperature", "matryoshka", "projection"),
 }
@@ -70,6 +72,8 @@ def shaping(run: RunConfig, task: Task, featurizer: Featurizer, teacher: Model |
     }
     if task.name == "embed":
         found["prompts"] = [*prompts.for_pairs(featurizer.pooling), featurizer.pooling.include_prompt]
+    elif prompt := prompts.for_classifier(featurizer.pooling):
+        found["prompts"] = [prompt]
     return json.loads(json.dumps(found))
 
 

@@ -56,7 +56,7 @@ def test_links_take_little_room_and_leave_the_fingerprint_as_it_was():
     dataset = Embed().with_targets(Embed().featurize(records, Featurizer(TOKENIZER, TINY, 16)))
     targets = dict(dataset.targets)
     assert targets.pop("links").shape == (200, 2)
-    assert dataset.fingerprint() == Sequences(**vars(dataclasses.replace(dataset, targets=targets))).fingerprint()
+    assert dataset.fingerprint() == Sequences.fingerprint(dataclasses.replace(dataset, targets=targets))
 
 
 @pytest.mark.slow
