@@ -14,6 +14,7 @@ from bertjax.base.files import staged
 from bertjax.base.notices import notice
 from bertjax.core.batch import Batch
 from bertjax.nn.compute import kernel_for, layer_calls
+from bertjax.parallel import versions
 from bertjax.parallel.mesh import BY_ROWS, on
 from bertjax.planning import cost, hlo, workload
 from bertjax.planning.chips import Slice
@@ -105,7 +106,8 @@ def _refused_bytes(error: Exception) -> int | None:
     message = str(error)
     if "RESOURCE_EXHAUSTED" not in message or "hbm" not in message.lower():
         reason = message.strip().partition("\n")[0]
-        raise BertjaxError(f"libtpu cannot compile this step: {reason:.300}") from error
+        remedy = f"try another compute.attention, such as xla, or {versions.remedy()}"
+        raise BertjaxError(f"libtpu cannot compile this step: {reason:.300}; {remedy}") from error
     if used := re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])", message):
         return round(float(used[1]) * _UNITS[used[2]])
     return int(size[1]) if (size := re.search(r"size=(\d+)", message)) else None
