@@ -12,23 +12,23 @@ if TYPE_CHECKING:
     from bertjax.core.registry import register_task as register_task
     from bertjax.core.schema import FlaxHead as FlaxHead
     from bertjax.core.schema import Head as Head
-    from bertjax.faq.index import FaqIndex as FaqIndex
-    from bertjax.faq.pipeline import FaqPipeline as FaqPipeline
-    from bertjax.faq.pipeline import FaqPreprocessor as FaqPreprocessor
     from bertjax.formats.conversion import convert as convert
     from bertjax.formats.conversion import inspect as inspect
     from bertjax.inference.loading import load as load
     from bertjax.inference.model import Model as Model
     from bertjax.nn.outputs import Outputs as Outputs
     from bertjax.parallel.devices import devices as devices
+    from bertjax.retrieval.faq.index import FaqIndex as FaqIndex
+    from bertjax.retrieval.faq.pipeline import FaqPipeline as FaqPipeline
+    from bertjax.retrieval.faq.pipeline import FaqPreprocessor as FaqPreprocessor
     from bertjax.retrieval.index import SearchIndex as SearchIndex
     from bertjax.retrieval.quantize import quantize as quantize
     from bertjax.retrieval.shards import read_shards as read_shards
-    from bertjax.run.preview import batch_at as batch_at
-    from bertjax.run.training import train as train
     from bertjax.tasks.base import Task as Task
     from bertjax.training.callbacks import Event as Event
+    from bertjax.training.preview import batch_at as batch_at
     from bertjax.training.step import make_step as make_step
+    from bertjax.training.train import train as train
 
 # Imported on first use, so that `import bertjax` and `bertjax --help` do not wait for JAX.
 _HOMES = {
@@ -36,9 +36,9 @@ _HOMES = {
     "Batch": "core.batch",
     "BertjaxError": "base.errors",
     "Event": "training.callbacks",
-    "FaqIndex": "faq.index",
-    "FaqPipeline": "faq.pipeline",
-    "FaqPreprocessor": "faq.pipeline",
+    "FaqIndex": "retrieval.faq.index",
+    "FaqPipeline": "retrieval.faq.pipeline",
+    "FaqPreprocessor": "retrieval.faq.pipeline",
     "FlaxHead": "core.schema",
     "Head": "core.schema",
     "Model": "inference.model",
@@ -46,7 +46,7 @@ _HOMES = {
     "Outputs": "nn.outputs",
     "SearchIndex": "retrieval.index",
     "Task": "tasks.base",
-    "batch_at": "run.preview",
+    "batch_at": "training.preview",
     "convert": "formats.conversion",
     "devices": "parallel.devices",
     "inspect": "formats.conversion",
@@ -56,7 +56,7 @@ _HOMES = {
     "read_shards": "retrieval.shards",
     "register_architecture": "architectures.registry",
     "register_task": "core.registry",
-    "train": "run.training",
+    "train": "training.train",
 }
 __all__ = list(_HOMES)
 

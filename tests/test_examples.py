@@ -14,7 +14,7 @@ from bertjax.architectures import registry as families
 from bertjax.core import registry
 from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import ModelConfig
-from bertjax.pretraining.vocabulary import train_wordpiece
+from bertjax.data.vocabulary import train_wordpiece
 from tests.support.helpers import REFERENCE, ROOT
 
 PUBLIC = {name: getattr(module, name) for module in (bertjax, bertjax.nn) for name in module.__all__}

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from bertjax.core.data_config import DataConfig
-from bertjax.data.records import read_records
+from bertjax.readers.records import read_records
 
 ROWS = 50_000
 NAMES = "a.txt", "a.csv", "a.tsv", "a.jsonl", "a.jsonl.gz", "a.json", "a.parquet"

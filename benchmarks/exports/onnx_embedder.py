@@ -24,7 +24,7 @@ def export_with_jax2onnx(name: str, folder: Path) -> None:
     from jax2onnx import to_onnx
 
     import bertjax
-    from bertjax.exports import signature
+    from bertjax.formats.exports import signature
 
     checkpoint, arange = bertjax.load(name)._checkpoint(), jnp.arange
     serve, weights = signature.function(checkpoint).__wrapped__, jax.tree.map(jnp.asarray, checkpoint.tensors)

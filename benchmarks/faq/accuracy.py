@@ -17,8 +17,8 @@ from pathlib import Path
 import bertjax
 from bertjax.core.data_config import DataConfig
 from bertjax.core.task import Record
-from bertjax.data.records import read_records
-from bertjax.faq.answering import answer
+from bertjax.readers.records import read_records
+from bertjax.retrieval.faq.answering import answer
 
 SPLITS = tuple(f"{name}/fewshot/train_{shots}" for name in ("banking77", "clinc150") for shots in (5, 10))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import bertjax
 from bertjax.core.data_config import DataConfig
-from bertjax.data.records import read_records
+from bertjax.readers.records import read_records
 
 QUERIES = 200
 

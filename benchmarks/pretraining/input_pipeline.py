@@ -7,7 +7,7 @@ import numpy as np
 
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 
 VARIANTS = {"token": {}, "whole word": {"masking": "whole_word"}, "next sentence": {"next_sentence": True}}
 STEPS = 64

@@ -12,8 +12,8 @@ import tokenizers
 
 _READ = """
 import sys, time
-from bertjax.pretraining.prepare import with_corpus_vocabulary
-from bertjax.run.setup import Setup
+from bertjax.data.corpus.prepare import with_corpus_vocabulary
+from bertjax.training.build import Setup
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 

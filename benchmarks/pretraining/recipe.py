@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bertjax.core.run_config import RunConfig, read_run_config
+from bertjax.data.corpus.prepare import prepare
 from bertjax.parallel.mesh import grid_for, make_mesh
-from bertjax.pretraining.prepare import prepare
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SHARED = (

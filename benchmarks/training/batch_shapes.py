@@ -11,7 +11,7 @@ from bertjax.base.notices import quiet
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 from bertjax.data.sequences import Sequences
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 
 LONG_TEXTS = [], [128], [300], [512], [200, 300, 512], [512] * 20
 

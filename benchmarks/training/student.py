@@ -6,7 +6,7 @@ import time
 
 import bertjax
 from bertjax.core.data_config import DataConfig
-from bertjax.data.records import read_records
+from bertjax.readers.records import read_records
 
 
 def main() -> None:

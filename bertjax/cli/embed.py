@@ -43,8 +43,8 @@ def _to_file(options: Namespace, run: RunConfig) -> None:
         raise BertjaxError(f"{options.precision} has no NaN to keep a skipped row's place in a file; {_FOR_SHARDS}")
     if not options.output.endswith(".npy") or run.given_in("cluster"):
         notice(f"{options.output} will be one NumPy file, written by this host alone; {_FOR_SHARDS}")
-    from bertjax.data.records import read_records
     from bertjax.data.vectors import write_vectors
+    from bertjax.readers.records import read_records
 
     model = load_model(options, data_keys(options))
     if options.precision == "int8":

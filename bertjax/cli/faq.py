@@ -56,8 +56,8 @@ def _respond(options: Namespace, run: RunConfig) -> Any:
 
 
 def _answer_files(options: Namespace, run: RunConfig) -> None:
-    from bertjax.data.rows import Skipped, with_skipped
-    from bertjax.faq.support_sets import read_questions
+    from bertjax.readers.rows import Skipped, with_skipped
+    from bertjax.retrieval.faq.support_sets import read_questions
 
     if options.top_k is not None and options.top_k < 1:
         raise BertjaxError(f"--top-k must be at least 1, not {options.top_k}")
@@ -69,7 +69,7 @@ def _answer_files(options: Namespace, run: RunConfig) -> None:
         records.append([row for row in rows[-1] if not isinstance(row, Skipped)])
         if file is not None and not records[-1]:
             raise BertjaxError(f"there are no questions in {file}")
-    from bertjax.faq.answering import answer
+    from bertjax.retrieval.faq.answering import answer
 
     given = {name: value for name in ("method", "threshold", "top_k") if (value := getattr(options, name)) is not None}
     answers, summary = answer(load_model(options, data_keys(options)), *records, **given)

@@ -49,8 +49,9 @@ def add_arguments(search: ArgumentParser, mine: ArgumentParser) -> None:
 def search(options: Namespace) -> None:
     """Find each query's best documents in a corpus, and score them against judgements."""
     data = read_settings(options).data
-    from bertjax.data import collection
-    from bertjax.retrieval import metrics, trec
+    from bertjax.readers import collection
+    from bertjax.retrieval import trec
+    from bertjax.tasks import search_metrics as metrics
 
     _check_search(options)
     names = tuple(dict.fromkeys([*metrics.USUAL, *options.metric]))
@@ -89,7 +90,7 @@ def search(options: Namespace) -> None:
 def mine(options: Namespace) -> None:
     """Give pairs hard negatives from a corpus, or else from each other's positives, ready for data.train."""
     data = read_settings(options).data
-    from bertjax.data import collection
+    from bertjax.readers import collection
     from bertjax.retrieval import mining
 
     how = mining.Mining(options.negatives, options.min_rank, options.max_rank, options.margin)
@@ -146,14 +147,14 @@ def _check_saved_index(options: Namespace) -> None:
 
 
 def _read_queries(file: str, options: Namespace, data: DataConfig) -> dict[str, str]:
-    from bertjax.data.collection import read_queries
+    from bertjax.readers.collection import read_queries
 
     keys = dataclasses.replace(data, text=options.query_text, text_pair=None) if options.query_text else data
     return read_queries([file], keys, options.query_id)
 
 
 def _read_corpus(options: Namespace, data: DataConfig) -> dict[str, str]:
-    from bertjax.data.collection import read_corpus
+    from bertjax.readers.collection import read_corpus
 
     keys = dataclasses.replace(data, text=options.corpus_text or data.text)
     return read_corpus([options.corpus], keys, options.corpus_id) if options.corpus else {}

@@ -34,7 +34,7 @@ def train(options: Namespace) -> None:
     """Pretrain or fine-tune; run again with the same output, it resumes."""
     with preemption.deferring_interrupts(second_kills=True):
         run = read_run_config(options.config, options.overrides)
-        from bertjax.run.training import run_training
+        from bertjax.training.train import run_training
 
         _cache_compilations()
         trained = run_training(run)
@@ -56,7 +56,7 @@ def evaluate(options: Namespace) -> None:
     results = model.evaluate(options.file, own, report=options.report)
     if options.json or not options.report:
         return _show(results, options.json)
-    from bertjax.reports.tables import as_text, tables_of
+    from bertjax.tasks.reports.tables import as_text, tables_of
 
     _show({name: value for name, value in results.items() if not isinstance(value, dict | list)}, as_json=False)
     for table in tables_of(results):
@@ -66,7 +66,7 @@ def evaluate(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     """Write a model for serving, and check it in its runtime."""
     read_settings(options)
-    from bertjax.exports.export import check_request
+    from bertjax.formats.exports.export import check_request
 
     check_request(as_path(options.destination), options.format, options.quantize, options.force)
     load_model(options).export(options.destination, options.format, quantize=options.quantize, force=options.force)
@@ -81,7 +81,7 @@ def prepare(options: Namespace) -> None:
         raise BertjaxError(f"--part must be I/N, with I from 0 to N - 1, not {options.part!r}")
     if run.task not in (None, "pretrain"):
         return _prepare_examples(options, run, int(part[2]))
-    from bertjax.pretraining.prepare import Part, prepare
+    from bertjax.data.corpus.prepare import Part, prepare
 
     counts = prepare(options.files, options.output, options.tokenizer, run, Part(int(part[1]), int(part[2])))
     if counts:
@@ -96,7 +96,7 @@ def prepare(options: Namespace) -> None:
 def _prepare_examples(options: Namespace, run: RunConfig, parts: int) -> None:
     if parts > 1:
         raise BertjaxError("--part is for a corpus; prepare each machine's files into a folder, and train on them all")
-    from bertjax.run.preparing import prepare_examples
+    from bertjax.training.prepare_examples import prepare_examples
 
     counts = prepare_examples(options.files, options.output, options.tokenizer, run)
     status(f"prepared {counts['examples']:,} examples; train on them with task={run.task} data.train={options.output}")

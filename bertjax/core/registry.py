@@ -12,7 +12,7 @@ from bertjax.base.errors import BertjaxError, suggest
 Kind = TypeVar("Kind", bound=type)
 
 BUILT_IN = {
-    "pretrain": "bertjax.pretraining.task:Pretrain",
+    "pretrain": "bertjax.tasks.pretrain:Pretrain",
     "classify": "bertjax.tasks.classify:Classify",
     "multilabel": "bertjax.tasks.multilabel:Multilabel",
     "regress": "bertjax.tasks.regress:Regress",
@@ -21,17 +21,17 @@ BUILT_IN = {
     "tag": "bertjax.tasks.tag:Tag",
     "span": "bertjax.tasks.span:Span",
     "embed": "bertjax.tasks.embed:Embed",
-    "faq": "bertjax.faq.task:Faq",
+    "faq": "bertjax.retrieval.faq.task:Faq",
 }
 _SECTIONS = {
-    "pretrain": "bertjax.pretraining.config:PretrainConfig",
-    "corpus": "bertjax.pretraining.config:CorpusConfig",
+    "pretrain": "bertjax.data.corpus.config:PretrainConfig",
+    "corpus": "bertjax.data.corpus.config:CorpusConfig",
     "classify": "bertjax.tasks.config:ClassifyConfig",
     "multilabel": "bertjax.tasks.config:MultilabelConfig",
     "tag": "bertjax.tasks.config:TagConfig",
     "span": "bertjax.tasks.config:SpanConfig",
     "embed": "bertjax.tasks.config:EmbedConfig",
-    "faq": "bertjax.faq.config:FaqConfig",
+    "faq": "bertjax.retrieval.faq.config:FaqConfig",
 }
 REPLACEABLE = {"rerank"}  # programs may have taken these names before bertjax did
 TASKS: dict[str, str | type] = dict(BUILT_IN)

@@ -9,8 +9,8 @@ from typing import Any
 from bertjax.base.errors import BertjaxError, about
 from bertjax.core.data_config import DataConfig, Inputs, Listed
 from bertjax.core.task import Record
-from bertjax.data.rows import noting_rows
 from bertjax.readers.columns import TEXTS, Columns, Row, canonical, is_column_name
+from bertjax.readers.rows import noting_rows
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 

@@ -15,11 +15,11 @@ from bertjax.core.model_config import ModelConfig
 from bertjax.core.schema import MASKED_LM, Params
 from bertjax.data.ragged import round_up
 from bertjax.inference.calling import LANES
+from bertjax.inference.fallback import ForwardPass
 from bertjax.nn.bert import Bert
 from bertjax.nn.heads import MaskedLm
 from bertjax.nn.inputs import PADDED_KEYS, as_batch
 from bertjax.nn.outputs import Deferred, Outputs
-from bertjax.training.fallback import ForwardPass
 
 
 def read_batch(config: ModelConfig, batch: Any, has_choices: bool) -> tuple[Batch, dict[str, Array]]:

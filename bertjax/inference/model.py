@@ -36,10 +36,9 @@ from bertjax.core.schema import (
 from bertjax.core.task import Featurizer, Record
 from bertjax.core.tokenizer import Text, Tokenizer
 from bertjax.data.ragged import round_up
-from bertjax.data.records import records_from
 from bertjax.data.sequences import Sequences
-from bertjax.exports.export import export
 from bertjax.formats import guard, native
+from bertjax.formats.exports.export import export
 from bertjax.inference import columns, predictor
 from bertjax.inference.calling import compute_for_call
 from bertjax.inference.forward import forward, read_batch
@@ -51,9 +50,10 @@ from bertjax.nn.inputs import PADDED_KEYS
 from bertjax.nn.outputs import Outputs
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import make_mesh
-from bertjax.reports.scores import can_report, report_on
+from bertjax.readers.records import records_from
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
+from bertjax.tasks.reports.scores import can_report, report_on
 from bertjax.tasks.rerank import relevance
 from bertjax.tasks.stored import check_storable, choose_task, store_task
 from bertjax.tasks.zero_shot import TEMPLATE, ZeroShot

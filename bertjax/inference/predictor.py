@@ -15,10 +15,10 @@ from bertjax.core import prompts
 from bertjax.core.batch import Array, Batch
 from bertjax.core.schema import Heads, Params, heads_in
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
-from bertjax.data.rows import Skipped, with_skipped
 from bertjax.data.sequences import Sequences
 from bertjax.inference.runner import Runner
 from bertjax.nn.outputs import Outputs
+from bertjax.readers.rows import Skipped, with_skipped
 from bertjax.tasks.base import Task
 
 # What is packed together: enough for full rows and batches, and so little that memory does not grow with the input.

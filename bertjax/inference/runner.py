@@ -18,12 +18,12 @@ from bertjax.core.run_config import ComputeConfig
 from bertjax.core.schema import Params, with_heads
 from bertjax.core.task import Dataset, Readout
 from bertjax.data.ragged import round_up
+from bertjax.inference.fallback import ForwardPass
 from bertjax.inference.weights import rounded
 from bertjax.nn.bert import Bert, bert_for
 from bertjax.parallel import cpu, preemption, sharding, transfer
 from bertjax.parallel.mesh import AXES, BY_ROWS, WHOLE, first_device, grid_for, host_count, on
 from bertjax.tasks.base import Task
-from bertjax.training.fallback import ForwardPass
 from bertjax.training.objective import weighted
 
 _CALLS_IN_FLIGHT = 2

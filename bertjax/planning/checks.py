@@ -104,7 +104,7 @@ def collective(run: RunConfig) -> str:
 
 def reference_step(run: RunConfig) -> str:
     from bertjax.planning import report, timing  # late, so that a library that does not import fails only this
-    from bertjax.run.setup import Setup
+    from bertjax.training.build import Setup
 
     mesh = _mesh(run)
     rows, steps = (2, 2) if first_device(mesh).platform == "cpu" else (64, 20)

@@ -10,10 +10,10 @@ from bertjax.base.notices import notice
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import RunConfig
 from bertjax.core.task import Dataset
+from bertjax.data.corpus.prepare import is_prepared, list_files, with_corpus_vocabulary
 from bertjax.data.stream import first_steps
 from bertjax.parallel.mesh import grid_for
-from bertjax.pretraining.prepare import is_prepared, list_files, with_corpus_vocabulary
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 from bertjax.training.trainer import Trainer
 
 # Tokenizing more would take longer than the answer is worth.

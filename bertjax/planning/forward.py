@@ -17,15 +17,15 @@ from bertjax.base.notices import notice
 from bertjax.core.run_config import ComputeConfig, RunConfig
 from bertjax.core.schema import Params, heads_in
 from bertjax.core.task import Record
+from bertjax.data.corpus.prepare import is_prepared
 from bertjax.data.sequences import Sequences
 from bertjax.inference.predictor import Output
 from bertjax.inference.runner import Runner
 from bertjax.parallel.mesh import describe, first_device, grid_for
 from bertjax.planning import timing, workload
 from bertjax.planning.dry_run import why_not_own_data
-from bertjax.pretraining.prepare import is_prepared
-from bertjax.run.setup import Setup
 from bertjax.tasks.base import Task, made_up
+from bertjax.training.build import Setup
 
 _EMBEDDERS = ("pretrain", "embed", "faq")
 _BY_TOKEN = ("tag", "span")

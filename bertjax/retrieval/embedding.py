@@ -27,15 +27,15 @@ from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import flatten
 from bertjax.core.task import Record
 from bertjax.core.tokenizer import characters
-from bertjax.data import collection
+from bertjax.data import vocabulary
+from bertjax.data.corpus.prepare import InputFile, list_files
 from bertjax.data.ragged import digest
-from bertjax.data.rows import Skipped, with_skipped
 from bertjax.inference.model import Model
 from bertjax.nn.compute import choose_compute
 from bertjax.parallel import hosts
-from bertjax.pretraining import vocabulary
-from bertjax.pretraining.prepare import InputFile, list_files
+from bertjax.readers import collection
 from bertjax.readers.columns import EMPTY, REPEATED
+from bertjax.readers.rows import Skipped, with_skipped
 from bertjax.readers.sources import find_sources
 from bertjax.retrieval.shards import Place, ShardFolder, fingerprint, prompt_of
 from bertjax.retrieval.vectors import finite

@@ -14,11 +14,11 @@ from bertjax.base.notices import notice, one_call
 from bertjax.base.storage import PathName, as_path
 from bertjax.core.prompts import ROLES
 from bertjax.inference.model import Model
+from bertjax.parallel.top_k import Scanner, best
 from bertjax.readers.decoding import is_unicode
 from bertjax.retrieval.arguments import as_list, as_texts, check_count
 from bertjax.retrieval.encoder import BiEncoder, CrossEncoder, as_model
 from bertjax.retrieval.index_file import SEARCH_INDEX, Seen, one_save_at_a_time
-from bertjax.retrieval.top_k import Scanner, best
 from bertjax.retrieval.vectors import check_same_model
 
 Id = str | int

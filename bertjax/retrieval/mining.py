@@ -11,11 +11,11 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.data.records import read_matches
+from bertjax.parallel.top_k import best
+from bertjax.readers.records import read_matches
 from bertjax.retrieval.arguments import check_count
 from bertjax.retrieval.encoder import CrossEncoder
 from bertjax.retrieval.index import Hit, SearchIndex
-from bertjax.retrieval.top_k import best
 
 Pair = tuple[str, ...]
 """An anchor, its positive, and any negatives that it has already"""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bertjax.retrieval.metrics import Run
+from bertjax.tasks.search_metrics import Run
 
 
 def run_lines(run: Run) -> Iterator[str]:

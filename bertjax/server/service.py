@@ -19,12 +19,12 @@ from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.core.tokenizer import Side, Text, Tokenizer
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows
-from bertjax.faq.encoder import FaqEncoder
-from bertjax.faq.index import FaqIndex
-from bertjax.faq.pipeline import FaqPipeline
 from bertjax.inference.model import Model
 from bertjax.inference.overrides import describe_task
 from bertjax.inference.predictor import Output, answers
+from bertjax.retrieval.faq.encoder import FaqEncoder
+from bertjax.retrieval.faq.index import FaqIndex
+from bertjax.retrieval.faq.pipeline import FaqPipeline
 from bertjax.server.batcher import Program
 from bertjax.server.counting import Input, check_size
 from bertjax.server.limits import BACKEND, Limits, Refusal

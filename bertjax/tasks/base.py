@@ -15,9 +15,9 @@ from bertjax.core.data_config import DataConfig, Inputs, Parsed
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import FlaxHead, Heads, Params
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
-from bertjax.data.records import read_records
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
+from bertjax.readers.records import read_records
 
 
 @dataclass(frozen=True)

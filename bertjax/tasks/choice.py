@@ -17,8 +17,8 @@ from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.parallel.sharding import all_rows
+from bertjax.readers.choice_records import read_choices
 from bertjax.tasks.base import Task, made_up
-from bertjax.tasks.choice_records import read_choices
 from bertjax.tasks.losses import IMPOSSIBLE
 
 

@@ -24,12 +24,12 @@ from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.similarity import Similarity, paired_scores
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
-from bertjax.data.collection import holds_pairs, read_judged
-from bertjax.data.records import read_matches
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.nn.pooling import normalize
 from bertjax.parallel.sharding import without_padding
+from bertjax.readers.collection import holds_pairs, read_judged
+from bertjax.readers.records import read_matches
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
 from bertjax.tasks.config import EmbedConfig

@@ -12,7 +12,7 @@ from bertjax.base.files import read_json, read_text
 from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig
 from bertjax.core.task import Record
-from bertjax.data.records import ClassName
+from bertjax.readers.records import ClassName
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _SPACING = re.compile(r"(?<!\d) | (?!\d)")  # 1 2 is not 12

@@ -18,11 +18,11 @@ from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
+from bertjax.readers.multilabel_records import read_label_sets
 from bertjax.tasks import metrics, thresholds, whole_texts
 from bertjax.tasks.base import Task, each_example, made_up
 from bertjax.tasks.config import MultilabelConfig
 from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, match_labels, with_names
-from bertjax.tasks.multilabel_records import read_label_sets
 from bertjax.tasks.ranking import Ranked
 
 

@@ -13,9 +13,9 @@ from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import POOLER, Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
-from bertjax.data.records import read_scored
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
+from bertjax.readers.records import read_scored
 from bertjax.tasks import metrics, whole_texts
 from bertjax.tasks.base import Task, made_up
 

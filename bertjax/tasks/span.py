@@ -18,11 +18,11 @@ from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows, tokenize, trimmed
 from bertjax.nn.outputs import Outputs
+from bertjax.readers.span_records import read_questions
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, each_example, made_up
 from bertjax.tasks.config import SpanConfig
 from bertjax.tasks.losses import IMPOSSIBLE, cross_entropy
-from bertjax.tasks.span_records import read_questions
 
 
 @dataclass(frozen=True)

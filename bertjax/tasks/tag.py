@@ -18,13 +18,13 @@ from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows, tokenize
 from bertjax.nn.outputs import Outputs
+from bertjax.readers.tag_records import Entity, read_tagged
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, each_example, made_up
 from bertjax.tasks.config import TagConfig
 from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, with_names
 from bertjax.tasks.losses import cross_entropy
 from bertjax.tasks.tag_entities import OUTSIDE, entities_in, entity_scores, split_tag
-from bertjax.tasks.tag_records import Entity, read_tagged
 from bertjax.tasks.tag_schemes import Scheme, is_iob1
 from bertjax.tasks.tag_targets import are_numbers, with_one_spelling_of_each_type, with_word_tags
 from bertjax.tasks.tag_words import align, first_tokens, is_inside_spaced_word

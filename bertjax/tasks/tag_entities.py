@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence, Set
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.tasks.tag_records import Entity
+from bertjax.readers.tag_records import Entity
 
 OUTSIDE = "O"
 UNTYPED = "entity"

@@ -10,11 +10,11 @@ import numpy as np
 from bertjax.base.errors import about, some
 from bertjax.base.notices import notice
 from bertjax.core.task import Record
-from bertjax.data.records import ClassName
 from bertjax.data.windows import Passage, Windows, trimmed
+from bertjax.readers.records import ClassName
+from bertjax.readers.tag_records import Entity
 from bertjax.tasks.labels import match_labels, spellings
 from bertjax.tasks.tag_entities import entities_in, split_tag, tags_for
-from bertjax.tasks.tag_records import Entity
 from bertjax.tasks.tag_schemes import Scheme
 from bertjax.tasks.tag_words import first_tokens, is_split_by_token
 

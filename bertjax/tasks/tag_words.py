@@ -9,7 +9,7 @@ import numpy as np
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.windows import Passage, trimmed
 from bertjax.formats.vocabularies import ROBERTA_TOKENS
-from bertjax.tasks.tag_records import Words
+from bertjax.readers.tag_records import Words
 
 # Scripts, by how Unicode's names for their letters begin, in which one run of letters may hold several words.
 # These have no spaces between words:

@@ -8,7 +8,7 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.data_config import DataConfig
 from bertjax.core.task import Record
-from bertjax.data.records import ClassName
+from bertjax.readers.records import ClassName
 
 _MARKS = frozenset(("-1", "-"))
 _MOST_MARKED = 0.1  # of the rows; SNLI and MultiNLI mark under 0.02

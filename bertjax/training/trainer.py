@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 from bertjax.core.batch import Array, Batch
 from bertjax.core.run_config import TrainConfig
 from bertjax.core.schema import Params, schema, unflatten
+from bertjax.inference import fallback
 from bertjax.nn.bert import Bert, init_flax_heads
 from bertjax.nn.outputs import Outputs
-from bertjax.training import fallback
 from bertjax.training.lora import Lora
 from bertjax.training.optimizer import make_optimizer, make_schedule, trainable_mask
 from bertjax.training.step import Step, TrainState

@@ -19,7 +19,7 @@ if is_second:
 """
 TUNE = """
 from bertjax.planning import bench
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 trainer, time_steps = Setup.trainer, bench.time_steps
 
 def failing(self, *arguments, **options):

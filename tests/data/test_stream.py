@@ -8,7 +8,7 @@ import pytest
 
 from bertjax.core.task import Grid
 from bertjax.data.sequences import Sequences
-from bertjax.faq.episodes import Episodes, EpisodeShape
+from bertjax.retrieval.faq.episodes import Episodes, EpisodeShape
 
 TPU = Grid(8, 128)
 

@@ -12,7 +12,7 @@ from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
 from bertjax.formats import targets
 from bertjax.formats.detect import read_checkpoint
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 from tests.formats.samples import TARGETS, sample
 from tests.support.adapters import as_if_trained
 from tests.support.folders import (
@@ -37,7 +37,7 @@ PAIRS = [(QUERY, passage) for passage in PASSAGES]
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """tests/interop runs the check, which starts a process."""
-    monkeypatch.setattr("bertjax.exports.export.check", lambda *_, **__: "Not checked")
+    monkeypatch.setattr("bertjax.formats.exports.export.check", lambda *_, **__: "Not checked")
     monkeypatch.setattr("bertjax.formats.adapter_base._notes", lambda: tmp_path / "cache")
 
 

@@ -4,7 +4,7 @@ import pytest
 import bertjax
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 from tests.support.helpers import ROOT, public_data
 
 pytestmark = pytest.mark.hub

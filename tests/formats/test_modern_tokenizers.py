@@ -10,15 +10,15 @@ from bertjax import BertjaxError
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.task import Record
+from bertjax.data.corpus.masking import WordEdges
 from bertjax.data.windows import tokenize
 from bertjax.formats import vocabularies
 from bertjax.formats.importing import Overrides
 from bertjax.formats.tokenizer_files import find_file, write_tokenizer
-from bertjax.pretraining.masking import WordEdges
-from bertjax.pretraining.task import Pretrain
+from bertjax.readers.span_records import Answer, Question
+from bertjax.readers.tag_records import Words
+from bertjax.tasks.pretrain import Pretrain
 from bertjax.tasks.span import Span
-from bertjax.tasks.span_records import Answer, Question
-from bertjax.tasks.tag_records import Words
 from bertjax.tasks.tag_words import align, first_tokens
 from tests.support.helpers import REFERENCE, TINY, edit_json, featurizer
 

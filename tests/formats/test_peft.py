@@ -8,9 +8,9 @@ import pytest
 import bertjax
 from bertjax import BertjaxError
 from bertjax.core.adapter import Factors
-from bertjax.exports import export
 from bertjax.formats.containers import safetensors
 from bertjax.formats.detect import read_checkpoint
+from bertjax.formats.exports import export
 from tests.support.adapters import BASES, as_if_trained, lora_setup
 from tests.support.helpers import REFERENCE, ROOT, assert_trees_close, edit_json
 

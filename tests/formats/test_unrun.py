@@ -10,8 +10,8 @@ import bertjax
 from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
 from bertjax.formats.detect import read_checkpoint
-from bertjax.run.setup import Setup
 from bertjax.server.service import Service
+from bertjax.training.build import Setup
 from tests.formats.samples import TARGETS
 from tests.support.folders import (
     ADAPTER,
@@ -73,7 +73,7 @@ def test_it_can_be_fine_tuned_and_the_result_is_whole(with_crf, tmp_path, capsys
         assert "training starts without what bertjax does not run: the tensors 'crf" in capsys.readouterr().err
     model = setup.model(setup.initial_params())
     model.save(tmp_path / "tuned")
-    monkeypatch.setattr("bertjax.exports.export.check", lambda *_, **__: "Not checked")
+    monkeypatch.setattr("bertjax.formats.exports.export.check", lambda *_, **__: "Not checked")
     model.export(tmp_path / "adapter", "peft")
     assert unrun(tmp_path / "tuned") == unrun(tmp_path / "adapter") == ""
     assert bertjax.load(tmp_path / "tuned").predict(["the river"])[0]["label"] in ("water", "metal")

@@ -15,8 +15,8 @@ from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, flatten,
 from bertjax.core.task import Grid
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import Compute
-from bertjax.pretraining.task import Pretrain
 from bertjax.tasks.losses import cross_entropy
+from bertjax.tasks.pretrain import Pretrain
 from tests.support.helpers import REFERENCE, TINY, TOKENIZER, assert_trees_close, random_params, random_sequences
 
 CLASSIFIER = (Head("classifier", 3), POOLER)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax.exports import check
+from bertjax.formats.exports import check
 from tests.support.folders import EMBEDDER, copy, list_modules, reranker, update_json
 
 pytestmark = pytest.mark.interop

@@ -7,7 +7,7 @@ import pytest
 
 import bertjax
 from bertjax.architectures.registry import family_for
-from bertjax.exports import check, export
+from bertjax.formats.exports import check, export
 from tests.interop.comparing import SIZES, assert_same_outputs, random_inputs
 from tests.support.adapters import BASES, as_if_trained, lora_setup
 from tests.support.folders import ADAPTER, CLASSIFIER, copy

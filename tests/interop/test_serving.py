@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from bertjax.exports import check
+from bertjax.formats.exports import check
 from tests.support.exporting import KINDS, model_of, was_checked
 
 pytestmark = pytest.mark.interop

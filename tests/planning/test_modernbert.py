@@ -13,7 +13,7 @@ from bertjax.nn.kernels import attention_tpu, catalog
 from bertjax.parallel.mesh import BY_ROWS, make_mesh, on
 from bertjax.planning import workload
 from bertjax.planning.dry_run import dry_run
-from bertjax.run import setup
+from bertjax.training import build as setup
 from tests.support.census import V5E
 from tests.support.families import FAMILIES, folder_of
 from tests.support.helpers import ROOT

@@ -9,7 +9,7 @@ from bertjax.core.run_config import read_run_config
 from bertjax.parallel.mesh import BY_ROWS, make_mesh, on
 from bertjax.planning import workload
 from bertjax.planning.dry_run import dry_run
-from bertjax.run import setup
+from bertjax.training import build as setup
 from tests.support.helpers import ROOT
 from tests.support.lowering import abstract, work_of
 

@@ -10,12 +10,12 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig
-from bertjax.data.collection import read_corpus, read_judged, read_qrels, read_queries
-from bertjax.data.records import read_matches, read_records, read_scored
-from bertjax.tasks.choice_records import read_choices
-from bertjax.tasks.multilabel_records import read_label_sets
-from bertjax.tasks.span_records import read_questions
-from bertjax.tasks.tag_records import read_tagged
+from bertjax.readers.choice_records import read_choices
+from bertjax.readers.collection import read_corpus, read_judged, read_qrels, read_queries
+from bertjax.readers.multilabel_records import read_label_sets
+from bertjax.readers.records import read_matches, read_records, read_scored
+from bertjax.readers.span_records import read_questions
+from bertjax.readers.tag_records import read_tagged
 from tests.readers.test_known import REGION, SPAN, flat, lines, prodigy, studio
 
 

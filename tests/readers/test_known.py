@@ -11,10 +11,10 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
-from bertjax.data.records import read_matches, read_records, read_scored
-from bertjax.faq.support_sets import read_questions
-from bertjax.tasks.multilabel_records import read_label_sets
-from bertjax.tasks.tag_records import read_tagged
+from bertjax.readers.multilabel_records import read_label_sets
+from bertjax.readers.records import read_matches, read_records, read_scored
+from bertjax.readers.tag_records import read_tagged
+from bertjax.retrieval.faq.support_sets import read_questions
 
 
 def lines(*rows):

@@ -10,9 +10,9 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
-from bertjax.data.records import read_matches, read_records, read_scored
+from bertjax.readers.records import read_matches, read_records, read_scored
+from bertjax.readers.tag_records import read_tagged
 from bertjax.tasks.labels import choose_labels, match_labels, with_names
-from bertjax.tasks.tag_records import read_tagged
 
 EXAMPLES = [("a", "x"), ("b", "y")]
 

@@ -14,9 +14,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig
-from bertjax.data.records import read_records, read_scored
 from bertjax.readers.decoding import RECORD_LIMIT
-from bertjax.tasks.span_records import read_questions
+from bertjax.readers.records import read_records, read_scored
+from bertjax.readers.span_records import read_questions
 
 TABLE = b"text,label\na,x\nb,y\n"
 EXAMPLES = [("a", "x"), ("b", "y")]

@@ -9,8 +9,8 @@ import pytest
 import bertjax
 from bertjax import BertjaxError, SearchIndex
 from bertjax.core.data_config import DataConfig
-from bertjax.data.records import read_matches
-from bertjax.retrieval import metrics
+from bertjax.readers.records import read_matches
+from bertjax.tasks import search_metrics as metrics
 from tests.retrieval.samples import (
     DOCUMENTS,
     IDS,

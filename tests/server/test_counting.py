@@ -2,13 +2,13 @@
 
 import pytest
 
-from bertjax.pretraining.task import Pretrain
 from bertjax.server import routes
 from bertjax.server.counting import Input, check_size
 from bertjax.server.limits import Limits, Refusal
 from bertjax.server.service import Service
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
+from bertjax.tasks.pretrain import Pretrain
 from bertjax.tasks.rerank import Rerank
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag

@@ -10,13 +10,13 @@ import pytest
 from scipy.special import expit, softmax
 
 import bertjax
-from bertjax.pretraining.task import Pretrain
 from bertjax.retrieval.vectors import unit
 from bertjax.server.service import Service
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.multilabel import Multilabel
+from bertjax.tasks.pretrain import Pretrain
 from bertjax.tasks.rerank import Rerank
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag

@@ -4,7 +4,7 @@ import numpy as np
 
 from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten, unflatten
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 from tests.support.examples import examples
 from tests.support.helpers import REFERENCE, TOPICS
 

@@ -3,9 +3,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bertjax.core.tokenizer import wordpiece
+from bertjax.data.corpus.cells import in_chunks, to_cells, tokenize
+from bertjax.data.corpus.ring import InMemory, Ring
 from bertjax.data.ragged import offsets_of
-from bertjax.pretraining.corpus import in_chunks, to_cells, tokenize
-from bertjax.pretraining.ring import InMemory, Ring
 from tests.support.helpers import TOKENIZER, WORDS
 
 FIRST_WORD = 5

@@ -6,9 +6,9 @@ import functools
 import bertjax
 from bertjax.core.model_config import Pooling
 from bertjax.core.schema import POOLER, Head
-from bertjax.pretraining.task import Pretrain
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
+from bertjax.tasks.pretrain import Pretrain
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag
 from tests.support.helpers import REFERENCE, TINY, TOKENIZER, random_params

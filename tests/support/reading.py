@@ -4,7 +4,7 @@ import pytest
 
 from bertjax.base.notices import one_call
 from bertjax.core.data_config import DataConfig, Listed
-from bertjax.data.records import read_records
+from bertjax.readers.records import read_records
 
 
 @pytest.fixture(name="read")

@@ -11,10 +11,10 @@ from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten, unflatten
 from bertjax.parallel.mesh import grid_for, make_mesh
-from bertjax.run.setup import Setup
-from bertjax.run.training import _as_it_began
 from bertjax.tasks import contrastive
+from bertjax.training.build import Setup
 from bertjax.training.run_record import RunRecord
+from bertjax.training.train import _as_it_began
 from tests.support.examples import examples
 from tests.support.helpers import TINY, TOKENIZER, assert_trees_close, random_params
 from tests.tasks.test_embed import MODEL

@@ -5,15 +5,15 @@ import pytest
 from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Featurizer
-from bertjax.data.records import read_records
+from bertjax.readers.choice_records import read_choices
+from bertjax.readers.multilabel_records import read_label_sets
+from bertjax.readers.records import read_records
+from bertjax.readers.span_records import read_questions
+from bertjax.readers.tag_records import read_tagged
 from bertjax.tasks import metrics
-from bertjax.tasks.choice_records import read_choices
 from bertjax.tasks.classify import Classify
-from bertjax.tasks.multilabel_records import read_label_sets
-from bertjax.tasks.span_records import read_questions
 from bertjax.tasks.tag import Tag
 from bertjax.tasks.tag_entities import entities_in
-from bertjax.tasks.tag_records import read_tagged
 from tests.support.helpers import TINY, TOKENIZER
 from tests.support.reading import listed
 

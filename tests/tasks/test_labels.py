@@ -8,10 +8,10 @@ from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Record
-from bertjax.run.setup import Setup
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.labels import choose_labels, given_labels, match_labels
 from bertjax.tasks.multilabel import Multilabel
+from bertjax.training.build import Setup
 from tests.support.helpers import REFERENCE
 
 NAMED, UNNAMED = REFERENCE / "hf-sharded-bf16/model", REFERENCE / "tf1-classifier/model"

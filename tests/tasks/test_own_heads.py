@@ -13,7 +13,7 @@ from bertjax.core import registry
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 from bertjax.parallel.mesh import make_mesh
-from bertjax.run.setup import Setup
+from bertjax.training.build import Setup
 from tests.support.corpora import NO_LAYERS
 from tests.support.helpers import assert_trees_close, results
 

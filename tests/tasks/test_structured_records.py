@@ -5,9 +5,9 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig
-from bertjax.tasks.choice_records import Choices, read_choices
-from bertjax.tasks.span_records import Answer, Question, read_questions
-from bertjax.tasks.tag_records import Entity, Words, read_tagged
+from bertjax.readers.choice_records import Choices, read_choices
+from bertjax.readers.span_records import Answer, Question, read_questions
+from bertjax.readers.tag_records import Entity, Words, read_tagged
 from tests.support.helpers import public_data
 from tests.support.reading import (
     listed,

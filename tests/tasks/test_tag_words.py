@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 from bertjax.core.tokenizer import Tokenizer, wordpiece
-from bertjax.reports.scores import report_on
+from bertjax.tasks.reports.scores import report_on
 from bertjax.tasks.tag import Tag
 from tests.support.helpers import featurizer
 from tests.tasks.test_tokens import TAG, dataset_of, perfect_tags

@@ -16,8 +16,8 @@ from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten
 from bertjax.core.task import Grid
 from bertjax.parallel.mesh import grid_for, make_mesh
-from bertjax.run.setup import Setup
 from bertjax.tasks.classify import Classify
+from bertjax.training.build import Setup
 from tests.support.examples import examples, write_examples
 from tests.support.helpers import REFERENCE, assert_trees_close, random_params, results, write_labelled
 

@@ -9,10 +9,10 @@ from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
 from bertjax.core.run_config import RunConfig
 from bertjax.core.task import Featurizer
+from bertjax.readers.tag_records import Entity
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag
 from bertjax.tasks.tag_entities import entities_in
-from bertjax.tasks.tag_records import Entity
 from bertjax.tasks.tag_schemes import Scheme
 from tests.formats.samples import roberta_tokenizer
 from tests.support.helpers import TINY, TOKENIZER, WORDS, featurizer

@@ -2,11 +2,11 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
-from bertjax.run.setup import Setup
 from bertjax.training.best import Best
-from tests.run.test_training import interrupt_at
+from bertjax.training.build import Setup
 from tests.support.corpora import NO_LAYERS
 from tests.support.helpers import assert_trees_close, edit_json, logged, results
+from tests.training.test_training import interrupt_at
 
 
 @pytest.mark.parametrize(

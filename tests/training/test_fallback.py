@@ -9,11 +9,12 @@ import pytest
 import bertjax
 from bertjax import BertjaxError, ModelConfig
 from bertjax.core.run_config import TrainConfig
+from bertjax.inference import fallback
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import Compute, kernels_in_use
 from bertjax.parallel import overlap
 from bertjax.parallel.mesh import make_mesh
-from bertjax.training import compiling, fallback
+from bertjax.training import compiling
 from bertjax.training.trainer import Trainer
 from tests.support.failing_kernels import kernels_that_fail
 from tests.support.helpers import REFERENCE, logged

@@ -10,11 +10,11 @@ from bertjax.core.model_config import Pooling
 from bertjax.core.run_config import TrainConfig, read_run_config
 from bertjax.core.schema import flatten, schema
 from bertjax.core.task import Grid
+from bertjax.data.corpus.cells import Line
+from bertjax.data.corpus.rows import MaskedRows
 from bertjax.nn.bert import bert_for
 from bertjax.parallel.mesh import make_mesh
-from bertjax.pretraining.corpus import Line
-from bertjax.pretraining.rows import MaskedRows
-from bertjax.pretraining.task import Pretrain
+from bertjax.tasks.pretrain import Pretrain
 from bertjax.training.optimizer import make_schedule
 from bertjax.training.trainer import Trainer
 from tests.support.corpora import tokenized

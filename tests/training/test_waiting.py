@@ -12,7 +12,7 @@ from bertjax import BertjaxError
 from bertjax.base import storage
 from bertjax.data.packing import Shape
 from bertjax.data.stream import Stream
-from bertjax.run import setup
+from bertjax.training import build as setup
 from bertjax.training import compiling, output, reporting
 from bertjax.training.checkpoint_folder import CheckpointFolder, complete_steps
 from bertjax.training.step import Step

@@ -1,0 +1,107 @@
+"""Write a model for another runtime, check it there, and only then let it appear."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bertjax.base import storage
+from bertjax.base.errors import BertjaxError, some, suggest
+from bertjax.base.folders import staged_folder
+from bertjax.base.notices import notice, status
+from bertjax.core import unrun
+from bertjax.core.adapter import Adapter
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.formats import hf, hub, peft, serving_file, targets, tokenizer_files
+from bertjax.formats.exports import card, signature, unpooled, writers
+from bertjax.formats.exports.check import check
+
+_WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
+    "hf": writers.write_hf,
+    "peft": peft.write,
+    "onnx": writers.write_onnx,
+    "savedmodel": writers.write_savedmodel,
+    "stablehlo": writers.write_stablehlo,
+}
+_EXTRAS = {"onnx": ("onnx", "onnxruntime"), "savedmodel": ("tensorflow",)}
+
+
+def check_request(folder: Path, format: str, quantize: str | None, force: bool) -> None:
+    """What can be refused before the model is read."""
+    if format not in _WRITERS:
+        raise BertjaxError(f"unknown format {format!r}; {suggest(format, _WRITERS)}")
+    if quantize is not None and (format, quantize) != ("onnx", "int8"):
+        raise BertjaxError(f"cannot quantize {format} to {quantize}; only onnx can be, and only to int8")
+    if not all(map(importlib.util.find_spec, packages := _EXTRAS.get(format, ()))):
+        raise BertjaxError(f"{format} needs bertjax's {format} extra; run: pip install {' '.join(packages)}")
+    targets.check(folder, "hf", force)
+
+
+def export(
+    model: Checkpoint, task_heads: Sequence[Any] | None, folder: Path, format: str, quantize: str | None, force: bool
+) -> None:
+    """`task_heads` are those that the model's task names, built in or its own; None if it has no task."""
+    check_request(folder, format, quantize, force)
+    unrun.refuse(model.unrun)
+    adapter = peft.adapter_of(model) if format == "peft" else None
+    if adapter and _holds_base(folder, adapter):
+        raise BertjaxError(f"{folder} holds the adapter's base model, which it would replace; choose another folder")
+    wanted = sorted(model.heads) if task_heads is None else [head.name for head in task_heads]
+    served = signature.serving(model, wanted)
+    _check_heads(wanted, served, format, has_task=task_heads is not None)
+    with staged_folder(folder, (card.SECOND_CARD, *targets.MODEL_FILES)) as draft:
+        if format in ("hf", "peft"):
+            served = writers.for_transformers(served)
+        else:
+            if "sentence_embedding" in signature.output_axes(served):
+                unpooled.check_recognizable(served)
+            tokenizer_files.write_tokenizer(served, draft)
+            hf.describe(served, draft)
+            for duty in card.duties(served):
+                notice(duty)
+        (writers.write_onnx_int8 if quantize else _WRITERS[format])(served, draft)
+        serving_file.write(served, draft, format)
+        checks = {
+            runtime: (adapter and _why_unchecked(adapter))
+            or check(served, draft, runtime, snippet, card.input_type(format), is_exact=not quantize)
+            for runtime, snippet in card.snippets(_with_base_at_hand(served), format).items()
+        }
+        card.write(served, draft / card.name_in(folder), format, checks)
+    for sentence in checks.values():
+        status(sentence)
+
+
+def _check_heads(wanted: Sequence[str], served: Checkpoint, format: str, has_task: bool) -> None:
+    """An export that lacks a head of the model's task would answer as another model."""
+    remedy = "`bertjax serve` runs the whole model, and task=embed exports the encoder alone"
+    carried = () if has_task else ("pooler", "projection")  # from the model that it started as
+    if left_out := [name for name in wanted if name not in served.heads and name not in carried]:
+        raise BertjaxError(
+            f"the export would leave out the heads {some(left_out, len(left_out))}: it gives one head's logits, "
+            f"and cannot run FAQ heads or a task's own. {remedy}"
+        )
+    if format in ("hf", "peft") and len(answering := sorted(served.heads & signature.ANSWERING)) > 1:
+        raise BertjaxError(f"no class of Transformers has the heads {some(answering)} together; export it as onnx")
+
+
+def _holds_base(folder: Path, adapter: Adapter) -> bool:
+    if adapter.location is None or storage.is_remote(folder):
+        return str(folder).rstrip("/") == (adapter.location or "").rstrip("/")
+    base = Path(adapter.location)
+    return folder.resolve() == (base.parent if base.is_file() else base).resolve()
+
+
+def _with_base_at_hand(checkpoint: Checkpoint) -> Checkpoint:
+    """The check opens an adapter's base by its whole path, which the card must not show."""
+    adapter = checkpoint.adapter
+    if adapter is None or adapter.location is None:
+        return checkpoint
+    return dataclasses.replace(checkpoint, adapter=dataclasses.replace(adapter, base=adapter.location))
+
+
+def _why_unchecked(adapter: Adapter) -> str | None:
+    is_lost = adapter.location is None and adapter.base.startswith("./")
+    if is_lost or not hub.is_at_hand(adapter.location or adapter.base, adapter.revision):
+        return f"Not checked, as PEFT needs {adapter.base} in Transformers' format, and that is not on this machine"
+    return None

@@ -1,0 +1,128 @@
+"""One function a format. Each writes the model's own files, and imports its framework only when called."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import jax.export
+import numpy as np
+
+from bertjax.architectures.registry import family_for
+from bertjax.base.errors import BertjaxError, about
+from bertjax.base.notices import notice
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.schema import POOLER, schema
+from bertjax.formats import hf
+from bertjax.formats.containers import safetensors
+from bertjax.formats.exports import signature
+from bertjax.formats.targets import ONNX, STABLEHLO, STABLEHLO_WEIGHTS
+
+_LARGEST_PROTOBUF = 2**31 - 2**24
+
+
+def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
+    """With exactly the tensors of one of its classes: `BertModel` always has a pooler, and `BertForMaskedLM` never."""
+    heads, tensors, family = checkpoint.heads, checkpoint.tensors, family_for(checkpoint)
+    if "masked_lm" in heads:
+        if "next_sentence" not in heads:
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("heads/pooler/")}
+    elif heads - {"projection"} == {"pooler"} and not family.has_pooler:
+        notice(f"the pooler is left out, as {family.class_name}Model has none")
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("heads/pooler/")}
+    elif heads <= {"projection"} and family.has_pooler:
+        notice("the model has no pooler, and Transformers needs one; its pooler_output will be zeros")
+        shapes = {name: spec.shape for name, spec in schema(checkpoint.config, (POOLER,)).items()}
+        tensors |= {name: np.zeros(shapes[name], np.float32) for name in shapes.keys() - tensors.keys()}
+    return checkpoint.with_tensors(tensors)
+
+
+def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
+    with about("hf cannot hold this model"):
+        if checkpoint.config.has_textcnn:
+            raise BertjaxError("Transformers has no TextCNN; export it as onnx")
+        hf.write(checkpoint, folder)
+
+
+def write_onnx(checkpoint: Checkpoint, folder: Path) -> None:
+    import onnx
+
+    from bertjax.formats.exports.onnx_bert import OnnxBert
+
+    model = OnnxBert(checkpoint, for_int8=False).build()
+    is_large = sum(tensor.nbytes for tensor in checkpoint.tensors.values()) > _LARGEST_PROTOBUF
+    onnx.save(model, folder / ONNX, save_as_external_data=is_large, location=f"{ONNX}.data")
+
+
+def write_onnx_int8(checkpoint: Checkpoint, folder: Path) -> None:
+    """Matrices and tables become int8, and the runtime quantizes each matmul's input as it comes."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    from bertjax.formats.exports.onnx_bert import OnnxBert
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        source = Path(scratch, ONNX)
+        onnx.save(OnnxBert(checkpoint, for_int8=True).build(), source, save_as_external_data=True)
+        is_large = sum(path.stat().st_size for path in source.parent.iterdir()) / 4 > _LARGEST_PROTOBUF
+        muted = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # its advice is about graphs from other exporters
+        try:
+            # Seven bits, because processors without VNNI overflow on eight.
+            quantize_dynamic(
+                source,
+                folder / ONNX,
+                ["MatMul", "Gather"],
+                per_channel=True,
+                reduce_range=True,
+                use_external_data_format=is_large,
+            )
+        finally:
+            logging.disable(muted)
+
+
+@contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """A lowered program names the Python files that each operation came from, the user's own script among them."""
+    option = "jax_traceback_in_locations_limit"
+    limit = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, limit)
+
+
+@_without_source_paths()
+def write_stablehlo(checkpoint: Checkpoint, folder: Path) -> None:
+    weights = checkpoint.tensors
+    axes = ", ".join(signature.input_axes(checkpoint))
+    shape = jax.export.symbolic_shape(axes, constraints=[signature.length_constraint(checkpoint)])
+    inputs = dict.fromkeys(signature.INPUTS, jax.ShapeDtypeStruct(shape, np.int32))
+    exported = jax.export.export(signature.function(checkpoint), platforms=signature.PLATFORMS)(weights, inputs)
+    (folder / STABLEHLO).write_bytes(exported.serialize())
+    safetensors.write(folder / STABLEHLO_WEIGHTS, weights)
+
+
+@_without_source_paths()
+def write_savedmodel(checkpoint: Checkpoint, folder: Path) -> None:
+    import tensorflow as tf
+    from jax.experimental import jax2tf
+
+    axes = signature.input_axes(checkpoint)
+    converted = jax2tf.convert(
+        signature.function(checkpoint),
+        polymorphic_shapes=[None, ", ".join(axes)],
+        polymorphic_constraints=[signature.length_constraint(checkpoint)],
+        native_serialization_platforms=signature.PLATFORMS,
+        with_gradient=False,
+    )
+    module = tf.Module()
+    with tf.device("CPU"):  # JAX holds the accelerator
+        weights = {name: tf.Variable(x, trainable=False, name=name) for name, x in checkpoint.tensors.items()}
+    module.weights = list(weights.values())
+    serve = tf.function(lambda **inputs: converted(weights, inputs), autograph=False)
+    specs = {name: tf.TensorSpec([None] * len(axes), tf.int32, name) for name in signature.INPUTS}
+    tf.saved_model.save(module, str(folder), {"serving_default": serve.get_concrete_function(**specs)})

@@ -1,0 +1,363 @@
+"""`bertjax.FaqIndex` and its file, which docs/formats.md specifies."""
+
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from bertjax.base.errors import BertjaxError, some, suggest
+from bertjax.base.notices import notice, one_call
+from bertjax.base.prefetch import map_ahead
+from bertjax.base.storage import PathName, as_path
+from bertjax.data.sequences import Sequences
+from bertjax.inference.model import Model
+from bertjax.parallel.top_k import best
+from bertjax.retrieval.arguments import as_texts, check_count
+from bertjax.retrieval.faq import support_sets
+from bertjax.retrieval.faq.encoder import FaqEncoder
+from bertjax.retrieval.faq.ranking import METHODS, Examples, Method, Ranker
+from bertjax.retrieval.faq.selection import Selection, choose, choose_tuned
+from bertjax.retrieval.faq.support_sets import Label, name_of
+from bertjax.retrieval.index_file import IndexFile, Seen, one_save_at_a_time
+from bertjax.retrieval.vectors import check_same_model
+
+_TEXTS_AT_ONCE, _QUERIES_AT_ONCE = 8192, 1024
+_FILE = IndexFile("bertjax FAQ index", "faq.json", version=2)
+_FEWEST_FOR_THRESHOLD = 40  # it is to turn away one example in twenty
+_CHANGING = threading.RLock()  # never held while embedding, so one serves every index
+
+
+class FaqIndex:
+    """Example questions, embedded once, that route new questions to their labels or turn them away.
+
+    Args:
+        model: A model, or what `bertjax.load` takes.
+        texts: The example questions.
+        labels: A string or a number for each text.
+        method: "prototype", "nearest" or "probe"; "auto" picks one by cross-validation on the examples.
+        out_of_scope: Questions that should get no answer, to set the threshold by.
+        threshold: The least score that gets an answer, in place of the one that would be chosen.
+        max_length: The most tokens in a text; by default the model's.
+
+    Examples:
+        >>> index = bertjax.FaqIndex(model, ["my card", "a refund"], ["card", "money"])
+        >>> index.add("my password", "login")
+        >>> index.remove(labels="card")
+        >>> index.save("faq.index")
+        >>> bertjax.FaqIndex.load("faq.index", model).query("my password")[0]["label"]
+        'login'
+    """
+
+    _has_warned = False
+
+    @one_call()
+    def __init__(
+        self,
+        model: Model | PathName,
+        texts: Iterable[str],
+        labels: Iterable[Label],
+        *,
+        method: str = "auto",
+        out_of_scope: Iterable[str] = (),
+        threshold: float | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        self._configure(FaqEncoder(model, max_length), method, threshold)
+        texts, labels = _checked(texts, labels)
+        if not texts:
+            raise BertjaxError("the support set is empty; give at least one example of each label")
+        labels = support_sets.respelled(labels)
+        outside = as_texts(out_of_scope, "out_of_scope")
+        support_sets.report_conflicts(texts, labels)
+        vectors, others = np.split(self._embed(texts + outside), [len(texts)])
+        self._set = _SupportSet(texts, labels, vectors, outside, others)
+        self._seen: Seen = {}
+
+    def __len__(self) -> int:
+        return len(self._set.texts)
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self._set.names
+
+    @property
+    def examples(self) -> list[tuple[str, Label]]:
+        """Each text with its label, in the order in which they were added."""
+        support = self._set
+        return list(zip(support.texts, support.labels, strict=True))
+
+    @property
+    def model(self) -> Model:
+        """The one that `load` will need."""
+        return self._encoder.model
+
+    @property
+    def method(self) -> str:
+        """The one in use."""
+        return self._selection(self._set).ranker.method.name
+
+    @property
+    def threshold(self) -> float | None:
+        """The least score that gets an answer, or None with nothing to go by. Set it, or set None to have it chosen."""
+        return self._threshold_of(self._set)
+
+    @threshold.setter
+    def threshold(self, value: float | None) -> None:
+        self._configure(self._encoder, self._method, value)
+
+    @property
+    def validation_accuracy(self) -> float | None:
+        """On examples held out of the support set, and of any tuning. None if no label has one to spare."""
+        return self._selection(self._set).accuracy
+
+    @one_call()
+    def query(self, texts: str | Iterable[str], top_k: int = 3) -> list[dict[str, Any]]:
+        """Route questions to labels.
+
+        Args:
+            texts: One question or several.
+            top_k: How many labels to rank.
+
+        Returns:
+            For each text: the best `label`, or None below the threshold; its `score`; and a `ranking`, whose entries
+            have a `label`, its `score`, and that label's nearest `example`. A text that was cut also has `truncated`.
+        """
+        check_count(top_k, "top_k")
+        texts = as_texts(texts, "texts")
+        blocks = (texts[first : first + _QUERIES_AT_ONCE] for first in range(0, len(texts), _QUERIES_AT_ONCE))
+        answers: list[dict[str, Any]] = []
+        for sequences in map(self._encoder.tokenize, blocks):
+            answers += marked_if_cut(self._answers(self._encoder.vectors(sequences), top_k), sequences)
+        return answers
+
+    @one_call()
+    def add(self, texts: str | Iterable[str], labels: Label | Iterable[Label]) -> None:
+        """Add examples. Only they are embedded, and the method and threshold are chosen again when next needed.
+
+        Args:
+            texts, labels: One example or several.
+        """
+        texts, labels = _checked(texts, labels)
+        if not texts:
+            return
+        vectors = self._embed(texts)
+        with _CHANGING:
+            old = self._set
+            labels = support_sets.respelled(labels, old.names)
+            support_sets.report_conflicts(old.texts + texts, old.labels + labels)
+            stacked = np.vstack([old.vectors, vectors])
+            self._set = replace(old, texts=old.texts + texts, labels=old.labels + labels, vectors=stacked)
+
+    @one_call()
+    def add_out_of_scope(self, texts: str | Iterable[str]) -> None:
+        """Add questions that should get no answer. The threshold is chosen again, unless it has been set.
+
+        Args:
+            texts: One question or several.
+        """
+        if not (texts := as_texts(texts, "texts")):
+            return
+        if self._threshold is not None:
+            notice(f"the threshold stays at the {self._threshold} that was set; set it to None to have it chosen")
+        vectors = self._embed(texts)
+        with _CHANGING:
+            old = self._set
+            stacked = np.vstack([old.outside, vectors])
+            self._set = replace(old, outside_texts=old.outside_texts + texts, outside=stacked)
+
+    @one_call()
+    def tune(self, overrides: Mapping[str, Any] | None = None, *, unlabelled: Iterable[str] = ()) -> Self:
+        """Tune the encoder on the examples, which takes minutes on a CPU. This index stays as it is.
+
+        Args:
+            overrides: Config keys on top of the recipe, such as `{"train.epochs": 3}`.
+            unlabelled: Questions for self-training. Those that this index is surest of are tuned on with its answers.
+
+        Returns:
+            An index of the same examples, with a threshold of its own. Save its `model` too, as `load` needs that.
+        """
+        from bertjax.retrieval.faq import tuning  # an index that only answers need not import the trainer
+
+        support, limit = self._set, self._encoder.featurizer.max_length
+        if lost := len(support.outside) - len(support.outside_texts):
+            notice(f"the index's file had no texts for {lost} out-of-scope questions; add them to the tuned one")
+        if self._threshold is not None:
+            notice("tuning changes the scores, so the tuned index chooses its threshold again")
+        examples = list(zip(support.texts, map(name_of, support.labels), strict=True))
+        answered = []
+        if questions := list(dict.fromkeys(as_texts(unlabelled, "unlabelled"))):
+            answered = tuning.pseudo_labelled(questions, self.query(questions, top_k=2), set(support.texts))
+        keys = {"data.max_length": limit, "embed.prompt": self._encoder.prompt or None, **(overrides or {})}
+        model = tuning.tuned(self.model, examples, answered, keys)
+        return type(self)(model, support.texts, support.labels, method=self._method, out_of_scope=support.outside_texts)
+
+    def remove(self, texts: str | Iterable[str] = (), *, labels: Label | Iterable[Label] = ()) -> None:
+        """Drop examples.
+
+        Args:
+            texts, labels: Every example that has one of these texts, or one of these labels, goes.
+        """
+        unwanted = set(as_texts(texts, "texts"))
+        given = support_sets.as_labels(labels, "labels")
+        with _CHANGING:
+            names = set(map(name_of, support_sets.respelled(given, self._set.names)))
+            self._set = self._set.without(unwanted, names)
+
+    @one_save_at_a_time()
+    def save(self, path: PathName) -> None:
+        """Write the examples, their vectors and the fit, but not the model.
+
+        Args:
+            path: The file, which appears whole or not at all. Only an earlier index is ever replaced, and not if
+                another program has saved it since this index read or wrote it.
+        """
+        support = self._set
+        ranker, threshold, accuracy = self._selection(support)
+        manifest = {
+            "version": _FILE.version,
+            "prompt": self._encoder.prompt,
+            "texts": support.texts,
+            "labels": support.labels,
+            "out_of_scope": support.outside_texts,
+            "max_length": self._encoder.featurizer.max_length,
+            "asked": {"method": self._method, "threshold": self._threshold},
+            "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
+        }
+        arrays = {"vectors": support.vectors, "out_of_scope": support.outside}
+        arrays |= {} if ranker.probe is None else {"probe": ranker.probe}
+        _FILE.write(as_path(path), manifest, arrays, self._seen)
+
+    @classmethod
+    @one_call()
+    def load(cls, path: PathName, model: Model | PathName) -> Self:
+        """Read a saved index.
+
+        Args:
+            path: The file that `save` wrote.
+            model: The model that built it, or what `bertjax.load` takes.
+
+        Returns:
+            The index, with the method and threshold that it had.
+        """
+        path, index = as_path(path), cls.__new__(cls)
+        index._seen = {}
+        with _FILE.reading(path, index._seen) as (manifest, arrays):
+            (texts, labels), chosen = _checked(manifest["texts"], manifest["labels"]), manifest["chosen"]
+            vectors = arrays["vectors"].reshape(len(texts), -1)
+            width, method = vectors.shape[1], Method(**chosen["method"])
+            outside = as_texts(manifest.get("out_of_scope", ()), "out_of_scope")
+            support = _SupportSet(texts, labels, vectors, outside, arrays["out_of_scope"].reshape(-1, width))
+            probe = arrays["probe"].reshape(width + 1, len(support.names)) if method.name == "probe" else None
+            support.selection = Selection(
+                Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"]
+            )
+            index._set = support
+            asked, limit = (manifest["asked"]["method"], manifest["asked"]["threshold"]), manifest["max_length"]
+            prompt = str(manifest.get("prompt", ""))
+        encoder = FaqEncoder(model)
+        index._configure(FaqEncoder(encoder.model, min(limit, encoder.model.config.max_positions), prompt), *asked)
+        check_same_model(path, texts, support.vectors, index._embed)
+        return index
+
+    def _configure(self, encoder: FaqEncoder, method: str, threshold: float | None) -> None:
+        if method not in ("auto", *METHODS):
+            raise BertjaxError(f"unknown method {method!r}; {suggest(str(method), ('auto', *METHODS))}")
+        if threshold is not None and not (isinstance(threshold, Real) and math.isfinite(threshold)):
+            raise BertjaxError(f"threshold must be a number, not {threshold!r}; -1 answers every question")
+        self._encoder, self._method = encoder, method
+        self._threshold = None if threshold is None else float(threshold)
+
+    def _embed(self, texts: list[str]) -> np.ndarray:
+        blocks = (texts[first : first + _TEXTS_AT_ONCE] for first in range(0, len(texts), _TEXTS_AT_ONCE))
+        return np.concatenate([self._encoder.vectors(block) for block in map_ahead(self._encoder.tokenize, blocks)])
+
+    def _selection(self, support: "_SupportSet") -> Selection:
+        if support.selection is None:
+            task, given = self._encoder.task, (support.examples, self._method, support.outside)
+            support.selection = (
+                choose_tuned(*given, support.texts, task.tuning_record) if task.is_tuned else choose(*given)
+            )
+        return support.selection
+
+    def _threshold_of(self, support: "_SupportSet") -> float | None:
+        if self._threshold is not None:
+            return self._threshold
+        threshold = self._selection(support).threshold
+        if not self._has_warned and (doubt := self._doubt(support, threshold)):
+            self._has_warned = True
+            notice(doubt)
+        return threshold
+
+    def _doubt(self, support: "_SupportSet", threshold: float | None) -> str | None:
+        """Why a chosen threshold has too little to go by."""
+        task, remedy = self._encoder.task, "give some out-of-scope questions, or a threshold"
+        harm = "every question gets an answer" if threshold is None else "the threshold is a guess"
+        if len(support.outside):
+            return None
+        if task.is_tuned and not task.tuned_on:
+            return f"an earlier release tuned this model, so {harm}; tune the untuned model again, or {remedy}"
+        if threshold is None or len(support.texts) < _FEWEST_FOR_THRESHOLD:
+            return f"{len(support.texts)} examples are too few to set a threshold by, so {harm}; {remedy}"
+        return None
+
+    def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:
+        support = self._set
+        ranker, threshold = self._selection(support).ranker, self._threshold_of(support)
+        for vector, scores in zip(vectors, ranker.scores(vectors), strict=True):
+            ranking = [
+                {
+                    "label": support.names[way],
+                    "score": float(scores[way]),
+                    "example": support.texts[ranker.nearest_example(vector, way)],
+                }
+                for way in best(scores, top_k).positions
+            ]
+            yield answer_from(ranking, threshold)
+
+
+def answer_from(ranking: list[dict[str, Any]], threshold: float | None) -> dict[str, Any]:
+    label, score = ranking[0]["label"], ranking[0]["score"]
+    return {"label": label if threshold is None or score >= threshold else None, "score": score, "ranking": ranking}
+
+
+def marked_if_cut(answers: Iterable[dict[str, Any]], questions: Sequences) -> Iterator[dict[str, Any]]:
+    assert questions.was_cut is not None
+    for answer, was_cut in zip(answers, questions.was_cut, strict=True):
+        yield answer | {"truncated": True} if was_cut else answer
+
+
+@dataclass
+class _SupportSet:
+    """Replaced whole by each change, so that a query in another thread sees the old set or the new one."""
+
+    texts: list[str]
+    labels: list[Label]
+    vectors: np.ndarray
+    outside_texts: list[str]
+    """Without those of a file that has only their vectors"""
+    outside: np.ndarray
+    selection: Selection | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.names, classes = support_sets.number_labels(self.labels)
+        self.examples = Examples(self.vectors, classes)
+
+    def without(self, texts: set[str], names: set[str]) -> "_SupportSet":
+        if absent := sorted(texts - set(self.texts)) + sorted(names - set(map(name_of, self.names))):
+            raise BertjaxError(f"the index has no {some(absent)}, so nothing was removed")
+        kept = [at for at, text in enumerate(self.texts) if text not in texts and name_of(self.labels[at]) not in names]
+        if not kept:
+            raise BertjaxError("that would leave the support set empty; add the new examples first")
+        parts = [self.texts[at] for at in kept], [self.labels[at] for at in kept], self.vectors[kept]
+        return _SupportSet(*parts, self.outside_texts, self.outside)
+
+
+def _checked(texts: Any, labels: Any) -> tuple[list[str], list[Label]]:
+    texts, labels = as_texts(texts, "texts"), support_sets.as_labels(labels, "labels")
+    if len(texts) != len(labels):
+        raise BertjaxError(f"there are {len(texts)} texts and {len(labels)} labels; give one label for each text")
+    return texts, labels

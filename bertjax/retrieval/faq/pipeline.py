@@ -1,0 +1,248 @@
+"""ModelScope's request in, and its arrays or its response out, in a few compiled shapes whatever its size."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice, one_call
+from bertjax.base.storage import PathName
+from bertjax.core.schema import Params
+from bertjax.data.packing import bucket_for
+from bertjax.data.ragged import round_up
+from bertjax.data.sequences import Sequences
+from bertjax.formats.modelscope import RequestConfig
+from bertjax.inference.model import Model
+from bertjax.retrieval.arguments import as_list, as_text, as_texts
+from bertjax.retrieval.faq import support_sets
+from bertjax.retrieval.faq.encoder import FaqEncoder
+from bertjax.retrieval.faq.episodes import padded
+from bertjax.retrieval.faq.heads import Relation, Texts, apply_mgimn
+from bertjax.retrieval.faq.ranking import Examples, prototypes
+from bertjax.retrieval.faq.support_sets import Label
+from bertjax.retrieval.vectors import unit
+
+_QUERIES_AT_ONCE, _PROTOTYPES_AT_ONCE = 4, 32
+_LEAST_WAYS, _LEAST_SHOTS, _LEAST_LENGTH = 8, 4, 16
+
+
+class FaqInputs(dict[str, np.ndarray]):
+    """One request's arrays under ModelScope's names, and what its label ids stand for."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], label_names: tuple[Label, ...]) -> None:
+        super().__init__(arrays)
+        self.label_names = label_names
+
+    def get_label(self, label_id: int) -> Label:
+        if not 0 <= label_id < len(self.label_names):
+            raise BertjaxError(f"this request's label ids go from 0 to {len(self.label_names) - 1}, not to {label_id}")
+        return self.label_names[label_id]
+
+
+class ParsedRequest(NamedTuple):
+    sequences: Sequences
+    """The distinct texts"""
+    queries: np.ndarray
+    """Each query's sequence"""
+    support: np.ndarray
+    """Each support example's, in the order of their labels"""
+    classes: np.ndarray
+    labels: tuple[Label, ...]
+    query_classes: np.ndarray | None
+
+
+class FaqPreprocessor:
+    """Tokenizes ModelScope's requests for a model. It keeps nothing from one request to the next.
+
+    Args:
+        model: A model, or what `bertjax.load` takes.
+        max_length: The most tokens in a text. It defaults to the model's, as do `keys`.
+        **keys: `pad_support`, and other names for the request's keys: `query_set`, `support_set`, `query_label`,
+            `text_in_support_set` and `label_in_support_set`.
+
+    Returns:
+        For a request, the arrays `query`, `support`, the `_attention_mask` of each, `support_labels` and, if the
+        request has any, `labels`.
+
+    Examples:
+        >>> request = {"query_set": ["my card"], "support_set": [{"text": "a refund", "label": "money"}]}
+        >>> bertjax.FaqPreprocessor(model)(request)["query"].shape
+        (1, 4)
+    """
+
+    def __init__(self, model: Model | PathName, *, max_length: int | None = None, **keys: str | bool) -> None:
+        self._encoder = FaqEncoder(model, max_length)
+        own = {field.name: getattr(self._encoder.task, field.name) for field in dataclasses.fields(RequestConfig)}
+        self._keys = settings.build(RequestConfig, own | keys)
+
+    @one_call()
+    def __call__(self, request: Mapping[str, Any]) -> FaqInputs:
+        read = self._read(request)
+        ids, mask = self._padded(read.sequences)
+        arrays = {
+            "query": ids[read.queries],
+            "support": ids[read.support],
+            "query_attention_mask": mask[read.queries],
+            "support_attention_mask": mask[read.support],
+            "support_labels": read.classes,
+        }
+        return FaqInputs(arrays | ({} if read.query_classes is None else {"labels": read.query_classes}), read.labels)
+
+    @one_call()
+    def batch_encode(self, texts: Iterable[str], max_length: int | None = None) -> dict[str, np.ndarray]:
+        """Texts padded to the longest, as `model(**batch)` takes them."""
+        encoder = self._encoder if max_length is None else FaqEncoder(self._encoder.model, max_length)
+        if not (texts := as_texts(texts, "texts")):
+            raise BertjaxError("there are no texts to encode")
+        ids, mask = self._padded(encoder.tokenize(texts))
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+    def _padded(self, sequences: Sequences) -> tuple[np.ndarray, np.ndarray]:
+        tokenizer = self._encoder.featurizer.tokenizer
+        ids, mask = padded(sequences.token_ids, sequences.lengths, sequences.lengths.max())
+        return np.where(mask, ids, np.int32(tokenizer.id_of(tokenizer.special.pad))), mask.astype(np.int32)
+
+    def _read(self, request: Mapping[str, Any]) -> ParsedRequest:
+        keys = self._keys
+        queries = as_texts(self._entry(request, "query_set", "the request"), keys.query_set)
+        texts, labels = self._support_set(request)
+        names, classes = support_sets.number_labels(labels)
+        support = np.argsort(classes, kind="stable")
+        if keys.pad_support or self._encoder.task.network == "mgimn":  # which needs equal shots
+            counts = np.bincount(classes)
+            table, is_own = padded(support, counts, counts.max())
+            support = np.where(is_own, table, table[:, :1]).ravel()
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts + queries))}
+        return ParsedRequest(
+            self._encoder.tokenize(list(places)),
+            np.array([places[text] for text in queries], int),
+            np.array([places[text] for text in texts])[support],
+            classes[support],
+            names,
+            self._query_classes(request, len(queries), names),
+        )
+
+    def _support_set(self, request: Mapping[str, Any]) -> tuple[list[str], list[Label]]:
+        name, texts, labels = self._keys.support_set, [], []
+        for index, item in enumerate(as_list(self._entry(request, "support_set", "the request"), name)):
+            where = f"{name}[{index}]"
+            texts.append(as_text(self._entry(item, "text_in_support_set", where), f"the text of {where}"))
+            labels.append(
+                support_sets.as_label(self._entry(item, "label_in_support_set", where), f"the label of {where}")
+            )
+        if not texts:
+            raise BertjaxError(f"{name} is empty; give at least one example of each label")
+        labels = support_sets.respelled(labels)
+        support_sets.report_conflicts(texts, labels)
+        return texts, labels
+
+    def _query_classes(self, request: Mapping[str, Any], count: int, names: tuple[Label, ...]) -> np.ndarray | None:
+        key = self._keys.query_label
+        if request.get(key) is None:
+            return None
+        labels = support_sets.respelled(support_sets.as_labels(request[key], key), names)
+        if len(labels) != count:
+            raise BertjaxError(f"{key} has {len(labels)} labels for {count} queries")
+        classes = support_sets.find_labels(labels, names)
+        if unseen := dict.fromkeys(label for label, found in zip(labels, classes, strict=True) if found < 0):
+            notice(f"{key} has {some(unseen)}, which no support example has; the id of such a label is -1")
+        return classes
+
+    def _entry(self, holder: Any, setting: str, where: str) -> Any:
+        key = getattr(self._keys, setting)
+        if not isinstance(holder, Mapping):
+            raise BertjaxError(f"{where} must be an object with the key {key!r}, not {holder!r:.60}")
+        if key not in holder:
+            raise BertjaxError(
+                f"{where} has no {key!r} among {some(holder) or 'its keys'}; faq.{setting} names another key"
+            )
+        return holder[key]
+
+
+class FaqPipeline:
+    """Scores each request's queries against its own support set, as ModelScope's pipeline does.
+
+    Args:
+        model, max_length, **keys: As for `FaqPreprocessor`.
+
+    Returns:
+        For a request, `{"output": [[{"label": ..., "score": ...}, ...], ...]}`: each query's labels, best first.
+
+    Examples:
+        >>> support = [{"text": "my card", "label": "card"}, {"text": "a refund", "label": "money"}]
+        >>> bertjax.FaqPipeline(model)({"query_set": ["a refund"], "support_set": support})["output"][0][0]["label"]
+        'money'
+    """
+
+    def __init__(self, model: Model | PathName, *, max_length: int | None = None, **keys: str | bool) -> None:
+        self.preprocessor = FaqPreprocessor(model, max_length=max_length, **keys)
+
+    @one_call()
+    def __call__(self, request: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
+        read, encoder = self.preprocessor._read(request), self.preprocessor._encoder
+        encode = encoder.token_vectors if encoder.task.network == "mgimn" else encoder.vectors
+        return self._respond(read, encode(read.sequences))
+
+    def _respond(self, read: ParsedRequest, vectors: np.ndarray) -> dict[str, list[list[dict[str, Any]]]]:
+        """From the vectors of the request's texts, or for MGIMN of their tokens."""
+        return {
+            "output": [
+                [{"label": read.labels[way], "score": float(row[way])} for way in np.argsort(-row, kind="stable")]
+                for row in (self._scores(read, vectors) if read.queries.size else ())
+            ]
+        }
+
+    def _scores(self, read: ParsedRequest, vectors: np.ndarray) -> np.ndarray:
+        encoder = self.preprocessor._encoder
+        if encoder.task.network == "mgimn":
+            support = read.support.reshape(len(read.labels), -1)
+            return _mgimn_scores(encoder.heads, vectors, read.sequences.lengths, read.queries, support)
+        queries, means = vectors[read.queries], prototypes(Examples(vectors[read.support], read.classes))
+        if encoder.task.network == "relation":
+            return _relation_scores(encoder.heads, queries, means)
+        return unit(queries) @ unit(means).T
+
+
+def _relation_scores(heads: Params, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
+    """`[queries, ways]`, a block of one shape at a time."""
+    columns = _blocks(prototypes, _PROTOTYPES_AT_ONCE)
+    scores = [[_relation(heads, rows, block) for block in columns] for rows in _blocks(queries, _QUERIES_AT_ONCE)]
+    return np.block(jax.device_get(scores))[: len(queries), : len(prototypes)]
+
+
+def _mgimn_scores(
+    heads: Params, vectors: np.ndarray, lengths: np.ndarray, queries: np.ndarray, support: np.ndarray
+) -> np.ndarray:
+    """`[queries, ways]`. Texts are token `vectors` end to end; `queries` and the `[ways, shots]` support index them."""
+    tokens, mask = padded(vectors, np.append(lengths, 0), bucket_for(lengths.max(), [_LEAST_LENGTH]))
+    ways, shots = support.shape
+    table = np.full((bucket_for(ways, [_LEAST_WAYS]), bucket_for(shots, [_LEAST_SHOTS])), -1)  # the text of no tokens
+    table[:ways, :shots] = support
+    examples = jax.device_put(Texts(tokens[table], mask[table]))
+    fused = _mgimn_support(heads, examples)
+    scores = [_mgimn(heads, Texts(tokens[query], mask[query]), examples, fused) for query in queries]
+    return np.stack(scores)[:, :ways]
+
+
+def _blocks(vectors: np.ndarray, size: int) -> np.ndarray:
+    spare = round_up(len(vectors), size) - len(vectors)
+    return np.pad(vectors, ((0, spare), (0, 0))).reshape(-1, size, vectors.shape[1])
+
+
+@jax.jit
+def _relation(heads: Params, queries: jax.Array, prototypes: jax.Array) -> jax.Array:
+    logits: Any = Relation().apply({"params": heads["relation"]}, queries, prototypes)
+    return jax.nn.sigmoid(logits)
+
+
+_mgimn_support = jax.jit(functools.partial(apply_mgimn, method="fuse_support"))
+
+
+@jax.jit
+def _mgimn(heads: Params, query: Texts, support: Texts, fused: jax.Array) -> jax.Array:
+    return jax.nn.sigmoid(apply_mgimn(heads, query, support, fused))

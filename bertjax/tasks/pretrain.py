@@ -1,0 +1,158 @@
+"""Masked-LM pretraining, with next-sentence prediction as an option. Its prediction is fill-mask."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from tokenizers import models
+
+from bertjax.base.errors import BertjaxError
+from bertjax.core.batch import Array, Batch
+from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.core.run_config import RunConfig
+from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, Params
+from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.data import windows
+from bertjax.data.corpus.cells import in_chunks, read_lines, to_cells, tokenize
+from bertjax.data.corpus.config import CorpusConfig, PretrainConfig
+from bertjax.data.corpus.ring import InMemory, Ring, Shard
+from bertjax.data.corpus.rows import MaskedRows
+from bertjax.data.corpus.shards import find_prepared, open_shards
+from bertjax.data.sequences import Sequences
+from bertjax.nn.outputs import Outputs
+from bertjax.readers.records import read_records
+from bertjax.tasks.base import Task
+from bertjax.tasks.losses import cross_entropy
+
+
+@dataclass(frozen=True)
+class Pretrain(PretrainConfig, Task):
+    name: ClassVar[str] = "pretrain"
+
+    @classmethod
+    def for_run(cls, run: RunConfig, previous: Task | None) -> Self:
+        return cls(**vars(run.pretrain))
+
+    @classmethod
+    def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, MaskedRows]:
+        tokens = np.random.default_rng(0).integers(featurizer.tokenizer.vocab_size, size=2**20, dtype=np.int32)
+        # Attention skips the blocks between documents, so short ones would flatter a long row.
+        lines_a_document = 2**5 if featurizer.max_length <= 512 else 2**13
+        cells = to_cells(tokens, np.full(2**15, 2**5), np.arange(2**15) % lines_a_document == 0)
+        task = cls.for_run(run, None)
+        return task, MaskedRows([Ring([InMemory(cells)])], featurizer, task)
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        return (MASKED_LM, POOLER, NEXT_SENTENCE) if self.next_sentence else (MASKED_LM,)
+
+    def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
+        return read_records(files, data, labelled=False)
+
+    def texts(self, files: Inputs, run: RunConfig) -> Iterator[str]:
+        if folder := next(filter(None, map(find_prepared, files)), None):
+            raise BertjaxError(f"{folder} is tokenized already; set tokenizer.source={folder}")
+        return (line.text for line in read_lines(files, run.data, self.document_start))
+
+    def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> MaskedRows:
+        order = run.corpus if files is run.data.train else CorpusConfig()
+        if order.weights and len(order.weights) != len(files):
+            raise BertjaxError(f"corpus.weights needs one weight for each of data.train's {len(files)} entries")
+        corpora = []
+        for names in [[name] for name in files] if order.weights else [files]:
+            corpora.append(Ring(list(self._shards(names, run, featurizer))))
+            if not corpora[-1].counts.tokens:
+                raise BertjaxError(f"there is no text in {', '.join(map(str, names))}")
+        return MaskedRows(corpora, featurizer, self, order)
+
+    def _shards(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Iterator[Shard]:
+        for folder, names in itertools.groupby(files, find_prepared):
+            if folder:
+                yield from open_shards(folder, featurizer.tokenizer) * len(list(names))
+            else:
+                lines = read_lines(list(names), run.data, self.document_start, run.corpus.line_breaks)
+                yield InMemory(tokenize(in_chunks(lines), featurizer.tokenizer))
+
+    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
+        """One copy of a text for each of its masks, so that any number of them fits the same shapes."""
+        sequences, mask = Sequences.encode(records, featurizer), featurizer.tokenizer.special.mask
+        mask_id = featurizer.tokenizer.id_of(mask)
+        are_single = all(isinstance(record.text, str) for record in records)
+        if sequences.truncated and are_single and featurizer.long_texts == "windows":
+            sequences, at = _in_windows(records, featurizer, mask_id)
+        else:
+            at = np.flatnonzero(sequences.token_ids == mask_id)
+        owners = np.searchsorted(sequences.offsets, at, "right") - 1
+        counts = np.bincount(owners if sequences.owners is None else sequences.owners[owners], minlength=len(records))
+        for record, count in zip(records, counts, strict=True):
+            if count < "".join(record.text).count(mask):
+                raise BertjaxError(f"{record.origin}: a {mask} lies beyond the first {featurizer.max_length} tokens")
+            if not count:
+                raise BertjaxError(f"{record.origin}: this model fills masks, and the text has no {mask}")
+        return dataclasses.replace(sequences.take(owners), masked_offsets=at - sequences.offsets[owners])
+
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        return {name: cross_entropy(_logits(outputs, name), targets) for name, targets in batch.targets.items()}
+
+    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        if not batch.targets:
+            scores, ids = jax.lax.top_k(jax.nn.softmax(outputs.logits), self._candidates(outputs.logits.shape[-1]))
+            return {"scores": scores, "ids": ids}
+        counts = {}
+        for name, weights in batch.weights.items():
+            counts[f"{name}_hits"] = ((_logits(outputs, name).argmax(-1) == batch.targets[name]) * weights).sum(1)
+            counts[f"{name}_targets"] = weights.sum(1)
+        return counts
+
+    def metrics(self, readout: Readout, dataset: MaskedRows) -> dict[str, float]:
+        def accuracy(name: str) -> float:
+            hits, targets = (readout[f"{name}_{part}"].sum(dtype=np.float64) for part in ("hits", "targets"))
+            return float(hits / max(targets, 1))
+
+        pairs = {"next_sentence_accuracy": accuracy("next_sentence")} if self.next_sentence else {}
+        return {"accuracy": accuracy("masked_lm"), **pairs}
+
+    def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
+        """The likeliest tokens for each mask, best first."""
+        backend = featurizer.tokenizer.backend
+
+        def candidate(token: int, score: float) -> dict[str, Any]:
+            # Other vocabularies spell a space as a mark, and some a character as its bytes.
+            text = {} if isinstance(backend.model, models.WordPiece) else {"text": backend.decode([token]).strip()}
+            return {"token": backend.id_to_token(token), "id": token, "score": score, **text}
+
+        masks = [
+            list(map(candidate, ids[: featurizer.tokenizer.vocab_size], scores))
+            for ids, scores in zip(readout["ids"].tolist(), readout["scores"].tolist(), strict=True)
+        ]
+        return ({"masks": masks[own]} for own in dataset.by_record())
+
+    def with_top_k(self, count: int) -> Task:
+        return _WithTopK(**vars(self), top_k=count)
+
+    def _candidates(self, tokens: int) -> int:
+        return 5
+
+
+@dataclass(frozen=True)
+class _WithTopK(Pretrain):
+    top_k: int = 0
+
+    def _candidates(self, tokens: int) -> int:
+        return min(self.top_k or tokens, tokens)
+
+
+def _in_windows(records: Sequence[Record], featurizer: Featurizer, mask_id: int) -> tuple[Sequences, np.ndarray]:
+    """The texts' windows, and among their tokens the copy of each mask that has the most context."""
+    passages = list(windows.tokenize((record.text for record in records), featurizer))
+    cut = windows.Windows.cut(records, passages, featurizer, overlap=None)
+    at = [cut.best_places(index)[passage.body[:, 0] == mask_id] for index, passage in enumerate(passages)]
+    return dataclasses.replace(cut, reads_tokens=False), np.concatenate(at)
+
+
+def _logits(outputs: Outputs, loss: str) -> Array:
+    return outputs.logits if loss == "masked_lm" else outputs.nsp_logits

@@ -1,9 +1,0 @@
-import pytest
-
-import bertjax
-from tests.faq.samples import BERT
-
-
-@pytest.fixture(scope="session")
-def model():
-    return bertjax.load(BERT)
