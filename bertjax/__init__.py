@@ -8,23 +8,32 @@ if TYPE_CHECKING:
     from bertjax.architectures.registry import register_architecture as register_architecture
     from bertjax.base.errors import BertjaxError as BertjaxError
     from bertjax.core.batch import Batch as Batch
+    from bertjax.core.data_config import DataConfig as DataConfig
     from bertjax.core.model_config import ModelConfig as ModelConfig
     from bertjax.core.registry import register_task as register_task
+    from bertjax.core.run_config import RunConfig as RunConfig
     from bertjax.core.schema import FlaxHead as FlaxHead
     from bertjax.core.schema import Head as Head
+    from bertjax.core.task import Featurizer as Featurizer
+    from bertjax.core.task import Record as Record
+    from bertjax.data.sequences import Sequences as Sequences
     from bertjax.formats.conversion import convert as convert
     from bertjax.formats.conversion import inspect as inspect
     from bertjax.inference.loading import load as load
     from bertjax.inference.model import Model as Model
+    from bertjax.nn.network import Network as Network
     from bertjax.nn.outputs import Outputs as Outputs
     from bertjax.parallel.devices import devices as devices
+    from bertjax.parallel.sharding import all_rows as all_rows
     from bertjax.retrieval.faq.index import FaqIndex as FaqIndex
     from bertjax.retrieval.faq.pipeline import FaqPipeline as FaqPipeline
     from bertjax.retrieval.faq.pipeline import FaqPreprocessor as FaqPreprocessor
     from bertjax.retrieval.index import SearchIndex as SearchIndex
     from bertjax.retrieval.quantize import quantize as quantize
     from bertjax.retrieval.shards import read_shards as read_shards
+    from bertjax.tasks.base import Finished as Finished
     from bertjax.tasks.base import Task as Task
+    from bertjax.tasks.distill.base import Distillation as Distillation
     from bertjax.training.callbacks import Event as Event
     from bertjax.training.preview import batch_at as batch_at
     from bertjax.training.step import make_step as make_step
@@ -35,17 +44,26 @@ _HOMES = {
     "Architecture": "architectures.base",
     "Batch": "core.batch",
     "BertjaxError": "base.errors",
+    "DataConfig": "core.data_config",
+    "Distillation": "tasks.distill.base",
     "Event": "training.callbacks",
     "FaqIndex": "retrieval.faq.index",
     "FaqPipeline": "retrieval.faq.pipeline",
     "FaqPreprocessor": "retrieval.faq.pipeline",
+    "Featurizer": "core.task",
+    "Finished": "tasks.base",
     "FlaxHead": "core.schema",
     "Head": "core.schema",
     "Model": "inference.model",
     "ModelConfig": "core.model_config",
+    "Network": "nn.network",
     "Outputs": "nn.outputs",
+    "Record": "core.task",
+    "RunConfig": "core.run_config",
     "SearchIndex": "retrieval.index",
+    "Sequences": "data.sequences",
     "Task": "tasks.base",
+    "all_rows": "parallel.sharding",
     "batch_at": "training.preview",
     "convert": "formats.conversion",
     "devices": "parallel.devices",

@@ -64,6 +64,11 @@ def test_two_heads_learn_together(untrained):
     assert scores["topic_accuracy"] > 0.25 and scores["asks_accuracy"] > 0.85
 
 
+@pytest.mark.slow
+def test_r_drop_learns_with_two_passes(untrained):
+    assert example("r_drop")(untrained, steps=250)["accuracy"] > 0.25
+
+
 def test_integrated_gradients_add_up_to_the_change_in_the_logit():
     attributions, change = example("integrated_gradients")(REFERENCE / "hf-sharded-bf16/model", "where is my card")
     assert float(attributions.sum()) == pytest.approx(float(change), rel=0.01) and abs(change) > 0.01
@@ -74,3 +79,4 @@ def test_integrated_gradients_add_up_to_the_change_in_the_logit():
 def test_the_examples_work_on_their_own_models():
     assert example("own_loop")() > 0.7
     assert example("multi_task")()["topic_accuracy"] > 0.7
+    assert example("r_drop")()["accuracy"] > 0.7

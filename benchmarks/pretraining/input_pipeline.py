@@ -7,7 +7,8 @@ import numpy as np
 
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 
 VARIANTS = {"token": {}, "whole word": {"masking": "whole_word"}, "next sentence": {"next_sentence": True}}
 STEPS = 64
@@ -24,7 +25,7 @@ def main() -> None:
     for length in 128, 512:
         for name, pretrain in VARIANTS.items():
             run = read_run_config(base, {"data.max_length": length, "pretrain": pretrain})
-            batch_at = Setup.read(run).training_data().stream(0, 32768 // length, STEPS, Grid())
+            batch_at = read_train_data(read_start(run)).stream(0, 32768 // length, STEPS, Grid())
             began = time.process_time()
             real = sum(np.count_nonzero(batch_at(step).sequence_ids) for step in range(STEPS))
             rate, share = real / (time.process_time() - began), real / STEPS / 32768

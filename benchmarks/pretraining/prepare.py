@@ -12,15 +12,15 @@ import tokenizers
 
 _READ = """
 import sys, time
-from bertjax.data.corpus.prepare import with_corpus_vocabulary
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 
 run = read_run_config({"task": "pretrain", "model": "base", "data.train": sys.argv[1], "data.max_length": 128})
 for first in 0, 10**9:
     began = time.perf_counter()
-    batch_at = Setup.read(with_corpus_vocabulary(run)).training_data().stream(0, 256, 10**10, Grid())
+    batch_at = read_train_data(read_start(run)).stream(0, 256, 10**10, Grid())
     batch_at(first)
     print(f"  first batch at step {first:,}: {time.perf_counter() - began:.2f} s")
 for step in range(300):

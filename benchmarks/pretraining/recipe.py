@@ -14,8 +14,9 @@ from pathlib import Path
 
 from bertjax.core.run_config import RunConfig, read_run_config
 from bertjax.data.corpus.prepare import prepare
-from bertjax.parallel.mesh import grid_for, make_mesh
-from bertjax.training.build import Setup
+from bertjax.parallel.mesh import make_mesh
+from bertjax.training.build import build_run
+from bertjax.training.datasets import HeldOut
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SHARED = (
@@ -31,15 +32,15 @@ EVALUATIONS = 4
 
 
 def held_out_losses(run: RunConfig) -> Iterator[tuple[int, float]]:
-    setup, mesh, train = Setup.read(run), make_mesh(), run.train
-    held_out = dataclasses.replace(setup.task, mask_rate=0.15).dataset(run.data.eval, run, setup.featurizer)
-    batch_at = setup.training_data().stream(train.seed, train.batch_size, train.steps, grid_for(mesh, 1))
-    step = setup.trainer(run.data.max_length, train.steps, mesh).step
-    state = step.init(setup.initial_params())
-    for done in range(1, train.steps + 1):
-        state, _ = step(state, batch_at(done - 1))
-        if done % (train.steps // EVALUATIONS) == 0:
-            yield done, setup.evaluate(state.params, held_out, mesh)["loss"]
+    built = build_run(run, make_mesh())
+    start = built.start
+    steps = built.steps
+    held_out = dataclasses.replace(start.task, mask_rate=0.15).eval_dataset(run.data.eval, (), run, start.featurizer)
+    state = built.step.init(start.initial_params())
+    for done in range(1, steps + 1):
+        state, _ = built.step(state, built.batch_at(done - 1))
+        if done % (steps // EVALUATIONS) == 0:
+            yield done, built.evaluate(state.params, HeldOut(held_out, None)).metrics["loss"]
 
 
 def main() -> None:

@@ -39,10 +39,11 @@ def measure(pairs: int, accumulation: int) -> float:
     train = {"batch_size": pairs, "accumulation": accumulation, "steps": 1}
     keys = {"data.max_length": options.length, "compute.dtype": options.dtype}
     run, mesh = read_run_config({"task": "embed", "model": options.model, "train": train}, keys), make_mesh()
-    _, trainer, batch_at, _ = dry_run(run, mesh)
+    built = dry_run(run, mesh)
+    task_step, batch_at = built.step, built.batch_at
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on(mesh, BY_ROWS)), batch_at(0))
-    state = trainer.abstract_state()
-    traced = trainer.step.compiled_for(state).trace(state, batch)
+    state = task_step.state_shapes()
+    traced = task_step.compiled_for(state).trace(state, batch)
     compiled, own = traced.lower().compile(), flop(traced.jaxpr.jaxpr)
     memory, per_token = compiled.memory_analysis(), own * mesh.size / batch.token_ids.size
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

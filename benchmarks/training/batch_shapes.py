@@ -11,7 +11,8 @@ from bertjax.base.notices import quiet
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 from bertjax.data.sequences import Sequences
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 
 LONG_TEXTS = [], [128], [300], [512], [200, 300, 512], [512] * 20
 
@@ -34,7 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     run = {"task": options.task, "model": options.model, "data.train": options.file, "data.max_length": 512}
     with quiet():
-        data = Setup.read(read_run_config(run)).training_data()
+        data = read_train_data(read_start(read_run_config(run)))
     data = data.take(np.arange(0, len(data), options.every))
     for lengths in LONG_TEXTS:
         mixed, began = with_long_texts(data, lengths), time.process_time()

@@ -24,10 +24,11 @@ def megabytes(tree: object) -> float:
 steps, states, batches, seconds = {}, {}, {}, {}
 for name, keys in {"full": {"lora.rank": 0}, "lora": {}}.items():
     run = read_run_config(options.config, {"data.train": options.train_file} | keys)
-    setup, trainer, batch_at, _ = dry_run(run, make_mesh())
-    states[name], batches[name] = trainer.step.init(setup.initial_params()), trainer.step.place(batch_at(0))
-    steps[name] = trainer.step.compiled_for(states[name]).lower(states[name], batches[name]).compile()
-    memory, trained = steps[name].memory_analysis(), trainer.step._trainable(states[name].params)
+    built = dry_run(run, make_mesh())
+    task_step, batch_at = built.step, built.batch_at
+    states[name], batches[name] = task_step.init(built.start.initial_params()), task_step.place(batch_at(0))
+    steps[name] = task_step.compiled_for(states[name]).lower(states[name], batches[name]).compile()
+    memory, trained = steps[name].memory_analysis(), task_step._trainable(states[name].params)
     print(
         f"{name}: batch {batches[name].token_ids.shape}, {megabytes(trained) / 4:.2f} M trained parameters, "
         f"{steps[name].cost_analysis()['flops'] / 1e9:.1f} GFLOP, state {megabytes(states[name]):.1f} MB, "

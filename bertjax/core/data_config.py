@@ -24,13 +24,11 @@ class Listed:
     """What messages call them"""
     labelled: bool = False
     """Whether tuples end with a label even when none is asked for"""
+    is_read: bool = False
+    """Whether the items are records that a task has read already, such as one side of a split."""
 
     def __str__(self) -> str:
         return self.name
-
-
-class Parsed(Listed):
-    """Records that a task has read already, such as one side of a split."""
 
 
 Inputs = Sequence[str | Listed]
@@ -97,6 +95,13 @@ Column = Annotated[str, Parser("a column's name or path, or its number from 1", 
 
 @dataclass(frozen=True)
 class DataConfig:
+    """The `[data]` keys of a config.
+
+    Examples:
+        >>> bertjax.DataConfig(label="intent").label
+        'intent'
+    """
+
     train: Annotated[tuple[str | Listed, ...], _inputs("data.train")] = ()
     """A [file](data.md), a glob or a list of them; in Python also a list of examples. Or prepared folders, of [a
     corpus](pretraining.md#bertjax-prepare) or of [examples](training.md#data-larger-than-memory)."""

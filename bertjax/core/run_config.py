@@ -36,21 +36,16 @@ _FOR_TRAINING = (
 )
 
 
-class GivenModel(str):
-    """A `bertjax.Model` where a config has a model's name. Messages and stored settings see only the name."""
+GIVEN_MODEL = "the given model"
+"""What a config says where the caller gave a `bertjax.Model`. The model itself travels beside the config."""
 
-    model: Any
 
-    def __deepcopy__(self, memo: object) -> str:
-        return str(self)
+def _is_model(value: Any) -> bool:
+    return hasattr(value, "params") and hasattr(value, "tokenizer")
 
 
 def _model(value: Any) -> str:
-    if not hasattr(value, "_checkpoint"):
-        return os.fspath(value)
-    name = GivenModel("the given model")
-    name.model = value
-    return name
+    return GIVEN_MODEL if _is_model(value) else os.fspath(value)
 
 
 ModelSource = Annotated[str, Parser("a model's name, a path or a bertjax.Model", _model)]
@@ -274,7 +269,12 @@ class ArchitectureOverrides(settings.Extended):
 
 @dataclass(frozen=True)
 class RunConfig(settings.Extended):
-    """The sections that any run has. `read_run_config` adds those of the tasks, such as `run.span`."""
+    """A run's config, with an attribute for each section. Each task adds its own, such as `run.span`.
+
+    Examples:
+        >>> bertjax.RunConfig().train.batch_size
+        32
+    """
 
     task: str | None = None
     """`pretrain`, `faq`, [a fine-tuning task](tasks.md), or `MODULE:CLASS`. `eval` and `predict` take it from the
@@ -330,6 +330,13 @@ def read_run_config(source: ConfigSource = None, overrides: Mapping[str, Any] | 
         values = _read_toml(Path(source), changes)
     kept = {key: value for key, value in values.items() if _ALTERNATIVES.get(key) not in changes}
     return _build(kept | changes)
+
+
+def given_models(source: ConfigSource, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the live models that a config has in place of names, by their keys."""
+    values = settings.dotted(source) if isinstance(source, Mapping) else {}
+    values |= settings.dotted(overrides or {})
+    return {key: value for key, value in values.items() if _is_model(value)}
 
 
 def _read_toml(path: Path, changes: Mapping[str, Any]) -> dict[str, Any]:

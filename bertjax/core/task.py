@@ -15,7 +15,12 @@ Readout = dict[str, np.ndarray]
 
 
 class Record(NamedTuple):
-    """One input, and where it came from, for error messages."""
+    """One input with its label, and where it came from, for error messages.
+
+    Examples:
+        >>> bertjax.Record("where is my card", "card", "train.csv:2").label
+        'card'
+    """
 
     text: Any
     """A text or a pair of texts, unless the task reads something richer"""
@@ -26,7 +31,12 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Featurizer:
-    """What turns a task's text into ids that a model can take."""
+    """The tokenizer and the limits with which a task turns its records into ids.
+
+    Examples:
+        >>> bertjax.Featurizer(model.tokenizer, model.config, max_length=16).max_length
+        16
+    """
 
     tokenizer: Tokenizer
     config: ModelConfig

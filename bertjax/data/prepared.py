@@ -27,6 +27,7 @@ class Prepared:
 
     def __init__(self, folders: Sequence[ExampleFolder], packed: bool, by_source: bool) -> None:
         self._shards = [shard for folder in folders for shard in folder.shards]
+        self._first_shards = [folder.shards[0] for folder in folders]
         self._entries = entries = [shard.entry for shard in self._shards]
         self._starts = offsets_of(np.array([entry.examples for entry in entries]))
         self._order = Order([[shard.entry.examples for shard in folder.shards] for folder in folders], by_source)
@@ -74,6 +75,10 @@ class Prepared:
 
     def shards(self) -> Iterator[Sequences]:
         return (shard.read() for shard in self._shards)
+
+    def first_shards(self) -> Iterator[Sequences]:
+        """Read the first shard of each folder."""
+        return (shard.read() for shard in self._first_shards)
 
     def most_sequences(self, batch_size: int) -> int:
         return min(batch_size, len(self)) * self.extent.largest_group

@@ -11,6 +11,7 @@ import numpy as np
 from tokenizers import Encoding
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
 from bertjax.core.batch import Batch
 from bertjax.core.prompts import for_classifier, prompted
 from bertjax.core.task import Featurizer, Grid, Record
@@ -33,6 +34,15 @@ _TOKENS_AT_ONCE = 1 << 17  # an encoding is many times the size of our arrays
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
+    """Tokenized records with their targets: one sequence a record, or a group of them.
+
+    Examples:
+        >>> featurizer = bertjax.Featurizer(model.tokenizer, model.config, max_length=16)
+        >>> records = [bertjax.Record("my card", None, "")]
+        >>> bertjax.Sequences.encode(records, featurizer, split=str.split).lengths.tolist()
+        [3, 3]
+    """
+
     token_ids: np.ndarray
     """Every sequence, end to end"""
     type_ids: np.ndarray
@@ -258,6 +268,13 @@ class Sequences:
         if self.reads_tokens:
             return batch, in_tokens(ranges(self.offsets[indices], own.lengths))
         return batch, in_slots(indices, empty=-1)
+
+
+def report_truncation(count: float, what: str, featurizer: Featurizer) -> None:
+    if count:
+        can_grow = featurizer.max_length < featurizer.config.max_positions
+        remedy = "; raise data.max_length to keep more" if can_grow else ", the most that the model takes"
+        notice(f"{count:.0f} {what} were cut to {featurizer.max_length} tokens{remedy}")
 
 
 def _joined(encodings: Sequence[Encoding], field: str, dtype: type) -> np.ndarray:

@@ -15,7 +15,7 @@ from bertjax.core import unrun
 from bertjax.core.adapter import layers_checksum
 from bertjax.core.checkpoint import Checkpoint, TensorStatus
 from bertjax.core.model_config import PRESETS
-from bertjax.core.run_config import ArchitectureOverrides, GivenModel, TokenizerConfig
+from bertjax.core.run_config import GIVEN_MODEL, ArchitectureOverrides, TokenizerConfig
 from bertjax.core.schema import validate
 from bertjax.formats import adapter_base, google, hf, hub, native, peft, serving_file, shards, tokenizer_files
 from bertjax.formats.added_tokens import with_tokens
@@ -28,7 +28,7 @@ _SUFFIXES = list(dict.fromkeys(suffix for format in FORMATS for suffix in format
 
 
 def read_checkpoint(
-    source: str,
+    source: str | Checkpoint,
     architecture: ArchitectureOverrides = ArchitectureOverrides(),
     tokenizer: TokenizerConfig = TokenizerConfig(),
     *,
@@ -37,6 +37,7 @@ def read_checkpoint(
     base: str | None = None,
 ) -> Checkpoint:
     """The validated model. A preset or a bare config file has no parameters yet. `base` is for an adapter."""
+    name = GIVEN_MODEL if isinstance(source, Checkpoint) else source
     with unrun.collecting() as parts:
         checkpoint = _read(source, Overrides(architecture, tokenizer), revision, subfolder, base)
     checkpoint = dataclasses.replace(checkpoint, unrun=(*checkpoint.unrun, *parts))
@@ -46,13 +47,13 @@ def read_checkpoint(
         config = dataclasses.replace(config, vocab_size=checkpoint.tokenizer.vocab_size)
     config = architecture.apply(config)
     if checkpoint.params:
-        validate(checkpoint.params, config, source, checkpoint.task)
+        validate(checkpoint.params, config, name, checkpoint.task)
     if config.max_positions > checkpoint.config.max_positions == checkpoint.limit:  # the limit grows with the context
         checkpoint = dataclasses.replace(checkpoint, max_length=None)
     changed = [f"architecture.{key}" for key, value in vars(config).items() if value != vars(checkpoint.config)[key]]
     adapter = checkpoint.adapter and checkpoint.adapter.with_overrides(changed)
     checkpoint = dataclasses.replace(checkpoint, config=config, adapter=adapter)
-    with about(source):
+    with about(name):
         checkpoint.check_vocabulary()
     if changed or tokenizer != TokenizerConfig():
         checkpoint = checkpoint.without_metrics()
@@ -61,12 +62,11 @@ def read_checkpoint(
 
 
 def _read(
-    source: str, overrides: Overrides, revision: str | None, subfolder: str | None, base: str | None
+    source: str | Checkpoint, overrides: Overrides, revision: str | None, subfolder: str | None, base: str | None
 ) -> Checkpoint:
-    if isinstance(source, GivenModel):
-        checkpoint = source.model._checkpoint()
-        own = checkpoint.tokenizer and tokenizer_files.adjust(copy.deepcopy(checkpoint.tokenizer), overrides.tokenizer)
-        return dataclasses.replace(checkpoint, tokenizer=overrides.find_tokenizer(None) or own)
+    if isinstance(source, Checkpoint):
+        own = source.tokenizer and tokenizer_files.adjust(copy.deepcopy(source.tokenizer), overrides.tokenizer)
+        return dataclasses.replace(source, tokenizer=overrides.find_tokenizer(None) or own)
     if source in PRESETS:
         if revision or subfolder or base:
             raise BertjaxError(f"{source!r} is a preset, which has no revision, subfolder or base")

@@ -16,7 +16,7 @@ from bertjax.base.files import file_errors, read_json
 from bertjax.base.overlap import first_reached
 from bertjax.base.replaced import files_matching
 from bertjax.core.model_config import PRESETS
-from bertjax.core.run_config import GivenModel, RunConfig
+from bertjax.core.run_config import GIVEN_MODEL, RunConfig
 from bertjax.formats import adapter_base, peft, serving_file
 from bertjax.formats.targets import MODEL_FILES
 
@@ -57,7 +57,7 @@ def data(name: str, kind: str = "input") -> list[Input]:
 
 def model(name: str, subfolder: str | None = None) -> list[Input]:
     """A model or a tokenizer, as `load` takes it. An adapter brings its base model."""
-    if isinstance(name, GivenModel) or name in PRESETS:
+    if name == GIVEN_MODEL or name in PRESETS:
         return []
     path = _lasting(storage.as_path(f"{name}/{subfolder}" if subfolder else name))
     with file_errors("read", name):

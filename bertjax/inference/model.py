@@ -336,7 +336,7 @@ class Model:
             task = task or Embed(projection=dict(heads_in(self.params)).get("projection", 0))
             featurizer = self._featurizer(run.data, self.data_keys.get("max_length"))
             with columns.fitted(run.data.eval, run.data, self.data_keys) as (files, data):
-                dataset = task.dataset(files, dataclasses.replace(run, data=data), featurizer)
+                dataset = task.eval_dataset(files, data.train, dataclasses.replace(run, data=data), featurizer)
         predictor.report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
         metrics, readout = predictor.evaluate(self._runner, self._placed_params, task, dataset)
         return metrics | report_on(task, readout, dataset) if report else metrics

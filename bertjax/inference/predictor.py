@@ -1,9 +1,7 @@
 """Metrics, answers and embeddings."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +10,13 @@ from bertjax.base.errors import BertjaxError, about
 from bertjax.base.notices import notice
 from bertjax.base.prefetch import map_ahead
 from bertjax.core import prompts
-from bertjax.core.batch import Array, Batch
-from bertjax.core.schema import Heads, Params, heads_in
+from bertjax.core.schema import Params, heads_in
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
-from bertjax.data.sequences import Sequences
+from bertjax.data.sequences import Sequences, report_truncation
 from bertjax.inference.runner import Runner
-from bertjax.nn.outputs import Outputs
 from bertjax.readers.rows import Skipped, with_skipped
 from bertjax.tasks.base import Task
+from bertjax.tasks.output import Output
 
 # What is packed together: enough for full rows and batches, and so little that memory does not grow with the input.
 _CHUNK_RECORDS, _CHUNK_CHARACTERS = 16384, 2**21
@@ -100,27 +97,6 @@ def embed(
     return outputs(runner, params, embedder, records, featurizer)
 
 
-@dataclass(frozen=True)
-class Output(Task):
-    """Reads out one field of `Outputs` as it is."""
-
-    field: str
-    heads: Heads = ()
-    prompt: str = dataclasses.field(default="", compare=False)  # so that all prompts share one compiled program
-
-    def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
-        return Sequences.encode(records, featurizer, prompts=[self.prompt])
-
-    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
-        return {}
-
-    def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
-        return {self.field: getattr(outputs, self.field)}
-
-    def decode(self, readout: Readout, dataset: Any, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
-        return ({self.field: values} for values in readout[self.field])
-
-
 def outputs(
     runner: Runner, params: Params, output: Output, records: Iterable[Record], featurizer: Featurizer
 ) -> Iterator[np.ndarray]:
@@ -140,13 +116,6 @@ def outputs(
     if skipped:
         notice(f"the {skipped} skipped rows keep their places, as vectors of NaN")
     report_truncation(truncated, "texts", featurizer)
-
-
-def report_truncation(count: float, what: str, featurizer: Featurizer) -> None:
-    if count:
-        can_grow = featurizer.max_length < featurizer.config.max_positions
-        remedy = "; raise data.max_length to keep more" if can_grow else ", the most that the model takes"
-        notice(f"{count:.0f} {what} were cut to {featurizer.max_length} tokens{remedy}")
 
 
 def _chunks(records: Iterable[Record]) -> Iterator[_Chunk]:

@@ -21,10 +21,11 @@ from bertjax.data.ragged import round_up
 from bertjax.inference.fallback import ForwardPass
 from bertjax.inference.weights import rounded
 from bertjax.nn.bert import Bert, bert_for
+from bertjax.nn.network import Network
 from bertjax.parallel import cpu, preemption, sharding, transfer
 from bertjax.parallel.mesh import AXES, BY_ROWS, WHOLE, first_device, grid_for, host_count, on
-from bertjax.tasks.base import Task
-from bertjax.training.objective import weighted
+from bertjax.tasks.base import Task, defines
+from bertjax.tasks.losses import weighted
 
 _CALLS_IN_FLIGHT = 2
 _FETCHED_WHOLE = 2**15  # bytes, which come sooner than another program could pick from them
@@ -112,11 +113,18 @@ def _forward_pass(bert: Bert, task: Task, mesh: Mesh, length: int) -> ForwardPas
 def _compile(bert: Bert, task: Task, mesh: Mesh) -> Callable[[Params, Batch], Any]:
     @sharding.per_device(AXES)
     def read_batch(params: Params, batch: Batch) -> Any:
-        outputs: Any = bert.apply({"params": params}, batch)
+        network = Network(bert, has_dropout=False)
+        outputs = network.apply(params, batch)
         heads = params.get("heads", {})
+        if not batch.weights:
+            losses = {}
+        elif defines(task, "objective") and not (defines(task, "losses") or defines(task, "compare")):
+            losses = task.objective(network, params, batch, jax.random.key(0))
+        else:
+            losses = task.losses(outputs, batch, heads)
         sums = {
-            name: (weighted(losses, batch.weights[name]).sum()[None], batch.weights[name].sum()[None])
-            for name, losses in (task.losses(outputs, batch, heads) if batch.weights else {}).items()
+            name: (weighted(values, batch.weights[name]).sum()[None], batch.weights[name].sum()[None])
+            for name, values in losses.items()
         }
         return task.readout(outputs, batch, heads), sums
 

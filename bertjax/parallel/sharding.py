@@ -50,7 +50,17 @@ def reduce(whole: Array, partition: PartitionSpec) -> Array:
 
 
 def all_rows(own: Array) -> Array:
-    """Every device's rows, and on the host just these. Gradients flow back to the device that a row came from."""
+    """Gather an array's rows from every device, for a loss that compares sequences. Outside a step it changes nothing.
+
+    Gradients flow back to the device that a row came from.
+
+    Args:
+        own: This device's rows.
+
+    Examples:
+        >>> bertjax.all_rows(np.zeros((2, 3))).shape
+        (2, 3)
+    """
     for axis in reversed(row_axes.get()):
         own = jax.lax.all_gather(own, axis, tiled=True)
     return own

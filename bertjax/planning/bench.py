@@ -1,6 +1,5 @@
 """What `bertjax bench` does."""
 
-import dataclasses
 import gc
 import math
 from collections.abc import Callable, Iterator
@@ -22,33 +21,33 @@ from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import describe, first_device, grid_for, make_mesh
 from bertjax.planning import choices
 from bertjax.planning.chips import Slice, chip_of
-from bertjax.planning.dry_run import dry_run, sample_of
+from bertjax.planning.dry_run import dry_run, known_steps, sample_of
 from bertjax.planning.estimate import estimate
 from bertjax.planning.forward import Forward
 from bertjax.planning.timing import time_steps, whole_shapes
 from bertjax.planning.tuning import Keys, Search, Timer
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 
 
-def bench_run(run: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
-    with mesh_for(run) as mesh:
-        setup, trainer, batch_at, _ = dry_run(run, mesh)
+def bench_run(config: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
+    with mesh_for(config) as mesh:
+        run = dry_run(config, mesh)
         with _timing(mesh, steps, trace) as folder:
-            figures = time_steps(trainer, trainer.step.init(setup.initial_params()), batch_at, steps, folder)
+            figures = time_steps(run.step, run.step.init(run.start.initial_params()), run.batch_at, steps, folder)
         figures["estimate"] = None
         try:
-            figures["estimate"] = estimate_for(trainer, batch_at(0))
+            figures["estimate"] = estimate_for(run.step, run.batch_at(0))
         except BertjaxError as error:  # the measurement stands without it
             notice(f"no estimate: {error}")
         return figures
 
 
-def estimate_for(trainer: Trainer, batch: Batch) -> dict[str, Any] | None:
+def estimate_for(task_step: TaskStep, batch: Batch) -> dict[str, Any] | None:
     """What `plan` would say of this step on the attached devices, if they are TPUs that it knows."""
-    chip = chip_of(first_device(trainer.mesh).device_kind)
-    if not chip or trainer.train.parallel == "pmap":
+    chip = chip_of(first_device(task_step.mesh).device_kind)
+    if not chip or task_step.config.parallel == "pmap":
         return None
-    return estimate(trainer, whole_shapes(batch, trainer), Slice(chip, (trainer.mesh.size,)))
+    return estimate(task_step, whole_shapes(batch, task_step), Slice(chip, (task_step.mesh.size,)))
 
 
 def bench_forward(run: RunConfig, steps: int, trace: str | None = None) -> dict[str, Any]:
@@ -69,26 +68,26 @@ def tune_run(run: RunConfig, steps: int, time_limit: float, infer: bool = False)
             return {"devices": describe(mesh), "infer": infer} | search.run(start, options)
 
 
-def _step_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], ModelConfig, int]:
+def _step_timers(config: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], ModelConfig, int]:
     """What makes a timer for any keys, the model, and the longest row. The data is read once."""
-    setup, _, batch_at, steps = dry_run(choices.with_keys(run, {"compute.attention": "xla"}), mesh)  # which always fits
-    params, sample = setup.initial_params(), sample_of(batch_at, steps)
+    run = dry_run(choices.with_keys(config, {"compute.attention": "xla"}), mesh)  # which always fits
+    params = run.start.initial_params()
+    sample = sample_of(run.batch_at, known_steps(run))
     largest, length = sample[-1], max(batch.token_ids.shape[1] for batch in sample)
 
     def prepare(keys: Keys) -> Timer:
         gc.collect()  # a trial that failed may still hold its state
-        changed = dataclasses.replace(setup, run=choices.with_keys(setup.run, keys))
-        trainer = changed.trainer(length, steps or 1000, mesh, batch_at=batch_at)
+        task_step = run.with_config(choices.with_keys(run.config, keys), mesh).step
 
         def timer(count: int) -> float:
             # The winner must have room for the largest batch, which may not be among those that are timed.
-            trainer.compile_for(trainer.step.place(largest))
-            state, _ = jax.block_until_ready(trainer.step(trainer.step.init(params), largest))
-            return _seconds(time_steps(trainer, state, batch_at, count, None))
+            task_step.compile_for(task_step.place(largest))
+            state, _ = jax.block_until_ready(task_step(task_step.init(params), largest))
+            return _seconds(time_steps(task_step, state, run.batch_at, count, None))
 
         return timer
 
-    return prepare, setup.featurizer.config, length
+    return prepare, run.start.featurizer.config, length
 
 
 def _forward_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer], ModelConfig, int]:
@@ -99,7 +98,7 @@ def _forward_timers(run: RunConfig, mesh: Mesh) -> tuple[Callable[[Keys], Timer]
         return lambda count: _seconds(forward.time(compute, count * choices.LARGEST_CALL))  # which fills every call
 
     length = round_up(int(forward.texts.lengths.max()), grid_for(mesh).length_multiple)
-    return prepare, forward.setup.featurizer.config, length
+    return prepare, forward.start.featurizer.config, length
 
 
 def _seconds(figures: dict[str, Any]) -> float:

@@ -16,7 +16,7 @@ from bertjax.base.files import file_errors
 from bertjax.core.run_config import RunConfig, read_run_config
 from bertjax.parallel import cpu, sharding, transfer
 from bertjax.parallel.devices import devices
-from bertjax.parallel.mesh import AXES, BY_ROWS, SHARD, describe, first_device, grid_for, make_mesh, on
+from bertjax.parallel.mesh import AXES, BY_ROWS, SHARD, describe, first_device, make_mesh, on
 from bertjax.parallel.versions import KNOWN_GOOD, installed, is_known_good, version_problem
 
 _PACKAGES = ("bertjax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
@@ -104,18 +104,17 @@ def collective(run: RunConfig) -> str:
 
 def reference_step(run: RunConfig) -> str:
     from bertjax.planning import report, timing  # late, so that a library that does not import fails only this
-    from bertjax.training.build import Setup
+    from bertjax.training.build import build_run
 
     mesh = _mesh(run)
     rows, steps = (2, 2) if first_device(mesh).platform == "cpu" else (64, 20)
     reference = read_run_config(
         _REFERENCE, {"train.batch_size": rows * mesh.size, "train.sharding": run.train.sharding}
     )
-    setup, data = Setup.stand_in(dataclasses.replace(reference, compute=run.compute))
-    batch_at = data.stream(0, reference.train.batch_size, 1000, grid_for(mesh))
-    trainer = setup.trainer(batch_at(0).token_ids.shape[1], 1000, mesh, batch_at=batch_at)
+    built = build_run(dataclasses.replace(reference, compute=run.compute), mesh, synthetic=True)
     with cpu.reusing_memory(mesh):
-        figures = timing.time_steps(trainer, trainer.step.init(setup.initial_params()), batch_at, steps, None)
+        state = built.step.init(built.start.initial_params())
+        figures = timing.time_steps(built.step, state, built.batch_at, steps, None)
     if not figures["finite"]:
         raise BertjaxError(f"the loss or a gradient is not finite: {report.describe_step(figures)}")
     return report.describe_step(figures)

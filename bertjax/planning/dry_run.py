@@ -1,7 +1,6 @@
-"""A run's trainer and batches, for planning and timing. Made-up data stands in when the run's own is not at hand."""
+"""A run's step and batches, for planning and timing. Made-up data stands in when the run's own is not at hand."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from jax.sharding import Mesh
 
@@ -9,46 +8,25 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import RunConfig
-from bertjax.core.task import Dataset
-from bertjax.data.corpus.prepare import is_prepared, list_files, with_corpus_vocabulary
+from bertjax.data.corpus.prepare import is_prepared, list_files
 from bertjax.data.stream import first_steps
-from bertjax.parallel.mesh import grid_for
-from bertjax.training.build import Setup
-from bertjax.training.trainer import Trainer
+from bertjax.training.build import Run, build_run
 
 # Tokenizing more would take longer than the answer is worth.
 _MOST_DATA_BYTES = 2**27
 _STEPS_SAMPLED, _STEPS_SEARCHED = 200, 50_000
 
 
-class DryRun(NamedTuple):
-    setup: Setup
-    trainer: Trainer
-    batch_at: Callable[[int], Batch]
-    steps: int | None
-    """Of the whole run; None when that depends on data that was not read"""
-
-
-def dry_run(run: RunConfig, mesh: Mesh) -> DryRun:
-    if obstacle := why_not_own_data(run):
+def dry_run(config: RunConfig, mesh: Mesh) -> Run:
+    obstacle = why_not_own_data(config)
+    if obstacle:
         notice(f"made-up text of the full length stands in for the data, as {obstacle}")
-        return dry_run_on_made_up_data(run, mesh)
-    setup = Setup.read(with_corpus_vocabulary(run))
-    data = setup.training_data()
-    return _dry_run_on(data, setup, setup.steps(data), mesh)
+    return build_run(config, mesh, synthetic=bool(obstacle))
 
 
-def dry_run_on_made_up_data(run: RunConfig, mesh: Mesh) -> DryRun:
-    setup, data = Setup.stand_in(run)
-    return _dry_run_on(data, setup, run.train.steps, mesh)
-
-
-def _dry_run_on(data: Dataset, setup: Setup, steps: int | None, mesh: Mesh) -> DryRun:
-    run = setup.run
-    length_of_run = steps or 1000
-    batch_at = data.stream(run.train.seed, run.train.batch_size, length_of_run, grid_for(mesh, run.train.accumulation))
-    length = batch_at(0).token_ids.shape[1]
-    return DryRun(setup, setup.trainer(length, length_of_run, mesh, batch_at=batch_at, data=data), batch_at, steps)
+def known_steps(run: Run) -> int | None:
+    """Return the steps of the whole run, or None if that depends on data that was not read."""
+    return run.steps if run.start.sources.train or run.start.teacher else run.config.train.steps
 
 
 def sample_of(batch_at: Callable[[int], Batch], steps: int | None) -> list[Batch]:

@@ -1,4 +1,4 @@
-"""Compile a trainer's step for a slice, and turn the program into figures."""
+"""Compile a task_step's step for a slice, and turn the program into figures."""
 
 import re
 import statistics
@@ -19,7 +19,7 @@ from bertjax.parallel.mesh import BY_ROWS, on
 from bertjax.planning import cost, hlo, workload
 from bertjax.planning.chips import Slice
 from bertjax.planning.kernel_schedule import PASSES, attention_cycles
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 
 # By the module path that JAX records for each operation; the first match wins. XLA names a fusion after its main
 # operation, so a matmul's share includes the activations, dropout and norm statistics fused into it.
@@ -37,14 +37,14 @@ _PARTS = {
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def estimate(trainer: Trainer, batch: Batch, tpu: Slice, hlo_file: Path | None = None) -> dict[str, Any]:
+def estimate(task_step: TaskStep, batch: Batch, tpu: Slice, hlo_file: Path | None = None) -> dict[str, Any]:
     """Every figure is per chip and step. Those about speed are None when the compiler refuses the step for its size."""
     figures: dict[str, Any] = {"tpu": tpu.name, "chips": tpu.chips, "estimate": True}
-    figures |= {"workload": workload.describe(trainer, batch), "hbm_capacity_bytes": tpu.chip.hbm_bytes}
-    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on(trainer.mesh, BY_ROWS)), batch)
-    state = trainer.abstract_state()
+    figures |= {"workload": workload.describe(task_step, batch), "hbm_capacity_bytes": tpu.chip.hbm_bytes}
+    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on(task_step.mesh, BY_ROWS)), batch)
+    state = task_step.state_shapes()
     try:
-        compiled = trainer.step.compiled_for(state).lower(state, rows).compile()
+        compiled = task_step.compiled_for(state).lower(state, rows).compile()
     except jax.errors.JaxRuntimeError as error:
         unknown = dict.fromkeys(("cycles", "step_ms", "mfu", "collective_ms"))
         return figures | unknown | {"fits": False, "hbm_bytes": _refused_bytes(error)}
@@ -53,9 +53,9 @@ def estimate(trainer: Trainer, batch: Batch, tpu: Slice, hlo_file: Path | None =
         with staged(hlo_file) as draft:
             draft.write_text(text)
     hbm = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    coordinates = [device.coords for device in trainer.mesh.devices.flat]
-    charges = cost.charges(hlo.parse(text), tpu.chip, _kernel_cycles(trainer, batch, tpu), coordinates)
-    at_peak = workload.useful_flops(trainer, batch) / tpu.chips / tpu.chip.flops_per_cycle
+    coordinates = [device.coords for device in task_step.mesh.devices.flat]
+    charges = cost.charges(hlo.parse(text), tpu.chip, _kernel_cycles(task_step, batch, tpu), coordinates)
+    at_peak = workload.useful_flops(task_step, batch) / tpu.chips / tpu.chip.flops_per_cycle
     return figures | {"fits": hbm <= tpu.chip.hbm_bytes, "hbm_bytes": hbm} | summarize(charges, at_peak, tpu.chip.clock)
 
 
@@ -86,11 +86,11 @@ def summarize(charges: Sequence[cost.Charge], at_peak: float, clock: float) -> d
     }
 
 
-def _kernel_cycles(trainer: Trainer, batch: Batch, tpu: Slice) -> dict[str, float]:
+def _kernel_cycles(task_step: TaskStep, batch: Batch, tpu: Slice) -> dict[str, float]:
     """Local and global layers may call a pass of one name, which is then charged its mean over those layers."""
     rows, length = batch.token_ids.shape
-    config, compute = trainer.bert.config, trainer.bert_at(length).compute
-    rows //= tpu.chips * trainer.train.accumulation
+    config, compute = task_step.bert.config, task_step.bert_at(length).compute
+    rows //= tpu.chips * task_step.config.accumulation
     by_layer = defaultdict[str, list[float]](list)
     for call, layers in Counter(layer_calls(compute, config, length)).items():
         if (kernel := kernel_for(compute, call)) != "xla":

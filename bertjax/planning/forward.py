@@ -19,13 +19,13 @@ from bertjax.core.schema import Params, heads_in
 from bertjax.core.task import Record
 from bertjax.data.corpus.prepare import is_prepared
 from bertjax.data.sequences import Sequences
-from bertjax.inference.predictor import Output
 from bertjax.inference.runner import Runner
 from bertjax.parallel.mesh import describe, first_device, grid_for
 from bertjax.planning import timing, workload
 from bertjax.planning.dry_run import why_not_own_data
 from bertjax.tasks.base import Task, made_up
-from bertjax.training.build import Setup
+from bertjax.tasks.output import Output
+from bertjax.training.start import Start, read_start, synthetic_start
 
 _EMBEDDERS = ("pretrain", "embed", "faq")
 _BY_TOKEN = ("tag", "span")
@@ -33,7 +33,7 @@ _MOST_RECORDS = 16384
 
 
 class Forward(NamedTuple):
-    setup: Setup
+    start: Start
     task: Task
     params: Params
     texts: Sequences
@@ -42,17 +42,17 @@ class Forward(NamedTuple):
     @classmethod
     def read(cls, run: RunConfig, mesh: Mesh) -> Self:
         run = dataclasses.replace(run, task=run.task or "pretrain")
-        setup, texts = _setup_and_texts(run)
-        params, task = setup.initial_params(), setup.task
+        start, texts = _start_and_texts(run)
+        params, task = start.initial_params(), start.task
         if task.name in _EMBEDDERS:
             task = Output("sentence_embedding", tuple(head for head in heads_in(params) if head.name == "projection"))
-        return cls(setup, task, params, texts, mesh)
+        return cls(start, task, params, texts, mesh)
 
     def time(self, compute: ComputeConfig, steps: int, trace: Path | None = None) -> dict[str, Any]:
         """A step is as many real tokens as a call holds by default, so that all settings get the same work."""
-        config, mesh = self.setup.featurizer.config, self.mesh
+        config, mesh = self.start.featurizer.config, self.mesh
         texts = _repeated(self.texts, steps * grid_for(mesh).sweep_tokens)
-        runner = Runner(config, compute, mesh, self.setup.start.pooling)
+        runner = Runner(config, compute, mesh, self.start.checkpoint.pooling)
         params = runner.place(self.params)
         runner.sweep(params, self.task, texts)  # compile and warm every shape
         with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
@@ -82,18 +82,18 @@ class Forward(NamedTuple):
         }
 
 
-def _setup_and_texts(run: RunConfig) -> tuple[Setup, Sequences]:
+def _start_and_texts(run: RunConfig) -> tuple[Start, Sequences]:
     is_tokenized = any(map(is_prepared, run.data.train))
     if obstacle := "data.train is tokenized already" if is_tokenized else why_not_own_data(run):
         notice(f"made-up text of the full length stands in for the data, as {obstacle}")
-        setup, data = Setup.stand_in(run)
-        reads_tokens = setup.task.name in _BY_TOKEN or getattr(data, "reads_tokens", False)
-        return setup, made_up(run.train.batch_size, setup.featurizer, reads_tokens=reads_tokens)
-    setup = Setup.read(run)
-    if not (records := list(itertools.islice(_records(setup.task, run), _MOST_RECORDS))):
+        start, data = synthetic_start(run)
+        reads_tokens = start.task.name in _BY_TOKEN or getattr(data, "reads_tokens", False)
+        return start, made_up(run.train.batch_size, start.featurizer, reads_tokens=reads_tokens)
+    start = read_start(run)
+    if not (records := list(itertools.islice(_records(start.task, run), _MOST_RECORDS))):
         raise BertjaxError(f"there are no texts in {', '.join(map(str, run.data.train))}")
-    featurize = Sequences.encode if setup.task.name in _EMBEDDERS else setup.task.featurize
-    return setup, featurize(records, setup.featurizer)
+    featurize = Sequences.encode if start.task.name in _EMBEDDERS else start.task.featurize
+    return start, featurize(records, start.featurizer)
 
 
 def _records(task: Task, run: RunConfig) -> Iterator[Record]:

@@ -11,7 +11,7 @@ from bertjax.core.run_config import RunConfig
 from bertjax.parallel.mesh import make_mesh
 from bertjax.planning import offline
 from bertjax.planning.chips import parse_slice
-from bertjax.planning.dry_run import dry_run, sample_of
+from bertjax.planning.dry_run import dry_run, known_steps, sample_of
 from bertjax.planning.estimate import estimate
 
 
@@ -20,17 +20,19 @@ def plan_run(run: RunConfig, slice_name: str, hlo_file: str | None = None) -> di
     tpu = parse_slice(slice_name)
     if run.train.parallel == "pmap":
         raise BertjaxError("pmap compiles only for attached devices; plan with train.parallel=shard_map")
-    _, trainer, batch_at, steps = dry_run(run, make_mesh(offline.devices_of(tpu), run.train.shards))
-    sample = sample_of(batch_at, steps)
+    planned = dry_run(run, make_mesh(offline.devices_of(tpu), run.train.shards))
+    task_step = planned.step
+    steps = known_steps(planned)
+    sample = sample_of(planned.batch_at, steps)
     batch = sample[-1]
     status(f"compiling for {tpu.name}, which can take a few minutes")
-    figures = estimate(trainer, batch, tpu, Path(hlo_file) if hlo_file else None)
+    figures = estimate(task_step, batch, tpu, Path(hlo_file) if hlo_file else None)
     if not figures["fits"]:
         return figures | {"remedy": _remedy(run, len(batch.token_ids) // tpu.chips, figures)}
     # The largest batch bounds a step's time, but far too loosely if it is that of a rare long text.
     usual, seconds = sample[len(sample) // 2].token_ids, figures["step_ms"] / 1000
     if usual.shape[1] < batch.token_ids.shape[1]:
-        usual_seconds = estimate(trainer, sample[len(sample) // 2], tpu)["step_ms"] / 1000
+        usual_seconds = estimate(task_step, sample[len(sample) // 2], tpu)["step_ms"] / 1000
         seconds = float(np.mean([usual_seconds if one.token_ids.size <= usual.size else seconds for one in sample]))
     real_tokens = float(np.mean([np.count_nonzero(one.sequence_ids) for one in sample]))
     return figures | {

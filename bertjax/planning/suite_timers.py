@@ -8,30 +8,33 @@ from bertjax.base.notices import quiet
 from bertjax.core.run_config import RunConfig
 from bertjax.nn.compute import kernels_in_use
 from bertjax.planning.bench import estimate_for
-from bertjax.planning.dry_run import dry_run_on_made_up_data
 from bertjax.planning.forward import Forward
 from bertjax.planning.timing import time_steps
+from bertjax.training.build import build_run
 
 
 class TrainingTimer:
     def __init__(self, run: RunConfig, mesh: Mesh) -> None:
-        self._setup, self._trainer, self._batch_at, _ = dry_run_on_made_up_data(run, mesh)
+        self._run = build_run(run, mesh, synthetic=True)
 
     def compile(self) -> None:
         """It meets no other host, so several can compile side by side."""
-        step, state = self._trainer.step, self._trainer.abstract_state()
-        step.compiled_for(state).lower(state, step.place(self._batch_at(0))).compile()
+        step = self._run.step
+        state = step.state_shapes()
+        step.compiled_for(state).lower(state, step.place(self._run.batch_at(0))).compile()
 
     def time(self, steps: int) -> dict[str, Any]:
-        trainer = self._trainer
-        figures = time_steps(trainer, trainer.step.init(self._setup.initial_params()), self._batch_at, steps, None)
+        task_step = self._run.step
+        figures = time_steps(
+            task_step, task_step.init(self._run.start.initial_params()), self._run.batch_at, steps, None
+        )
         if not figures["finite"]:
             raise ArithmeticError("the loss or a gradient is not finite")
         length = figures["workload"]["length"]
-        return figures | {"kernels": kernels_in_use(trainer.bert_at(length).compute, trainer.bert.config, length)}
+        return figures | {"kernels": kernels_in_use(task_step.bert_at(length).compute, task_step.bert.config, length)}
 
     def estimate(self) -> dict[str, Any] | None:
-        return estimate_for(self._trainer, self._batch_at(0))
+        return estimate_for(self._run.step, self._run.batch_at(0))
 
 
 class ForwardTimer:

@@ -16,24 +16,24 @@ from bertjax.planning import workload
 from bertjax.planning.chips import peak_flops
 from bertjax.training.loop import feed
 from bertjax.training.step import TrainState
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 
 
 def time_steps(
-    trainer: Trainer, state: TrainState, batch_at: Callable[[int], Batch], steps: int, trace: Path | None
+    task_step: TaskStep, state: TrainState, batch_at: Callable[[int], Batch], steps: int, trace: Path | None
 ) -> dict[str, Any]:
     batches = [batch_at(step) for step in range(steps)]
     for batch in [*{batch.token_ids.shape: batch for batch in batches}.values()] * 2:  # compile and warm every shape
-        trainer.compile_for(trainer.step.place(batch))
-        state, _ = jax.block_until_ready(trainer.step(state, batch))
+        task_step.compile_for(task_step.place(batch))
+        state, _ = jax.block_until_ready(task_step(state, batch))
 
     metrics: Any = None
     waited, counts = 0.0, []
     with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
         began = asked = time.perf_counter()
-        for batch in feed(trainer, batch_at, range(steps)):
+        for batch in feed(task_step, batch_at, range(steps)):
             waited += time.perf_counter() - asked
-            earlier, (state, metrics) = metrics, trainer.step(state, batch)
+            earlier, (state, metrics) = metrics, task_step(state, batch)
             # One step in flight keeps the device busy. With more, the host would run ahead of it and wait for
             # batches that the device is in no hurry for.
             jax.block_until_ready(earlier)
@@ -42,13 +42,13 @@ def time_steps(
         jax.block_until_ready(state)
         seconds = time.perf_counter() - began
 
-    device = first_device(trainer.mesh)
+    device = first_device(task_step.mesh)
     real_tokens, all_tokens = (sum(map(int, column)) for column in zip(*counts, strict=True))
-    batches = [whole_shapes(batch, trainer) for batch in batches]
-    flops = sum(workload.useful_flops(trainer, batch) for batch in batches) / seconds / trainer.mesh.size
+    batches = [whole_shapes(batch, task_step) for batch in batches]
+    flops = sum(workload.useful_flops(task_step, batch) for batch in batches) / seconds / task_step.mesh.size
     return {
-        "devices": describe(trainer.mesh),
-        "workload": workload.describe(trainer, max(batches, key=lambda batch: batch.token_ids.shape[1])),
+        "devices": describe(task_step.mesh),
+        "workload": workload.describe(task_step, max(batches, key=lambda batch: batch.token_ids.shape[1])),
         "steps": steps,
         "step_ms": 1000 * seconds / steps,
         "tokens_per_second": real_tokens / seconds,
@@ -69,9 +69,9 @@ def use_of(device: jax.Device, flops: float) -> dict[str, Any]:
     }
 
 
-def whole_shapes(own: Batch, trainer: Trainer) -> Batch:
+def whole_shapes(own: Batch, task_step: TaskStep) -> Batch:
     """The shapes of the batch over all hosts."""
-    hosts = host_count(trainer.mesh)
+    hosts = host_count(task_step.mesh)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((hosts * len(x), *x.shape[1:]), x.dtype), own)
 
 

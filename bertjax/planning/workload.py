@@ -6,16 +6,16 @@ import numpy as np
 
 from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 
 
-def describe(trainer: Trainer, batch: Batch) -> dict[str, Any]:
-    config, compute = trainer.bert.config, trainer.bert_at(batch.token_ids.shape[1]).compute
+def describe(task_step: TaskStep, batch: Batch) -> dict[str, Any]:
+    config, compute = task_step.bert.config, task_step.bert_at(batch.token_ids.shape[1]).compute
     return {
         "layers": config.num_layers,
         "hidden": config.hidden_size,
         "length": batch.token_ids.shape[1],
-        "tokens_per_chip": batch.token_ids.size // trainer.mesh.size,
+        "tokens_per_chip": batch.token_ids.size // task_step.mesh.size,
         "dropout": config.dropout,
         "attention_dropout": config.attention_dropout,
         "activation": config.activation,
@@ -24,18 +24,18 @@ def describe(trainer: Trainer, batch: Batch) -> dict[str, Any]:
     }
 
 
-def useful_flops(trainer: Trainer, batch: Batch) -> int:
+def useful_flops(task_step: TaskStep, batch: Batch) -> int:
     """Over all devices. A multiply-add is two FLOP, and the backward pass has two for each one of the forward pass."""
-    config, train = trainer.bert.config, trainer.train
+    config, train = task_step.bert.config, task_step.config
     length, layers = batch.token_ids.shape[1], range(config.num_layers)
     frozen = config.distinct_layers if train.freeze_encoder else train.freeze_layers
     passes = [1 if index * config.distinct_layers // len(layers) < frozen else 3 for index in layers]
     encoder = len(batch.token_ids) * sum(passes[index] * _multiply_adds(config, index, length) for index in layers)
-    if trainer.lora:  # no kernel has a gradient; the thin matrices are not counted
+    if task_step.lora:  # no kernel has a gradient; the thin matrices are not counted
         encoder -= batch.token_ids.size * passes.count(3) * _kernel_sizes(config)
     predictions = 0 if batch.masked_positions is None else batch.masked_positions.size
     return 2 * int(
-        encoder + predictions * config.table_width * config.vocab_size * (2 if frozen or trainer.lora else 3)
+        encoder + predictions * config.table_width * config.vocab_size * (2 if frozen or task_step.lora else 3)
     )
 
 

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from bertjax.base.errors import BertjaxError, reported_as, require, suggest
 from bertjax.base.files import check_not_pointer, file_errors
-from bertjax.core.data_config import Inputs, Listed, Parsed
+from bertjax.core.data_config import Inputs, Listed
 from bertjax.readers.decoding import RECORD_LIMIT, decode, too_long
 
 _SAMPLES = Path(__file__).parents[1] / "samples"
@@ -109,7 +109,7 @@ def find_sources(names: Inputs, encoding: str | None = None) -> Iterator[Source]
 
 
 def _find(given: str | Listed, name: str) -> Iterable[Source]:
-    if isinstance(given, Parsed):
+    if isinstance(given, Listed) and given.is_read:
         raise BertjaxError(f"the task reads {name} itself, so it cannot be split or prepared; call its examples method")
     if isinstance(given, Listed):
         return [Source(name, Path(os.devnull), given)]

@@ -21,7 +21,7 @@ from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows
 from bertjax.inference.model import Model
 from bertjax.inference.overrides import describe_task
-from bertjax.inference.predictor import Output, answers
+from bertjax.inference.predictor import answers
 from bertjax.retrieval.faq.encoder import FaqEncoder
 from bertjax.retrieval.faq.index import FaqIndex
 from bertjax.retrieval.faq.pipeline import FaqPipeline
@@ -31,6 +31,7 @@ from bertjax.server.limits import BACKEND, Limits, Refusal
 from bertjax.tasks.base import Task, strings_in
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.multilabel import Multilabel
+from bertjax.tasks.output import Output
 from bertjax.tasks.regress import Regress
 from bertjax.tasks.rerank import Rerank
 

@@ -25,6 +25,7 @@ from bertjax.tasks.losses import IMPOSSIBLE
 @dataclass(frozen=True)
 class Choice(Task):
     name: ClassVar[str] = "choice"
+    shares_heads: ClassVar[bool] = True
 
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:

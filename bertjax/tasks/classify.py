@@ -9,29 +9,41 @@ import jax
 import numpy as np
 
 from bertjax.base.errors import BertjaxError, some
+from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.run_config import RunConfig
+from bertjax.core.run_config import RunConfig, TrainConfig
 from bertjax.core.schema import POOLER, Head, Params
-from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.records import read_records
 from bertjax.tasks import metrics, whole_texts
 from bertjax.tasks.base import Task, each_example, made_up
 from bertjax.tasks.config import ClassifyConfig
+from bertjax.tasks.distill.base import Distillation
 from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, match_labels, with_names
 from bertjax.tasks.losses import cross_entropy
 from bertjax.tasks.ranking import Ranked
+from bertjax.tasks.regress import may_be_reranker
 from bertjax.tasks.unlabelled import marks_in, without_marked
+from bertjax.tasks.weighting import weighted_classes
 
 
 @dataclass(frozen=True)
 class Classify(ClassifyConfig, Task):
     name: ClassVar[str] = "classify"
+    shares_heads: ClassVar[bool] = True
+    fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("alphabetical",)
     labels: tuple[str, ...] = ()
     alphabetical: bool = field(default=False, kw_only=True, compare=False)
     """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it"""
+
+    @classmethod
+    def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
+        """Keep a cross-encoder's prompt, which still applies."""
+        return checkpoint
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -73,8 +85,18 @@ class Classify(ClassifyConfig, Task):
         classes = match_labels(self.labels, ((record.label, record.origin) for record in records), self.alphabetical)
         return {"label": np.array([classes[record.label] for record in records], np.int32)}
 
+    def review(self, dataset: Any, checkpoint: Checkpoint, run: RunConfig) -> None:
+        if may_be_reranker(checkpoint, run):
+            notice(f"if {run.model} is a reranker, task=classify throws its trained head away; use task=rerank")
+
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {"label": cross_entropy(outputs.logits, batch.targets["label"])}
+
+    def weighted(self, train: TrainConfig, dataset: Dataset) -> Task:
+        return weighted_classes(self, "label", train, dataset)
+
+    def distillation(self) -> Distillation:
+        return Distillation()
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {"scores": self.probabilities(outputs.logits)}

@@ -1,7 +1,7 @@
 """The keys of the fine-tuning tasks that have any. They lie apart from the tasks, so that a typo waits for no JAX."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.settings import Count, Natural, Positive, Share
@@ -83,9 +83,6 @@ class EmbedConfig:
         }
         changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         return replace(pooling, **changes, prompts=tuple(prompts.items()))
-
-    def without_prompts(self) -> Self:
-        return replace(self, prompt="", query_prompt="", document_prompt="")
 
     def pooling_for(self, checkpoint: Checkpoint) -> Pooling:
         width = dict(heads_in(checkpoint.params)).get("projection", checkpoint.config.hidden_size)

@@ -15,15 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
-from bertjax.base.notices import notice_once
+from bertjax.base.notices import notice, notice_once
 from bertjax.base.settings import Count, Natural, Positive
 from bertjax.core import prompts
 from bertjax.core.batch import Array, Batch
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.similarity import Similarity, paired_scores
 from bertjax.core.task import Dataset, Featurizer, Readout, Record
+from bertjax.data.prepared import Prepared
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.nn.pooling import normalize
@@ -34,6 +36,8 @@ from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, made_up
 from bertjax.tasks.config import EmbedConfig
 from bertjax.tasks.contrastive import ANCHOR, POSITIVE, Targets, contrast
+from bertjax.tasks.distill.vectors import VectorDistillation
+from bertjax.tasks.judged_corpus import JudgedCorpus
 
 _EVALUATED_TOGETHER = 1024
 _MOST_LINKS = 64
@@ -54,16 +58,26 @@ class _Matches(Sequences):
 @dataclass(frozen=True)
 class Embed(Task):
     name: ClassVar[str] = "embed"
+    shares_heads: ClassVar[bool] = True
+    searches_corpus: ClassVar[bool] = True
+    takes_fields_from_data: ClassVar[bool] = False
+    fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("temperature", "matryoshka", "projection")
     temperature: Positive = EmbedConfig.temperature
     projection: Natural = 0
     """The width of the checkpoint's last dense layer after pooling, if it has one"""
     matryoshka: tuple[Count, ...] = ()
     symmetric: bool = False
 
-    @classmethod
-    def for_run(cls, run: RunConfig, previous: Self) -> Self:
+    def check(self, run: RunConfig) -> None:
         if run.train.batch_size < 2:
             raise BertjaxError("the contrastive loss needs two examples or more at once; raise train.batch_size")
+
+    @classmethod
+    def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
+        return with_cosine(super().adapt_checkpoint(checkpoint), cls.name)
+
+    @classmethod
+    def for_run(cls, run: RunConfig, previous: Self) -> Self:
         widths = tuple(sorted(set(run.embed.matryoshka), reverse=True))
         return cls(run.embed.temperature, previous.projection, widths, run.embed.symmetric)
 
@@ -85,6 +99,14 @@ class Embed(Task):
             names = list(group)
             yield from read_matches(names, data, labelled=labelled) if are_pairs else read_judged(names, data)
 
+    def example_texts(self, record: Record) -> Sequence[str]:
+        """An example is an anchor and its positive, whatever negatives it has."""
+        return record.text[:2]
+
+    def split_key(self, record: Record) -> Sequence[str]:
+        """Keep the pairs of one anchor on one side."""
+        return record.text[:1]
+
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         matches = _Matches.encode(records, featurizer, split=list, prompts=prompts.for_pairs(featurizer.pooling))
         return dataclasses.replace(matches, similarity=featurizer.pooling.similarity)
@@ -97,6 +119,30 @@ class Embed(Task):
                 "to change them, set embed.query_prompt and embed.document_prompt"
             )
         return super().dataset(files, run, featurizer)
+
+    def eval_corpus(
+        self, files: Inputs, only: Sequence[Record] | None, run: RunConfig, featurizer: Featurizer
+    ) -> JudgedCorpus | None:
+        if not run.data.corpus:
+            return None
+        judgements = [name for name in files if not holds_pairs(name, run.data)]
+        if not judgements:
+            return None
+        queries = None if only is None else {record.text[0] for record in only}
+        return JudgedCorpus.read(judgements, run.data, featurizer, run.train.best_by, queries)
+
+    def tokenizing_settings(self, featurizer: Featurizer) -> dict[str, Any]:
+        pooling = featurizer.pooling
+        return super().tokenizing_settings(featurizer) | {
+            "prompts": [*prompts.for_pairs(pooling), pooling.include_prompt]
+        }
+
+    def as_shard(self, dataset: Sequences) -> Sequences:
+        return with_hashed_links(dataset)
+
+    def review(self, dataset: Any, checkpoint: Checkpoint, run: RunConfig) -> None:
+        if isinstance(dataset, Prepared) and len({"score" in shard.targets for shard in dataset.first_shards()}) > 1:
+            raise BertjaxError("some folders of data.train have pairs with scores, and others have none")
 
     def with_targets(self, dataset: Sequences) -> Sequences:
         records = dataset.records
@@ -111,16 +157,16 @@ class Embed(Task):
             raise BertjaxError("all pairs have the same score, so none ranks above another; leave the column out")
         return _with_roles(dataset, {"score": scores[dataset.owners]})
 
-    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
-        return self.compare(outputs.sentence_embedding, batch)
+    def distillation(self) -> VectorDistillation:
+        return VectorDistillation()
 
-    def compare(self, vectors: Array, batch: Batch, most: int | None = None) -> dict[str, Array]:
+    def compare(self, encoded: Array, batch: Batch, most: int | None) -> dict[str, Array]:
         """The losses. Most slots of a packed batch are empty, which it pays to skip if `most` bounds the others."""
 
         def loss(vectors: Array, targets: Targets) -> Array:
             return contrast(vectors, targets, self.temperature)[0]
 
-        return {"example": self.over_widths(loss, vectors, batch, most)}
+        return {"example": self.over_widths(loss, encoded, batch, most)}
 
     def over_widths(
         self, loss: Callable[[Array, Targets], Array], vectors: Array, batch: Batch, most: int | None
@@ -169,6 +215,15 @@ class Embed(Task):
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         return ({"score": score} for score in _scores(_vectors(readout, dataset), dataset).tolist())
+
+
+def with_cosine(checkpoint: Checkpoint, task: str) -> Checkpoint:
+    """Return the checkpoint with the similarity that a contrastive loss trains."""
+    similarity = checkpoint.pooling.similarity
+    if similarity == "cosine":
+        return checkpoint
+    notice(f"task={task} trains cosines, so the new model's similarity is cosine, and not {similarity}")
+    return dataclasses.replace(checkpoint, pooling=dataclasses.replace(checkpoint.pooling, similarity="cosine"))
 
 
 def _with_roles(dataset: Sequences, more: Mapping[str, np.ndarray], symmetric: bool = False) -> Sequences:

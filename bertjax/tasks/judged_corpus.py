@@ -1,6 +1,6 @@
 """Searching a corpus with weights that are still being trained."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,17 +9,13 @@ import numpy as np
 
 from bertjax.core import prompts
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.schema import Params
-from bertjax.core.task import Featurizer, Record
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.ragged import digest
-from bertjax.data.sequences import Sequences
-from bertjax.inference.predictor import report_truncation
-from bertjax.inference.runner import Runner
+from bertjax.data.sequences import Sequences, report_truncation
 from bertjax.parallel.mesh import make_mesh
 from bertjax.parallel.top_k import Scanner
 from bertjax.readers import collection
-from bertjax.tasks import search_metrics as metrics
-from bertjax.tasks.base import Task
+from bertjax.tasks import search_metrics
 
 
 @dataclass(frozen=True)
@@ -44,21 +40,22 @@ class JudgedCorpus:
             for side, prompt in zip(sides, prompts.for_pairs(featurizer.pooling), strict=True)
         )
         report_truncation(documents.truncated, "documents", featurizer)
-        more = [best_by] if best_by and best_by.partition("@")[0] in metrics.MEASURES else []
-        names = tuple(dict.fromkeys([*metrics.USUAL, *more]))
-        metrics.depth_for(names)  # a wrong name fails before the training
+        more = [best_by] if best_by and best_by.partition("@")[0] in search_metrics.MEASURES else []
+        names = tuple(dict.fromkeys([*search_metrics.USUAL, *more]))
+        search_metrics.depth_for(names)  # a wrong name fails before the training
         return cls(asked, documents, qrels, names)
 
     def fingerprint(self) -> str:
         grades = np.frombuffer(repr(self.qrels).encode(), np.uint8)
         return digest(self.queries.token_ids, self.documents.token_ids, self.documents.lengths, grades)
 
-    def evaluate(self, runner: Runner, params: Params, task: Task) -> dict[str, float]:
+    def evaluate(self, predict: Callable[[Dataset], Readout]) -> dict[str, float]:
         """All hosts embed together, and each then searches on its own devices."""
-        queries, documents = (runner.sweep(params, task, x).readout["vectors"] for x in (self.queries, self.documents))
-        found = Scanner(documents, make_mesh(jax.local_devices())).top_k(queries, metrics.depth_for(self.names))
+        queries = predict(self.queries)["vectors"]
+        documents = predict(self.documents)["vectors"]
+        found = Scanner(documents, make_mesh(jax.local_devices())).top_k(queries, search_metrics.depth_for(self.names))
         run = {
             query.label: {self.documents.records[at].label: score for score, at in zip(scores, places, strict=True)}
             for query, scores, places in zip(self.queries.records, *(x.tolist() for x in found), strict=True)
         }
-        return metrics.evaluate(run, self.qrels, self.names)
+        return search_metrics.evaluate(run, self.qrels, self.names)

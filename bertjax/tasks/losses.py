@@ -13,3 +13,8 @@ def cross_entropy(logits: Float[Array, "... classes"], labels: Int[Array | np.nd
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     return jnp.log(jnp.exp(shifted).sum(-1)) - jnp.where(is_label, shifted, 0).sum(-1)
+
+
+def weighted(losses: Array, weights: Array) -> Array:
+    """Selects as well as multiplies, so that whatever padding computed cannot reach a sum."""
+    return jnp.where(weights > 0, losses, 0) * weights

@@ -12,23 +12,28 @@ import optax
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.run_config import RunConfig
+from bertjax.core.run_config import RunConfig, TrainConfig
 from bertjax.core.schema import POOLER, Head, Params
-from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.multilabel_records import read_label_sets
 from bertjax.tasks import metrics, thresholds, whole_texts
-from bertjax.tasks.base import Task, each_example, made_up
+from bertjax.tasks.base import Finished, Task, each_example, made_up
 from bertjax.tasks.config import MultilabelConfig
+from bertjax.tasks.distill.base import Distillation, sigmoid_cross_entropy
 from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, match_labels, with_names
 from bertjax.tasks.ranking import Ranked
+from bertjax.tasks.weighting import weighted_positives
 
 
 @dataclass(frozen=True)
 class Multilabel(MultilabelConfig, Task):
     name: ClassVar[str] = "multilabel"
+    shares_heads: ClassVar[bool] = True
+    fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("threshold", "thresholds", "tune_thresholds", "alphabetical")
     labels: tuple[str, ...] = ()
     alphabetical: bool = field(default=False, kw_only=True, compare=False)
     """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it"""
@@ -37,6 +42,15 @@ class Multilabel(MultilabelConfig, Task):
         if self.labels and len(self.thresholds) not in (0, len(self.labels)):
             wanted = f"one for each of {some(self.labels, 12)}"
             raise BertjaxError(f"multilabel.thresholds has {len(self.thresholds)} numbers; give {wanted}")
+
+    def check(self, run: RunConfig) -> None:
+        if run.multilabel.tune_thresholds and not (run.data.eval or run.data.eval_share):
+            raise BertjaxError("multilabel.tune_thresholds needs held-out examples; set data.eval or data.eval_share")
+
+    @classmethod
+    def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
+        """Keep a cross-encoder's prompt, which still applies."""
+        return checkpoint
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -76,6 +90,15 @@ class Multilabel(MultilabelConfig, Task):
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {"label": optax.sigmoid_binary_cross_entropy(outputs.logits, batch.targets["label"]).mean(-1)}
+
+    def weighted(self, train: TrainConfig, dataset: Dataset) -> Task:
+        return weighted_positives(self, "label", train, dataset)
+
+    def distillation(self) -> Distillation:
+        return Distillation(sigmoid_cross_entropy)
+
+    def finish(self, finished: Finished) -> Task:
+        return self.tuned(finished.eval_readout(), finished.eval_data) if self.tune_thresholds else self
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {"scores": self.probabilities(outputs.logits)}

@@ -32,6 +32,9 @@ from bertjax.tasks.losses import cross_entropy
 @dataclass(frozen=True)
 class Pretrain(PretrainConfig, Task):
     name: ClassVar[str] = "pretrain"
+    shares_heads: ClassVar[bool] = True
+    draws_own_batches: ClassVar[bool] = True
+    reads_running_text: ClassVar[bool] = True
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Task | None) -> Self:
@@ -59,7 +62,12 @@ class Pretrain(PretrainConfig, Task):
         return (line.text for line in read_lines(files, run.data, self.document_start))
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> MaskedRows:
-        order = run.corpus if files is run.data.train else CorpusConfig()
+        return self._rows(files, run.corpus, run, featurizer)
+
+    def eval_dataset(self, files: Inputs, train_files: Inputs, run: RunConfig, featurizer: Featurizer) -> MaskedRows:
+        return self._rows(files, CorpusConfig(), run, featurizer)
+
+    def _rows(self, files: Inputs, order: CorpusConfig, run: RunConfig, featurizer: Featurizer) -> MaskedRows:
         if order.weights and len(order.weights) != len(files):
             raise BertjaxError(f"corpus.weights needs one weight for each of data.train's {len(files)} entries")
         corpora = []

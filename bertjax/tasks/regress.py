@@ -8,27 +8,37 @@ import jax.numpy as jnp
 import numpy as np
 
 from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import notice
 from bertjax.core.batch import Array, Batch
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import POOLER, Head, Params
+from bertjax.core.schema import POOLER, Head, Params, heads_in
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.records import read_scored
 from bertjax.tasks import metrics, whole_texts
 from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.distill.base import Distillation, squared_error
 
 
 @dataclass(frozen=True)
 class Regress(Task):
     name: ClassVar[str] = "regress"
+    shares_heads: ClassVar[bool] = True
+    fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("activation", "is_logit")
     labels: tuple[str, ...] = ("score",)
     """What the outputs are called. Only an imported model has more than one."""
     activation: Literal["none", "sigmoid", "tanh"] | None = None
     """What an imported cross-encoder declares to be applied to its output"""
     is_logit: bool = False
     """Its config had no `problem_type`, so that Transformers' pipeline and TEI apply a sigmoid"""
+
+    @classmethod
+    def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
+        """Keep a cross-encoder's prompt, which still applies."""
+        return checkpoint
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -64,8 +74,16 @@ class Regress(Task):
             raise BertjaxError(f"the model gives {len(self.labels)} numbers a text, and a file gives one score")
         return {"label": np.array([record.label for record in records], np.float32)}
 
+    def review(self, dataset: Any, checkpoint: Checkpoint, run: RunConfig) -> None:
+        has_scores = isinstance(dataset, Sequences) and "label" in dataset.targets
+        if may_be_reranker(checkpoint, run) and has_scores and np.isin(dataset.targets["label"], (0, 1)).all():
+            notice(f"if {run.model} is a reranker, task=regress pulls its logits onto 0 and 1; use task=rerank")
+
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {"label": (self.activated(outputs.logits[..., 0]) - batch.targets["label"]) ** 2}
+
+    def distillation(self) -> Distillation:
+        return Distillation(squared_error)
 
     def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
         predicted = self.of_records(self.activated(readout["logits"]), dataset)[:, 0]
@@ -77,3 +95,8 @@ class Regress(Task):
 
     def of_records(self, scores: np.ndarray, dataset: Sequences) -> np.ndarray:
         return whole_texts.mean_of_windows(scores, dataset)
+
+
+def may_be_reranker(checkpoint: Checkpoint, run: RunConfig) -> bool:
+    """A published reranker's files do not tell it from a regressor."""
+    return dict(heads_in(checkpoint.params)).get("classifier") == 1 and not run.distill.teacher

@@ -1,7 +1,7 @@
 """How well a passage answers a query: one logit a pair, trained with binary cross-entropy."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,19 +10,31 @@ from scipy.special import expit
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Array, Batch
-from bertjax.core.run_config import RunConfig
-from bertjax.core.schema import Params
-from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.run_config import RunConfig, TrainConfig
+from bertjax.core.schema import Params, heads_in
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task
+from bertjax.tasks.distill.base import Distillation, sigmoid_cross_entropy
 from bertjax.tasks.regress import Regress
+from bertjax.tasks.weighting import weighted_positives
 
 
 @dataclass(frozen=True)
 class Rerank(Regress):
     name: ClassVar[str] = "rerank"
+
+    @classmethod
+    def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
+        """Fold a head of two classes into its log odds."""
+        if dict(heads_in(checkpoint.params)).get("classifier") != 2:
+            return checkpoint
+        tensors = checkpoint.tensors
+        head = {name: as_one_logit(x) for name, x in tensors.items() if name.startswith("heads/classifier/")}
+        return checkpoint.with_tensors(tensors | head, task={"name": cls.name})
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -41,8 +53,21 @@ class Rerank(Regress):
             )
         return super().targets(records)
 
+    def split_key(self, record: Record) -> Sequence[str]:
+        """Keep the pairs of one query on one side."""
+        return self.example_texts(record)[:1]
+
+    def review(self, dataset: Any, checkpoint: Checkpoint, run: RunConfig) -> None:
+        """Labels of 0 and 1 are what a reranker learns from, so there is nothing to remark on."""
+
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {"label": optax.sigmoid_binary_cross_entropy(outputs.logits[..., 0], batch.targets["label"])}
+
+    def weighted(self, train: TrainConfig, dataset: Dataset) -> Task:
+        return weighted_positives(self, "label", train, dataset)
+
+    def distillation(self) -> Distillation:
+        return _FromReranker(sigmoid_cross_entropy)
 
     def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
         predicted, actual = readout["logits"][:, 0] > 0, dataset.targets["label"] >= 0.5
@@ -51,6 +76,13 @@ class Rerank(Regress):
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         for logit in as_one_logit(readout["logits"])[:, 0].tolist():
             yield {"score": float(self.activated(np.float32(logit))), "probability": float(expit(logit))}
+
+
+class _FromReranker(Distillation):
+    def adapt_teacher(self, task: Task, teacher: Any, run: RunConfig) -> Any:
+        if isinstance(teacher.task, Regress):  # which is how a published reranker is read
+            teacher = replace(teacher, task=Rerank(teacher.labels))
+        return super().adapt_teacher(task, teacher, run)
 
 
 def relevance(task: Task | None, logits: np.ndarray) -> np.ndarray:

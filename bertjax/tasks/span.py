@@ -28,6 +28,8 @@ from bertjax.tasks.losses import IMPOSSIBLE, cross_entropy
 @dataclass(frozen=True)
 class Span(SpanConfig, Task):
     name: ClassVar[str] = "span"
+    shares_heads: ClassVar[bool] = True
+    fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("max_answer", "no_answer", "no_answer_margin")
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -45,6 +47,13 @@ class Span(SpanConfig, Task):
 
     def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
         return read_questions(files, data, labelled=labelled)
+
+    def example_texts(self, record: Record) -> Sequence[str]:
+        return [record.text.question, record.text.context]
+
+    def split_key(self, record: Record) -> Sequence[str]:
+        """Keep the questions about one passage on one side."""
+        return [record.text.context]
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Windows:
         passages = tokenize(((record.text.question.strip(), record.text.context) for record in records), featurizer)

@@ -12,9 +12,9 @@ from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice_once
 from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
-from bertjax.core.run_config import RunConfig
+from bertjax.core.run_config import RunConfig, TrainConfig
 from bertjax.core.schema import Head, Params
-from bertjax.core.task import Featurizer, Readout, Record
+from bertjax.core.task import Dataset, Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows, tokenize
 from bertjax.nn.outputs import Outputs
@@ -22,12 +22,15 @@ from bertjax.readers.tag_records import Entity, read_tagged
 from bertjax.tasks import metrics
 from bertjax.tasks.base import Task, each_example, made_up
 from bertjax.tasks.config import TagConfig
+from bertjax.tasks.distill.base import Distillation
+from bertjax.tasks.distill.words import WordDistillation
 from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, with_names
 from bertjax.tasks.losses import cross_entropy
 from bertjax.tasks.tag_entities import OUTSIDE, entities_in, entity_scores, split_tag
 from bertjax.tasks.tag_schemes import Scheme, is_iob1
 from bertjax.tasks.tag_targets import are_numbers, with_one_spelling_of_each_type, with_word_tags
 from bertjax.tasks.tag_words import align, first_tokens, is_inside_spaced_word
+from bertjax.tasks.weighting import weighted_classes
 
 
 class Guess(NamedTuple):
@@ -44,6 +47,8 @@ class Guess(NamedTuple):
 @dataclass(frozen=True)
 class Tag(TagConfig, Task):
     name: ClassVar[str] = "tag"
+    shares_heads: ClassVar[bool] = True
+    fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("alphabetical",)
     labels: tuple[str, ...] = ()
     alphabetical: bool = field(default=False, kw_only=True, compare=False)
     """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it"""
@@ -89,6 +94,12 @@ class Tag(TagConfig, Task):
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {"tag": cross_entropy(outputs.logits, batch.targets["tag"])}
+
+    def weighted(self, train: TrainConfig, dataset: Dataset) -> Task:
+        return weighted_classes(self, "tag", train, dataset)
+
+    def distillation(self) -> Distillation:
+        return WordDistillation()
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         probabilities = jax.nn.softmax(outputs.logits)

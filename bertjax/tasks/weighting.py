@@ -1,7 +1,7 @@
 """Class weights and label smoothing. They change what is trained, and not the loss that evaluation reports."""
 
-import functools
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,65 +15,84 @@ from bertjax.core.task import Dataset
 from bertjax.data.prepared import Prepared
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
-from bertjax.tasks.base import Task
-
-Losses = Callable[[Outputs, Batch, Params], dict[str, Array]]
-
-_LOSS_OF = {"classify": "label", "tag": "tag", "multilabel": "label", "rerank": "label"}
-_BINARY = "multilabel", "rerank"
+from bertjax.tasks.base import OtherLosses
 
 
-def check(task: Task, train: TrainConfig) -> None:
-    if (train.class_weights or train.label_smoothing) and task.name not in _LOSS_OF:
-        raise BertjaxError(f"train.class_weights and train.label_smoothing are for {some(_LOSS_OF)}, not {task.name!r}")
-    labels = getattr(task, "labels", ())
-    if train.class_weights != "balanced" and len(train.class_weights) not in (0, len(labels)):
-        raise BertjaxError(
-            f"train.class_weights has {len(train.class_weights)} numbers; give one for each of {some(labels, 12)}"
-        )
+@dataclass(frozen=True)
+class _Weighted(OtherLosses):
+    loss_name: str
+    weights: tuple[float, ...]
+    smoothing: float
 
 
-def losses_for(task: Task, train: TrainConfig, data: Dataset | None) -> Losses:
-    if not (train.class_weights or train.label_smoothing):
-        return task.losses
-    name, is_binary = _LOSS_OF[task.name], task.name in _BINARY
-    weights = np.ones(len(task.labels))  # type: ignore[attr-defined]
-    if train.class_weights and data is not None:
-        counts, total = _counts(data, name, len(weights))
-        present = np.maximum(counts, 1)
-        if train.class_weights != "balanced":
-            weights = np.array(train.class_weights)
-        else:
-            weights = np.maximum(total - counts, 1) / present if is_binary else (counts > 0) / present
-        if not is_binary:  # the mean example weighs 1, so the gradient keeps its size
-            weights = weights * max(total, 1) / ((counts @ weights) or 1)
-    loss = functools.partial(_binary if is_binary else _categorical, weights.astype(np.float32), train.label_smoothing)
-    return lambda outputs, batch, heads: {name: loss(outputs.logits, batch.targets[name])}
+class _WeightedClasses(_Weighted):
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        weights = np.array(self.weights, np.float32)
+        is_target = jax.nn.one_hot(batch.targets[self.loss_name], len(weights))
+        targets = (1 - self.smoothing) * is_target + self.smoothing / len(weights)
+        return {self.loss_name: -(weights * targets * jax.nn.log_softmax(outputs.logits)).sum(-1)}
 
 
-def _categorical(weights: np.ndarray, smoothing: float, logits: Array, labels: Array) -> Array:
-    targets = (1 - smoothing) * jax.nn.one_hot(labels, len(weights)) + smoothing / len(weights)
-    return -(weights * targets * jax.nn.log_softmax(logits)).sum(-1)
+class _WeightedPositives(_Weighted):
+    def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
+        weights = np.array(self.weights, np.float32)
+        logits = outputs.logits
+        targets = (1 - self.smoothing) * jnp.reshape(batch.targets[self.loss_name], logits.shape) + self.smoothing / 2
+        positives = weights * targets * jax.nn.log_sigmoid(logits)
+        negatives = (1 - targets) * jax.nn.log_sigmoid(-logits)
+        return {self.loss_name: -(positives + negatives).mean(-1)}
 
 
-def _binary(weights: np.ndarray, smoothing: float, logits: Array, labels: Array) -> Array:
-    """A label's weight is that of its positives."""
-    targets = (1 - smoothing) * jnp.reshape(labels, logits.shape) + smoothing / 2
-    return -(weights * targets * jax.nn.log_sigmoid(logits) + (1 - targets) * jax.nn.log_sigmoid(-logits)).mean(-1)
+def weighted_classes(task: Any, loss_name: str, train: TrainConfig, dataset: Dataset) -> OtherLosses:
+    """Weigh a softmax over the task's labels. The mean example weighs 1, so the gradient keeps its size."""
+    weights = _given_weights(task, train)
+    if train.class_weights:
+        counts, total = _count_targets(dataset, loss_name, len(weights))
+        if train.class_weights == "balanced":
+            weights = (counts > 0) / np.maximum(counts, 1)
+        weights = weights * max(total, 1) / ((counts @ weights) or 1)
+    return _WeightedClasses(task, loss_name, tuple(weights.tolist()), train.label_smoothing)
 
 
-def _counts(data: Dataset, name: str, classes: int) -> tuple[np.ndarray, int]:
-    """How often each class is the target, and how many targets there are."""
-    counts, total = np.zeros(classes), 0
-    for part in data.shards() if isinstance(data, Prepared) else [data]:
+def weighted_positives(task: Any, loss_name: str, train: TrainConfig, dataset: Dataset) -> OtherLosses:
+    """Weigh a sigmoid for each of the task's labels. A label's weight is that of its positives."""
+    weights = _given_weights(task, train)
+    if train.class_weights == "balanced":
+        counts, total = _count_targets(dataset, loss_name, len(weights))
+        weights = np.maximum(total - counts, 1) / np.maximum(counts, 1)
+    return _WeightedPositives(task, loss_name, tuple(weights.tolist()), train.label_smoothing)
+
+
+def _given_weights(task: Any, train: TrainConfig) -> np.ndarray:
+    if train.class_weights in ("balanced", ()):
+        return np.ones(len(task.labels))
+    if len(train.class_weights) != len(task.labels):
+        problem = f"train.class_weights has {len(train.class_weights)} numbers"
+        raise BertjaxError(f"{problem}; give one for each of {some(task.labels, 12)}")
+    return np.array(train.class_weights)
+
+
+def _count_targets(dataset: Dataset, name: str, classes: int) -> tuple[np.ndarray, int]:
+    """Return how often each class is the target, and how many targets there are."""
+    counts = np.zeros(classes)
+    total = 0
+    for part in dataset.shards() if isinstance(dataset, Prepared) else [dataset]:
         assert isinstance(part, Sequences)
-        if name in part.token_targets:
-            targets = part.token_targets[name][part.token_targets[name] >= 0]
-        elif name in part.targets:
-            targets = part.targets[name][part.weights[name] > 0] if name in part.weights else part.targets[name]
+        targets = _targets_that_count(part, name)
+        if targets.dtype.kind == "i":
+            counts += np.bincount(targets, minlength=classes)
         else:
-            continue
-        is_class = targets.dtype.kind == "i"
-        counts += np.bincount(targets, minlength=classes) if is_class else targets.reshape(-1, classes).sum(0)
+            counts += targets.reshape(-1, classes).sum(0)
         total += len(targets)
     return counts, total
+
+
+def _targets_that_count(part: Sequences, name: str) -> np.ndarray:
+    if name in part.token_targets:
+        targets = part.token_targets[name]
+        return targets[targets >= 0]
+    if name not in part.targets:
+        return np.zeros(0, int)
+    if name in part.weights:
+        return part.targets[name][part.weights[name] > 0]
+    return part.targets[name]

@@ -1,12 +1,9 @@
 """The best evaluation so far, and when to stop waiting for a better one."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from bertjax.base.errors import BertjaxError, suggest
-
-_BETTER_WHEN_LOWER = ("loss", "error", "mse", "mae", "perplexity", "error_rate")
 
 
 class Best(NamedTuple):
@@ -16,10 +13,12 @@ class Best(NamedTuple):
     waited: int = 0
     """Evaluations since, none of them better"""
 
-    def after(self, step: int, evaluation: dict[str, float], metric: str) -> Self:
+    def after(self, step: int, evaluation: dict[str, float], metric: str, is_better_when_lower: bool) -> Self:
+        """Return the best, now that this step has been evaluated."""
         if metric not in evaluation:
             raise BertjaxError(f"train.best_by is {metric!r}, which the task lacks; {suggest(metric, evaluation)}")
-        if not self.step or _merit(evaluation, metric) > _merit(self.evaluation, metric):
+        sign = -1 if is_better_when_lower else 1
+        if not self.step or _merit(sign * evaluation[metric]) > _merit(sign * self.evaluation[metric]):
             return type(self)(step, evaluation)
         return self._replace(waited=self.waited + 1)
 
@@ -27,9 +26,5 @@ class Best(NamedTuple):
         return patience is not None and self.waited >= patience
 
 
-def _merit(evaluation: Mapping[str, float], metric: str) -> float:
-    value = evaluation[metric]
-    if math.isnan(value):
-        return -math.inf
-    name = metric.partition("@")[0].lower()  # loss@64 is the loss at one width
-    return -value if name.endswith(_BETTER_WHEN_LOWER) else value
+def _merit(value: float) -> float:
+    return -math.inf if math.isnan(value) else value

@@ -9,7 +9,7 @@ from bertjax.base.notices import status
 from bertjax.core.batch import Batch
 from bertjax.data.stream import Stream, first_steps
 from bertjax.training import divergence
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 
 _STEPS_AHEAD = 5000  # about as long as a compilation, for the shortest steps; planning them takes under a second
 _AT_ONCE = 4
@@ -17,17 +17,17 @@ _AT_ONCE = 4
 
 @contextlib.contextmanager
 def compiled_ahead(
-    trainer: Trainer, batch_at: Callable[[int], Batch], steps: range
+    task_step: TaskStep, batch_at: Callable[[int], Batch], steps: range
 ) -> Iterator[Callable[[int], Batch]]:
     """Compiles the first steps' shapes side by side. Gives `batch_at`, which now looks out for later ones."""
-    like = trainer.abstract_state()
+    like = task_step.state_shapes()
     known = first_steps(batch_at, steps[:_STEPS_AHEAD])
 
     def lower(batch: Batch) -> Any:
-        return trainer.step.compiled_for(like).lower(like, batch)
+        return task_step.compiled_for(like).lower(like, batch)
 
     def compile_first_shapes() -> None:
-        batches = [trainer.step.place(batch_at(step)) for step in known.values()]
+        batches = [task_step.place(batch_at(step)) for step in known.values()]
         programs = [compiler.submit(divergence.examine.lower(like).compile)]
         # Tracing stays in this thread, which has the caller's JAX settings.
         with contextlib.suppress(Exception):  # it comes again below, where the hosts deal with it together
@@ -35,14 +35,14 @@ def compiled_ahead(
                 programs.append(compiler.submit(lower(batch).compile))
         wait(programs)
         for batch in batches:
-            trainer.compile_for(batch)
+            task_step.compile_for(batch)
 
     def looking_ahead(step: int) -> Batch:
         later = step + _STEPS_AHEAD
         if isinstance(batch_at, Stream) and later in steps and (shape := batch_at.shape_at(later)) not in known:
             known[shape] = later
             batch = batch_at(later)
-            compiler.submit(lambda: lower(trainer.step.place(batch)).compile())  # an error comes again at that step
+            compiler.submit(lambda: lower(task_step.place(batch)).compile())  # an error comes again at that step
         return batch_at(step)
 
     if len(known) > 1:

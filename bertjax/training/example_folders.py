@@ -1,6 +1,5 @@
 """Whether prepared examples suit a run."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,6 @@ import numpy as np
 
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, about
-from bertjax.core import prompts
 from bertjax.core.run_config import RunConfig
 from bertjax.core.task import Featurizer
 from bertjax.data import vocabulary
@@ -19,17 +17,6 @@ from bertjax.data.ragged import digest
 from bertjax.inference.model import Model
 from bertjax.tasks.base import Task
 from bertjax.tasks.labels import given_labels
-
-# The fields of our own tasks that leave the examples as they are.
-_FREE = {
-    "multilabel": ("threshold", "thresholds", "tune_thresholds", "alphabetical"),
-    "classify": ("alphabetical",),
-    "tag": ("alphabetical",),
-    "regress": ("activation", "is_logit"),
-    "rerank": ("activation", "is_logit"),
-    "span": ("max_answer", "no_answer", "no_answer_margin"),
-    "embed": ("temperature", "matryoshka", "projection"),
-}
 
 
 def open_folders(run: RunConfig) -> tuple[ExampleFolder, ...]:
@@ -44,9 +31,9 @@ def open_folders(run: RunConfig) -> tuple[ExampleFolder, ...]:
     return folders
 
 
-def with_length_of(folders: Sequence[ExampleFolder], run: RunConfig) -> RunConfig:
-    length = run.data.max_length or folders[0].settings.get("data.max_length")
-    return dataclasses.replace(run, data=dataclasses.replace(run.data, max_length=length))
+def max_length_of(folders: Sequence[ExampleFolder]) -> int | None:
+    """Return the `data.max_length` that the folders were prepared with, if there are any."""
+    return folders[0].settings.get("data.max_length") if folders else None
 
 
 def task_of(folders: Sequence[ExampleFolder], kind: type[Task]) -> Task:
@@ -57,23 +44,20 @@ def task_of(folders: Sequence[ExampleFolder], kind: type[Task]) -> Task:
         return settings.build(kind, fields)
 
 
-def shaping(run: RunConfig, task: Task, featurizer: Featurizer, teacher: Model | None) -> dict[str, Any]:
+def tokenizing_settings(run: RunConfig, task: Task, featurizer: Featurizer, teacher: Model | None) -> dict[str, Any]:
     """Everything, but for the files, that decides the tokens and the targets."""
-    fields = {key: x for key, x in dataclasses.asdict(task).items() if key not in _FREE.get(task.name, ())}
-    fields |= {"labels": given_labels(run.data)} if run.data.labels and "labels" in fields else {}
+    own = task.tokenizing_settings(featurizer)
+    if run.data.labels and f"{task.name}.labels" in own:
+        own[f"{task.name}.labels"] = given_labels(run.data)
     found = {
         "task": task.name,
-        **{f"{task.name}.{key}": value for key, value in fields.items()},
+        **own,
         "tokenizer": vocabulary.identify(featurizer.tokenizer),
         "data.max_length": featurizer.max_length,
         "architecture.type_vocab_size": min(featurizer.config.type_vocab_size, 2),
         "distill.teacher": teacher and digest(*map(np.asarray, jax.tree.leaves(teacher.params))),
         "distill.copies": run.distill.copies,
     }
-    if task.name == "embed":
-        found["prompts"] = [*prompts.for_pairs(featurizer.pooling), featurizer.pooling.include_prompt]
-    elif prompt := prompts.for_classifier(featurizer.pooling):
-        found["prompts"] = [prompt]
     return json.loads(json.dumps(found))
 
 
@@ -84,5 +68,3 @@ def check_settings(folders: Sequence[ExampleFolder], wanted: dict[str, Any]) -> 
                 remedy = "prepare each folder with one data.labels" if key.endswith(".labels") else "prepare it again"
                 change = f"{key} {found!r:.80}, and this run has {value!r:.80}"
                 raise BertjaxError(f"{folder.path} was prepared with {change}; {remedy}, or change the run")
-    if wanted["task"] == "embed" and len({"score" in folder.shards[0].read().targets for folder in folders}) > 1:
-        raise BertjaxError("some folders of data.train have pairs with scores, and others have none")

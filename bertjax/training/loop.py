@@ -13,21 +13,24 @@ from bertjax.base.notices import status
 from bertjax.base.prefetch import prefetch
 from bertjax.core.batch import Batch
 from bertjax.core.schema import Params
+from bertjax.inference.predictor import Evaluation
 from bertjax.parallel import hosts, preemption
 from bertjax.training import divergence
 from bertjax.training.best import Best
+from bertjax.training.build import Run
 from bertjax.training.callbacks import Callbacks
 from bertjax.training.checkpoints import Checkpoints, Progress
 from bertjax.training.compiling import compiled_ahead
+from bertjax.training.datasets import HeldOut
 from bertjax.training.objective import Metrics
 from bertjax.training.reporting import Reporter
 from bertjax.training.step import TrainState
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 
 
-def feed(trainer: Trainer, batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
-    """These steps' batches, built and sent to the devices ahead of their turn."""
-    return prefetch(trainer.step.place(batch_at(step)) for step in steps)
+def feed(step: TaskStep, batch_at: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
+    """Yield these steps' batches, built and sent to the devices ahead of their turn."""
+    return prefetch(step.place(batch_at(number)) for number in steps)
 
 
 class _Taken(NamedTuple):
@@ -37,15 +40,14 @@ class _Taken(NamedTuple):
 
 @dataclass
 class Loop:
-    trainer: Trainer
+    run: Run
+    held_out: HeldOut | None
     checkpoints: Checkpoints
     reporter: Reporter
-    evaluate: Callable[[Params], dict[str, float]] | None
-    eval_every: int
     check_lock: Callable[[], None]
     callbacks: Callbacks
     best: Best = Best()
-    evaluation: dict[str, float] | None = None
+    evaluation: Evaluation | None = None
     """Of the step that was last paused at, if it had one"""
     _unread: list[_Taken] = field(default_factory=list)
     _first_loss: float | None = None
@@ -56,9 +58,7 @@ class Loop:
     _real_tokens: int = 0
     _all_tokens: int = 0
 
-    def run(
-        self, state: TrainState, progress: Progress, batch_at: Callable[[int], Batch], steps: int
-    ) -> tuple[TrainState, dict[str, Any]]:
+    def take_steps(self, state: TrainState, progress: Progress, steps: int) -> tuple[TrainState, dict[str, Any]]:
         """Train up to `steps`, unless patience or a callback ends it. Gives the last state, and some figures."""
         start, self.best = int(state.step), progress.best
         self._first_loss, self._sound_step = progress.first_loss, progress.sound_step
@@ -66,7 +66,7 @@ class Loop:
         if progress.unlogged:
             self._pause(start, state, evaluates=True, saves=True, is_last=start >= steps, scalars=progress.unlogged)
         if start < steps and not self._is_over:
-            with compiled_ahead(self.trainer, batch_at, range(start, steps)) as batch_at:
+            with compiled_ahead(self.run.step, self.run.batch_at, range(start, steps)) as batch_at:
                 state = self._take_steps(state, batch_at, range(start, steps))
         seconds = time.perf_counter() - began
         return state, {
@@ -77,12 +77,15 @@ class Loop:
         }
 
     def _take_steps(self, state: TrainState, batch_at: Callable[[int], Batch], steps: range) -> TrainState:
-        train = self.trainer.train
-        for step, batch in enumerate(feed(self.trainer, batch_at, steps), steps.start + 1):
+        train = self.run.config.train
+        eval_every = train.eval_every
+        if not eval_every and train.best_metric:
+            eval_every = self.run.train_data.steps_in(1, train.batch_size)
+        for step, batch in enumerate(feed(self.run.step, batch_at, steps), steps.start + 1):
             if self._is_over:
                 break
-            self.trainer.compile_for(batch)
-            state, metrics = self.trainer.step(state, batch)
+            self.run.step.compile_for(batch)
+            state, metrics = self.run.step(state, batch)
             # Metrics are read a step late, so the device has this step to get on with meanwhile.
             if self._unread and (step - 1) % train.log_every == 0:
                 self.reporter.log(step - 1, self._read())
@@ -91,7 +94,7 @@ class Loop:
             self.checkpoints.check()
 
             is_last = step == steps.stop
-            evaluates = is_last or bool(self.eval_every and self.evaluate and step % self.eval_every == 0)
+            evaluates = is_last or bool(eval_every and self.held_out and step % eval_every == 0)
             saves = is_last or step % train.checkpoint_every == 0
             calls_back = self.callbacks.exist and step % train.log_every == 0
             if preemption.is_due() or evaluates or saves or calls_back:
@@ -100,7 +103,7 @@ class Loop:
 
     @property
     def _is_over(self) -> bool:
-        return self.callbacks.ask_to_stop or self.best.has_outlasted(self.trainer.train.patience)
+        return self.callbacks.ask_to_stop or self.best.has_outlasted(self.run.config.train.patience)
 
     def _pause(
         self,
@@ -111,7 +114,7 @@ class Loop:
         is_last: bool,
         scalars: dict[str, float] | None = None,
     ) -> None:
-        train, health = self.trainer.train, divergence.examine(state)  # queued behind the step, before any wait
+        train, health = self.run.config.train, divergence.examine(state)  # queued behind the step, before any wait
         scalars = scalars or self._read()
         health = jax.tree.map(lambda x: x.item(), health)
         if not health.is_finite:
@@ -123,11 +126,12 @@ class Loop:
         try:
             if evaluates:
                 self._evaluate(step, state.params, health)
+            scores = self.evaluation.metrics if self.evaluation else None
             if evaluates or step % train.log_every == 0:
-                self.reporter.log(step, scalars, self.evaluation)
+                self.reporter.log(step, scalars, scores)
                 self.callbacks.send("log", step, scalars)
-            if self.evaluation:
-                self.callbacks.send("eval", step, self.evaluation)
+            if scores:
+                self.callbacks.send("eval", step, scores)
         except preemption.Preempted:
             unlogged = scalars
         stops = bool(unlogged) or (preemption.is_due() and not (is_last or self._is_over))
@@ -156,16 +160,18 @@ class Loop:
         self.checkpoints.save(step, state, progress, first)
 
     def _evaluate(self, step: int, params: Params, health: divergence.Health) -> None:
-        if not self.evaluate:
+        if not self.held_out:
             return
+        own_scores, readout = self.run.evaluate(params, self.held_out)
         # Metrics are computed on each host, whose rounding could differ.
-        evaluation = self.evaluation = hosts.exchange("evaluating", self.evaluate(params))[0]
+        evaluation = hosts.exchange("evaluating", own_scores)[0]
+        self.evaluation = Evaluation(evaluation, readout)
         if not math.isfinite(evaluation["loss"]):
             raise self._diverged("the evaluation loss became NaN or infinite", step)
         if health.is_large and divergence.is_high(evaluation["loss"], self._first_loss):
             raise self._diverged(f"the weights blew up, with an evaluation loss of {evaluation['loss']:.3g},", step)
-        if metric := self.trainer.train.best_metric:
-            self.best = self.best.after(step, evaluation, metric)
+        if metric := self.run.config.train.best_metric:
+            self.best = self.best.after(step, evaluation, metric, self.run.start.task.is_better_when_lower(metric))
 
     def _read(self) -> dict[str, float]:
         """Wait for the unread steps and check them. Gives the last one's scalars."""

@@ -8,14 +8,10 @@ import jax.numpy as jnp
 
 from bertjax.base.errors import BertjaxError, some
 from bertjax.core.batch import Array, Batch
+from bertjax.tasks.losses import weighted
 
 Metrics = dict[str, Array]
 LossFn = Callable[[Any, Any, Array], Any]
-
-
-def weighted(losses: Array, weights: Array) -> Array:
-    """Selects as well as multiplies, so that whatever padding computed cannot reach a sum."""
-    return jnp.where(weights > 0, losses, 0) * weights
 
 
 def total_weights(batch: Any, axes: tuple[str, ...]) -> Metrics:

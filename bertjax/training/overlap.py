@@ -1,37 +1,33 @@
 """The evaluation examples that training has too, and the scores without them."""
 
-import dataclasses
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice, quiet
-from bertjax.core.data_config import Parsed
-from bertjax.core.registry import BUILT_IN
 from bertjax.core.schema import Params
-from bertjax.core.task import Dataset, Record
+from bertjax.core.task import Record
 from bertjax.data.prepared import Prepared
 from bertjax.data.sequences import Sequences
-from bertjax.tasks.base import Task
-from bertjax.training.build import Setup
-from bertjax.training.splitting import identity
+from bertjax.training.build import Run
+from bertjax.training.datasets import HeldOut, read_held_out
+from bertjax.training.splitting import folded
 
 
-def describe(setup: Setup, training: Dataset, held_out: Dataset | None, params: Params, mesh: Mesh) -> dict[str, Any]:
-    """The `overlap` entry of results.json, or nothing if there is none."""
-    records: Sequence[Record] = getattr(held_out, "records", ())
-    if not records or setup.held_from:
+def describe(run: Run, held_out: HeldOut, params: Params) -> dict[str, Any]:
+    """Return the `overlap` entry of results.json, or nothing if there is no overlap."""
+    records: Sequence[Record] = getattr(held_out.dataset, "records", ())
+    if not records or run.config.data.eval_share:
         return {}
-    is_seen = _are_seen(setup, training, records)
+    is_seen = _are_seen(run, records)
     if not any(is_seen):
         return {}
     others = [record for record, seen in zip(records, is_seen, strict=True) if not seen]
-    scores = _scores(setup, others, params, mesh)
+    scores = _scores(run, others, params)
     count = f"{sum(is_seen):,} of the {len(records):,} evaluation examples"
     first = records[is_seen.index(True)].origin
     consequence = "results.json also has the scores without them" if scores else "the scores may be too high"
@@ -39,11 +35,12 @@ def describe(setup: Setup, training: Dataset, held_out: Dataset | None, params: 
     return {"overlap": {"in_training": sum(is_seen), "eval_without_them": scores}}
 
 
-def _are_seen(setup: Setup, training: Dataset, records: Sequence[Record]) -> list[bool]:
-    if isinstance(training, Prepared):
-        return _are_in_shards(setup.task.featurize(records, setup.featurizer), training)
-    seen = {identity(setup.task.name, record) for record in getattr(training, "records", ())}
-    return [identity(setup.task.name, record) in seen for record in records]
+def _are_seen(run: Run, records: Sequence[Record]) -> list[bool]:
+    task = run.start.task
+    if isinstance(run.train_data, Prepared):
+        return _are_in_shards(task.featurize(records, run.start.featurizer), run.train_data)
+    seen = {folded(task.example_texts(record)) for record in getattr(run.train_data, "records", ())}
+    return [folded(task.example_texts(record)) in seen for record in records]
 
 
 def _are_in_shards(evaluation: Sequences, training: Prepared) -> list[bool]:
@@ -65,13 +62,9 @@ def _digests(data: Sequences) -> Iterator[bytes]:
         yield hashlib.blake2b(tokens.tobytes(), digest_size=16).digest()
 
 
-def _scores(setup: Setup, records: list[Record], params: Params, mesh: Mesh) -> dict[str, float]:
-    """Empty where too few are left to score, or a user's task builds its data from files alone."""
-    takes_records = setup.task.name in BUILT_IN or type(setup.task).dataset is Task.dataset
-    if not (records and takes_records):
-        return {}
-    data = dataclasses.replace(setup.run.data, eval=(Parsed(records, "the examples that training lacks"),))
-    narrowed = dataclasses.replace(setup, run=dataclasses.replace(setup.run, data=data), held_from=setup.run.data.eval)
+def _scores(run: Run, records: list[Record], params: Params) -> dict[str, float]:
+    """Score these records. The result is empty where too few are left, or the task builds its data from files alone."""
     with quiet(), suppress(BertjaxError):
-        return narrowed.evaluate(params, narrowed.to_score(data.eval), mesh)
+        if records and (held_out := read_held_out(run.start, only=records)):
+            return run.evaluate(params, held_out).metrics
     return {}

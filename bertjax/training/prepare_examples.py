@@ -18,20 +18,19 @@ from bertjax.base.drafts import remove_drafts
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import file_errors
 from bertjax.base.notices import progress_bar
-from bertjax.core.data_config import Parsed
+from bertjax.core.data_config import Listed
+from bertjax.core.registry import find_task
 from bertjax.core.run_config import RunConfig
 from bertjax.core.task import Record
 from bertjax.data import vocabulary
 from bertjax.data.corpus.prepare import list_files
 from bertjax.data.example_shards import MANIFEST, ExampleFolder, Shard
 from bertjax.data.prepared import Prepared
-from bertjax.data.sequences import Sequences
-from bertjax.inference.predictor import report_truncation
+from bertjax.data.sequences import Sequences, report_truncation
 from bertjax.tasks.base import each_example, strings_in
-from bertjax.tasks.distill.teacher import read_unlabelled
-from bertjax.tasks.embed import with_hashed_links
 from bertjax.tasks.stored import store_task
-from bertjax.training.build import Setup
+from bertjax.training.datasets import tokenize, tokenizing_settings
+from bertjax.training.start import Start, read_start
 
 _RECORDS_A_SHARD, _CHARACTERS_A_SHARD = 2**16, 2**25
 _RECORDS_DEALT_AT_ONCE = 2**13
@@ -42,38 +41,38 @@ _Marked = tuple[Record, bool]
 
 def prepare_examples(files: Sequence[str], destination: str, model: str, run: RunConfig) -> dict[str, float]:
     """Gives the counts. Shards that an earlier attempt finished are kept."""
-    if run.task == "faq":
+    if find_task(str(run.task)).draws_own_batches:
         raise BertjaxError(
-            "task=faq draws from all of a label's examples at once, so it trains on the files themselves"
+            f"task={run.task} draws each batch from all its examples, so it trains on the files themselves"
         )
     if run.data.eval_share or run.train.batch_by_source:
         raise BertjaxError("data.eval_share and train.batch_by_source are not for prepare; a folder is one source")
-    setup = Setup.read(dataclasses.replace(run, model=model, data=dataclasses.replace(run.data, train=tuple(files))))
-    if setup.folders:
+    start = read_start(dataclasses.replace(run, model=model, data=dataclasses.replace(run.data, train=tuple(files))))
+    if start.sources.folders:
         raise BertjaxError(f"{files[0]} is prepared already")
-    folder = _claim(storage.as_path(destination), setup, files)
-    vocabulary.write(folder.path, setup.featurizer.tokenizer)
-    paths = [folder.path / f"{number:05}.npz" for number in range(_count_shards(setup))]
+    folder = _claim(storage.as_path(destination), start, files)
+    vocabulary.write(folder.path, start.featurizer.tokenizer)
+    paths = [folder.path / f"{number:05}.npz" for number in range(_count_shards(start))]
     with file_errors("write", folder.path), _spool(folder.path) as spool:
         present = storage.sizes_in(folder.path)
-        _deal(_each(setup), [None if path.name in present else spool / path.name for path in paths], run.train.seed)
+        _deal(_each(start), [None if path.name in present else spool / path.name for path in paths], run.train.seed)
         shards = [
-            Shard.found(path) if path.name in present else Shard.write(path, _tokenize(setup, spool / path.name))
+            Shard.found(path) if path.name in present else Shard.write(path, _tokenize(start, spool / path.name))
             for path in progress_bar(iterable=paths, unit="shard")
         ]
     (folder := dataclasses.replace(folder, shards=tuple(shards))).write()
     counts = Prepared([folder], run.data.pack, by_source=False).summary()
-    report_truncation(counts["truncated"], "examples", setup.featurizer)
+    report_truncation(counts["truncated"], "examples", start.featurizer)
     return counts | {"shards": len(shards)}
 
 
-def _claim(path: Path, setup: Setup, files: Sequence[str]) -> ExampleFolder:
+def _claim(path: Path, start: Start, files: Sequence[str]) -> ExampleFolder:
     """Start in an empty folder, or check that the one there is being made from the same things."""
-    data = setup.run.data
+    data = start.config.data
     listed = list_files([*files, *map(str, data.corpus), *map(str, data.queries)])
     inputs = {"input files": [(Path(file.name).name, file.size, file.stamp) for file in listed]}
     inputs |= {f"data.{key}": getattr(data, key) for key in ("text", "text_pair", "label", "encoding")}
-    found = [store_task(setup.task), setup.shaping(), inputs | {"train.seed": setup.run.train.seed}]
+    found = [store_task(start.task), tokenizing_settings(start), inputs | {"train.seed": start.config.train.seed}]
     folder = ExampleFolder(path, *json.loads(json.dumps(found)))
     with file_errors("write", path):
         remove_drafts(path)
@@ -100,19 +99,21 @@ def _spool(folder: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _each(setup: Setup) -> Iterator[_Marked]:
-    data = setup.run.data
-    if data.train:
-        yield from ((record, True) for record in each_example(setup.task, data.train, data))
-    if setup.unlabelled:
-        yield from ((record, False) for record in read_unlabelled(setup.task, setup.unlabelled, data))
+def _each(start: Start) -> Iterator[_Marked]:
+    data = start.config.data
+    if start.sources.train:
+        for record in each_example(start.task, start.sources.train, data):
+            yield record, True
+    if start.teacher:
+        for record in start.teacher.read_unlabelled(start.task, start.sources.unlabelled, data):
+            yield record, False
 
 
-def _count_shards(setup: Setup) -> int:
+def _count_shards(start: Start) -> int:
     records = characters = 0
-    for record, _ in _each(setup):
+    for record, _ in _each(start):
         records, characters = records + 1, characters + sum(map(len, strings_in(record.text)))
-    size = max(records / _RECORDS_A_SHARD, characters / _CHARACTERS_A_SHARD) * (1 + setup.run.distill.copies)
+    size = max(records / _RECORDS_A_SHARD, characters / _CHARACTERS_A_SHARD) * (1 + start.config.distill.copies)
     return max(min(math.ceil(size), records), 1)
 
 
@@ -130,16 +131,15 @@ def _deal(records: Iterator[_Marked], piles: Sequence[Path | None], seed: int) -
                     pickle.dump(hand, file)
 
 
-def _tokenize(setup: Setup, pile: Path) -> Sequences:
+def _tokenize(start: Start, pile: Path) -> Sequences:
     marked: list[_Marked] = []
     with pile.open("rb") as file:
         while file.peek(1):
             marked += pickle.load(file)
     pile.unlink()
     sides = ([record for record, has_label in marked if has_label == wanted] for wanted in (True, False))
-    labelled, unlabelled = ((Parsed(records, "the examples"),) if records else () for records in sides)
-    run = dataclasses.replace(setup.run, data=dataclasses.replace(setup.run.data, train=labelled))
-    data = dataclasses.replace(setup, run=run, unlabelled=unlabelled).examples()
+    labelled, unlabelled = ((Listed(records, "the examples", is_read=True),) if records else () for records in sides)
+    data = tokenize(start, labelled, unlabelled)
     if not isinstance(data, Sequences):
-        raise BertjaxError(f"task={setup.task.name} builds a data set of its own kind, which cannot be prepared")
-    return with_hashed_links(data) if setup.task.name == "embed" else data
+        raise BertjaxError(f"task={start.task.name} builds a data set of its own kind, which cannot be prepared")
+    return start.task.as_shard(data)

@@ -6,10 +6,9 @@ from typing import Any
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import one_call
 from bertjax.core.batch import Batch
-from bertjax.core.run_config import ConfigSource, read_run_config
-from bertjax.data.corpus.prepare import with_corpus_vocabulary
-from bertjax.parallel.mesh import grid_for, make_mesh
-from bertjax.training.build import Setup
+from bertjax.core.run_config import ConfigSource, given_models, read_run_config
+from bertjax.parallel.mesh import make_mesh
+from bertjax.training.build import build_run
 
 
 @one_call()
@@ -31,7 +30,6 @@ def batch_at(config: ConfigSource = None, overrides: Mapping[str, Any] | None = 
     """
     if step < 0:
         raise BertjaxError(f"step must be at least 0, not {step}")
-    setup = Setup.read(with_corpus_vocabulary(read_run_config(config, overrides)))
-    data, train = setup.training_data(), setup.run.train
-    grid = grid_for(make_mesh(shards=train.shards), train.accumulation)
-    return data.stream(train.seed, train.batch_size, setup.steps(data), grid)(step)
+    run_config = read_run_config(config, overrides)
+    mesh = make_mesh(shards=run_config.train.shards)
+    return build_run(run_config, mesh, models=given_models(config, overrides)).batch_at(step)

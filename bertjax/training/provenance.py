@@ -8,8 +8,7 @@ from typing import Any
 
 from bertjax.core.data_config import Listed
 from bertjax.core.privacy import without_paths
-from bertjax.core.run_config import RunConfig
-from bertjax.training.build import Setup
+from bertjax.training.start import Start
 
 _FILES = "train", "eval", "corpus", "queries"
 _ALWAYS = "optimizer", "batch_size", "learning_rate", "warmup", "decay", "weight_decay", "seed"
@@ -19,13 +18,14 @@ _NEVER = (
 )
 
 
-def describe(run: RunConfig, setup: Setup, results: Mapping[str, Any]) -> dict[str, Any]:
+def describe(start: Start, results: Mapping[str, Any]) -> dict[str, Any]:
+    run = start.config
     keys = {*run.given, *(f"train.{key}" for key in _ALWAYS)} - {f"data.{key}" for key in _FILES}
     settings = {key: value for key, value in run.dotted().items() if key in keys and not key.startswith(_NEVER)}
-    settings |= {"train.steps": results["train"]["steps"], "data.max_length": setup.featurizer.max_length}
+    settings |= {"train.steps": results["train"]["steps"], "data.max_length": start.featurizer.max_length}
     settings |= {"distill.teacher": _name(run.distill.teacher)} if run.distill.teacher else {}
     found = {
-        "base_model": setup.start.provenance.get("base_model"),
+        "base_model": start.checkpoint.provenance.get("base_model"),
         "data": {key: list(map(_name, files)) for key in _FILES if (files := getattr(run.data, key))},
         "settings": dict(sorted(settings.items())),
         "metrics": {name: value for name, value in results["eval"].items() if math.isfinite(value)},

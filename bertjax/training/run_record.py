@@ -44,7 +44,6 @@ _IMMATERIAL = (
 )
 _BEFORE_THEY_EXISTED = {"train.moments": "float32", "lora.rank": 0, "embed.matryoshka": [], "embed.symmetric": False}
 _BEFORE_THEY_EXISTED |= {"train.batch_by_source": False, "train.keep_layers": []}
-_LINES_APART = "corpus.lines_apart"  # earlier runs lack it
 _IN_WORDS = {
     "train.optimizer_state": "the optimizer that was passed in",
     "train.update_rule": "the settings of the optimizer that was passed in",
@@ -66,7 +65,6 @@ def describe_run(
     values |= {"train.steps": steps, "train.best_by": run.train.best_metric}
     if run.train.best_metric:
         values |= {"data.fingerprint_of_eval": evaluation_data, "train.eval_every": run.train.eval_every}
-    values |= {_LINES_APART: True} if run.task == "pretrain" else {}
     values["architecture.vocab_size"] = run.architecture.vocab_size or config.vocab_size
     return json.loads(json.dumps(values, default=repr))
 
@@ -78,17 +76,6 @@ def changes_between(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
         for key, old in earlier.items()
         if (new := now.get(key, old)) != old
     }
-
-
-def is_of_first_release(folder: Path) -> bool:
-    """Whether the run began when prompts were not read and lines were joined without a break."""
-    described = read_optional_json(folder / NAME).get("run", {})
-    return bool(described) and "embed.prompt" not in described
-
-
-def keeps_lines_apart(folder: Path) -> bool:
-    """Whether the run began when pretraining gave every vocabulary its line breaks, RoBERTa's too."""
-    return _LINES_APART in read_optional_json(folder / NAME).get("run", {})
 
 
 def written_steps(folder: Path) -> set[int]:

@@ -1,61 +1,58 @@
-"""`bertjax.train`."""
+"""`bertjax.train`: the whole of a run, from its config to the saved model."""
 
 import dataclasses
-import json
-import math
-import re
-import zlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import optax
 
-from bertjax.base import settings, storage
+from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import read_json
 from bertjax.base.notices import notice, one_call, status
-from bertjax.core import registry
-from bertjax.core.batch import Batch
-from bertjax.core.run_config import ConfigSource, RunConfig, read_run_config
-from bertjax.core.schema import Params, flatten
-from bertjax.core.task import Dataset, Readout
-from bertjax.data import vocabulary
-from bertjax.data.corpus.cells import ran_lines_together
-from bertjax.data.corpus.prepare import with_corpus_vocabulary, with_saved_vocabulary
+from bertjax.core.run_config import ConfigSource, RunConfig, given_models, read_run_config
+from bertjax.core.schema import Params
 from bertjax.data.ragged import digest
-from bertjax.data.stream import Shortfall, Stream
+from bertjax.data.stream import Stream
 from bertjax.inference.model import Model
+from bertjax.inference.predictor import Evaluation
 from bertjax.parallel import cluster, cpu, hosts, preemption, transfer
 from bertjax.parallel.devices import devices
-from bertjax.parallel.mesh import describe, grid_for, make_mesh
-from bertjax.tasks.stored import store_task
-from bertjax.training import overlap
+from bertjax.parallel.mesh import describe, make_mesh
+from bertjax.tasks.base import Finished
+from bertjax.tasks.reports.scores import can_report, report_on
+from bertjax.tasks.stored import restore_task
+from bertjax.training import overlap, provenance, resuming
 from bertjax.training.best import Best
-from bertjax.training.build import Setup
+from bertjax.training.build import Run, build_run
 from bertjax.training.callbacks import Callback, Callbacks
 from bertjax.training.checkpoint_folder import complete_steps
-from bertjax.training.checkpoints import Checkpoints, Progress
+from bertjax.training.checkpoints import Progress
 from bertjax.training.claiming import check_output, claim_output
+from bertjax.training.datasets import HeldOut, read_held_out
 from bertjax.training.loop import Loop
 from bertjax.training.optimizer import report_unused_keys
-from bertjax.training.outcome import Outcome, Trained, needs_readout, save
+from bertjax.training.outcome import Trained, save
 from bertjax.training.output import holding
-from bertjax.training.rehearsal import rehearsed
+from bertjax.training.rehearsal import Rehearsals
 from bertjax.training.reporting import FileReporter, Reporter
-from bertjax.training.run_record import changes_between, describe_run, is_of_first_release, keeps_lines_apart, refusal
-from bertjax.training.step import Step, TrainState
-from bertjax.training.stored_state import to_arrays
-from bertjax.training.trainer import Trainer
-from bertjax.training.written import REPORT, RESULTS
 
 # Hosts may reach the same files by different paths, so their content is compared instead.
 _OWN_TO_A_HOST = ("cluster.", "output", "data.train", "data.eval", "data.corpus", "data.queries")
-_LENGTHS = {"train.steps", "train.patience"}
-_CHOICE_OF_BEST = {"train.best_by", "train.patience"}
+
+
+class _Fit(NamedTuple):
+    params: Params
+    """The best parameters by `train.best_by`, or else the last."""
+    figures: dict[str, Any]
+    """The `train` entry of results.json."""
+    scores: dict[str, float] | None
+    """The held-out scores of these parameters, if the loop has them."""
+    evaluation: Evaluation | None
+    """The same with the readout, if these parameters were the last to be evaluated."""
 
 
 @one_call()
@@ -87,214 +84,140 @@ def train(
         raise BertjaxError(f"optimizer must be an Optax transformation, as optax.lion(1e-5) is, not {optimizer!r:.60}")
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
         raise BertjaxError("callbacks must be a list of functions that take one event")
-    return run_training(read_run_config(config, overrides), optimizer, callbacks).model
+    return run_training(read_run_config(config, overrides), optimizer, callbacks, given_models(config, overrides)).model
 
 
 def run_training(
-    run: RunConfig, optimizer: optax.GradientTransformation | None = None, callbacks: Sequence[Callback] = ()
+    config: RunConfig,
+    optimizer: optax.GradientTransformation | None = None,
+    callbacks: Sequence[Callback] = (),
+    models: Mapping[str, Model] | None = None,
 ) -> Trained:
-    if not run.output:
+    """Train as the config says, on every host. `models` are those that the caller gave in place of names."""
+    if not config.output:
         raise BertjaxError("output is not set; give a folder for the model, checkpoints and metrics")
-    if run.train.best_metric and not (run.data.eval or run.data.eval_share):
+    if config.train.best_metric and not (config.data.eval or config.data.eval_share):
         raise BertjaxError("train.best_by and train.patience compare evaluations; set data.eval or data.eval_share")
-    output = storage.as_path(run.output)
-    with preemption.deferring_interrupts(), cluster.joined(run.cluster):
+    output = storage.as_path(config.output)
+
+    with preemption.deferring_interrupts(), cluster.joined(config.cluster):
         preemption.check_interrupt()
-        report_unused_keys(run, is_given=optimizer is not None)
-        hosts.from_leader("looking at the output folder", lambda: check_output(run, output))
-        job = _Job.read(run, output, optimizer)
-        preemption.check_interrupt()
-        with holding(output) as check_lock:
-            hosts.from_leader("claiming the output folder", lambda: claim_output(run, output))
-            outcome = job.train(check_lock, Callbacks(callbacks))
-            setup = rehearsed(job.setup, job.data, job.trainer, optimizer, outcome.results["train"])
-            return save(outcome, run, setup, job.held_out, output)
+        report_unused_keys(config, is_given=optimizer is not None)
+        hosts.from_leader("looking at the output folder", lambda: check_output(config, output))
+        mesh = make_mesh(devices(config.compute.device), config.train.shards)
+        _check_hosts_have_one_config(config)
 
-
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    run: RunConfig
-    output: Path
-    setup: Setup
-    data: Dataset
-    held_out: Dataset | None
-    trainer: Trainer
-    batch_at: Callable[[int], Batch]
-    readout: Readout = dataclasses.field(default_factory=dict)
-    """Of the latest evaluation"""
-
-    @classmethod
-    def read(cls, run: RunConfig, output: Path, optimizer: optax.GradientTransformation | None) -> "_Job":
-        mesh, train = make_mesh(devices(run.compute.device), run.train.shards), run.train
-        if jax.process_count() > 1:
-            values = run.dotted()
-            hosts.check_same({key: value for key, value in values.items() if not key.startswith(_OWN_TO_A_HOST)})
         with hosts.together("reading the model and the data"):
-            resumes = not run.overwrite and bool(complete_steps(output / "checkpoints"))
-            given = with_saved_vocabulary(run, output / "checkpoints") if resumes else run
-            setup = Setup.read(with_corpus_vocabulary(given))
-            if resumes and is_of_first_release(output / "checkpoints"):
-                setup = _as_it_began(setup)
-            if resumes and run.task == "pretrain" and not keeps_lines_apart(output / "checkpoints"):
-                setup = _with_lines_as_it_began(setup)
+            resumes = not config.overwrite and complete_steps(output / "checkpoints")
+            resumed = output / "checkpoints" if resumes else None
+            run = build_run(config, mesh, optimizer, models=models, resumed=resumed)
             preemption.check_interrupt()
-            data, held_out = setup.training_data(), setup.evaluation_data()
-            steps, searched = setup.steps(data), setup.judged_corpus
-            batch_at = data.stream(train.seed, train.batch_size, steps, grid_for(mesh, train.accumulation))
-            trainer = setup.trainer(batch_at(0).token_ids.shape[1], steps, mesh, optimizer, batch_at, data)
-        if jax.process_count() > 1:
-            contents = {"data.train": data.fingerprint(), "data.eval": held_out and held_out.fingerprint()}
-            contents |= {"data.corpus": searched.fingerprint()} if searched else {}
-            hosts.check_same(contents | {"model": digest(*jax.tree.leaves(setup.start.params))})
-        compute = trainer.bert.compute
-        status(f"devices: {describe(mesh)}; {compute.dtype}, {compute.attention} attention, {train.parallel}")
-        if isinstance(batch_at, Stream) and batch_at.shortfall:
-            _report_shortfall(batch_at.shortfall, mesh.size, train.accumulation)
-        return cls(run, output, setup, data, held_out, trainer, batch_at)
+            held_out = read_held_out(run.start)
+            _announce(run)
+        _check_hosts_have_one_run(run, held_out)
+        preemption.check_interrupt()
 
-    def train(self, check_lock: Callable[[], None], callbacks: Callbacks) -> Outcome:
-        train, trainer, steps = self.run.train, self.trainer, self.setup.steps(self.data)
-        eval_every = train.eval_every or (self.data.steps_in(1, train.batch_size) if train.best_metric else 0)
-        evaluate, like = self._evaluate if self.held_out else None, trainer.abstract_state()
-        with closing(self._open_checkpoints(steps, like)) as checkpoints:
-            state, progress = checkpoints.resume(like) or (trainer.step.init(self.setup.initial_params()), Progress())
-            progress = progress if train.best_metric else progress._replace(best=Best())
-            start = checkpoints.latest
-            steps = start if progress.best.has_outlasted(train.patience) else steps
-            if start:
-                self._announce(checkpoints, steps - start, progress)
-            preemption.check_interrupt()
-            logged = start - bool(progress.unlogged)
-            reporter = FileReporter(self.output, logged, steps) if hosts.is_leader() else Reporter()
-            with closing(reporter), cpu.reusing_memory(trainer.mesh), preemption.watching():
-                loop = Loop(trainer, checkpoints, reporter, evaluate, eval_every, check_lock, callbacks)
-                state, figures = loop.run(state, progress, self.batch_at, steps)
-                checkpoints.finish()
-            reached, best = int(state.step), loop.best
-            if best.step not in (0, reached):
-                state = _best_state(checkpoints, best.step, like)
+        with holding(output) as check_lock:
+            hosts.from_leader("claiming the output folder", lambda: claim_output(config, output))
+            fit = _fit(run, held_out, output, check_lock, Callbacks(callbacks))
+            return _finish(run, held_out, fit, optimizer, output)
+
+
+def _fit(
+    run: Run, held_out: HeldOut | None, output: Path, check_lock: Callable[[], None], callbacks: Callbacks
+) -> _Fit:
+    """Take the steps that are left, from the newest checkpoint or from the start."""
+    train = run.config.train
+    like = run.step.state_shapes()
+    with closing(resuming.open_checkpoints(run, held_out, output / "checkpoints")) as checkpoints:
+        state, progress = checkpoints.resume(like) or (run.step.init(run.start.initial_params()), Progress())
+        if not train.best_metric:
+            progress = progress._replace(best=Best())
+        first_step = checkpoints.latest
+        last_step = first_step if progress.best.has_outlasted(train.patience) else run.steps
+        if first_step:
+            resuming.check_may_resume(checkpoints, output, last_step - first_step, progress)
+        preemption.check_interrupt()
+
+        logged_steps = first_step - bool(progress.unlogged)
+        reporter = FileReporter(output, logged_steps, last_step) if hosts.is_leader() else Reporter()
+        with closing(reporter), cpu.reusing_memory(run.mesh), preemption.watching():
+            loop = Loop(run, held_out, checkpoints, reporter, check_lock, callbacks)
+            state, speed = loop.take_steps(state, progress, last_step)
+            checkpoints.finish()
+
+        reached = int(state.step)
+        figures = {"steps": reached, "resumed_from": first_step, "loss": reporter.last.get("loss")}
+        figures |= run.train_data.summary() | speed
+        best = loop.best
+        evaluation = loop.evaluation
         if best.step:
             status(f"stopped at step {reached}; keeping step {best.step}, the best by {train.best_metric}")
             figures["best_step"] = best.step
-        evaluation = best.evaluation or loop.evaluation or (evaluate(state.params) if evaluate else {})
-        is_stale = not (self.readout and best.step in (0, reached))  # it must be of the model that is kept
-        if evaluate and is_stale and needs_readout(self.setup) and not self._has_outcome(reached):
-            evaluate(state.params)
-        summary = {"steps": reached, "resumed_from": start, "loss": reporter.last.get("loss")} | self.data.summary()
-        results = {"train": summary | figures, "eval": evaluation}
-        results |= overlap.describe(self.setup, self.data, self.held_out, state.params, trainer.mesh)
-        return Outcome(transfer.fetch(state.params, trainer.mesh), results, self.readout or None)
-
-    def _announce(self, checkpoints: Checkpoints, steps_left: int, progress: Progress) -> None:
-        """Say what a run that has a checkpoint will do. A finished one may only be repeated or lengthened."""
-        start, earlier, now = checkpoints.latest, checkpoints.saved_description(), checkpoints.description
-        changes = changes_between(earlier, now)
-        is_longer = any((now[key] or math.inf) > (earlier[key] or math.inf) for key in changes.keys() & _LENGTHS)
-        has_ended = hosts.from_leader("reading the results", self._last_step) == start
-        is_cut_short = changes.keys() == {"train.steps"} and now["train.steps"] == start
-        takes_last = not has_ended and now["train.best_by"] is None and changes.keys() <= _CHOICE_OF_BEST
-        may_change = (is_longer or not has_ended) if steps_left > 0 else (is_cut_short or takes_last)
-        if changes and not may_change:
-            problem = f"{self.output} holds a run that reached step {start} with other settings"
-            raise refusal(problem, changes.values())
-        if changes:
-            notice(f"resuming with changes to {'; '.join(changes.values())}")
-        if steps_left > 0 or progress.unlogged:
-            status(f"resuming from step {start}")
-        else:
-            notice(f"{self.output} has already reached step {start}; set overwrite=true to train afresh")
-
-    def _has_outcome(self, step: int) -> bool:
-        """Whether an earlier attempt has already made all that the readout is for."""
-        is_written = hosts.from_leader("reading", lambda: self._last_step() == step and (self.output / REPORT).exists())
-        return is_written and not getattr(self.setup.task, "tune_thresholds", False)
-
-    def _last_step(self) -> int | None:
-        """Where a run in this folder last ended, which a callback may have decided."""
-        with suppress(BertjaxError, LookupError, TypeError):
-            return read_json(self.output / RESULTS)["train"]["steps"]
-        return None
-
-    def _evaluate(self, params: Params) -> dict[str, float]:
-        assert self.held_out is not None
-        kept = self.readout if needs_readout(self.setup) else None
-        return self.setup.evaluate(params, self.held_out, self.trainer.mesh, kept)
-
-    def _open_checkpoints(self, steps: int, like: TrainState) -> Checkpoints:
-        folder, featurizer = self.output / "checkpoints", self.setup.featurizer
-        fingerprints = self.data.fingerprint(), self.held_out.fingerprint() if self.held_out else None
-        description = describe_run(self.run, featurizer.config, steps, *fingerprints)
-        if self.setup.judged_corpus and self.run.train.best_metric:
-            description["data.fingerprint_of_corpus"] = self.setup.judged_corpus.fingerprint()
-        if labels := getattr(self.setup.task, "labels", ()):  # the data's fingerprint has only their numbers
-            description["data.fingerprint_of_labels"] = zlib.crc32(json.dumps(labels, default=repr).encode())
-        if self.setup.task.name not in registry.BUILT_IN:
-            description |= settings.dotted({"task": json.loads(json.dumps(store_task(self.setup.task)))})
-        if self.trainer.step.schedule is None:  # an optimizer that was passed in is known only by its state
-            shapes = {name: x.shape for name, x in flatten(to_arrays(like._replace(params={}))).items()}
-            description |= {"train.optimizer": "passed in", "train.optimizer_state": zlib.crc32(str(shapes).encode())}
-            description[f"train.update_rule in JAX {jax.__version__}"] = _digest_of_update(self.trainer.step, like)
-        sources = self.setup.start.params, self.setup.teacher and self.setup.teacher.params
-        description["model.fingerprint"] = digest(*map(np.asarray, jax.tree.leaves(sources)))
-        fixed = flatten({"encoder": self.setup.start.params["encoder"]}) if self.setup.lora else None
-        checkpoints = Checkpoints(folder, self.run.train.keep_checkpoints, description, fixed)
-        if hosts.is_leader() and not checkpoints.latest:
-            is_fresh = not (self.setup.start.params or self.setup.teacher or self.run.tokenizer.source)
-            if is_fresh and featurizer.tokenizer.vocab_size == featurizer.config.vocab_size:
-                vocabulary.write(folder, featurizer.tokenizer)
-            else:
-                vocabulary.remove(folder)
-        return checkpoints
+        if best.step not in (0, reached):
+            state = resuming.restore_best(checkpoints, best.step, like)
+            evaluation = None
+    scores = best.evaluation or (evaluation.metrics if evaluation else None)
+    return _Fit(state.params, figures, scores, evaluation)
 
 
-def _best_state(checkpoints: Checkpoints, step: int, like: TrainState) -> TrainState:
-    try:
-        return checkpoints.restore(step, like)[0]
-    except BertjaxError as error:
-        raise BertjaxError(
-            f"{error}, and it had the best model; a model that the run has saved stays as it is. If there is none, "
-            "run again without train.best_by and train.patience to keep the last one, or set overwrite=true"
-        ) from None
+def _finish(
+    run: Run, held_out: HeldOut | None, fit: _Fit, optimizer: optax.GradientTransformation | None, output: Path
+) -> Trained:
+    """Score the kept parameters, let the task learn what it can from them, and save the model with its results."""
+    start = run.start
+    task = start.task
+
+    @functools.cache
+    def evaluation() -> Evaluation:
+        assert held_out is not None
+        return fit.evaluation or run.evaluate(fit.params, held_out)
+
+    results = {"train": fit.figures, "eval": {}}
+    report = None
+    if held_out:
+        results["eval"] = fit.scores or evaluation().metrics
+        results |= overlap.describe(run, held_out, fit.params)
+        if can_report(task):
+            report = report_on(task, evaluation().readout, held_out.dataset)
+
+    params = transfer.fetch(fit.params, run.mesh)
+    finished = Finished(
+        previous=restore_task(start.checkpoint, type(task)),
+        train_data=run.train_data,
+        eval_data=held_out.dataset if held_out else None,
+        eval_readout=lambda: evaluation().readout,
+        rehearse=Rehearsals(run, optimizer, steps_taken=fit.figures.get("best_step", fit.figures["steps"])),
+    )
+    model = dataclasses.replace(start.model(params), task=task.finish(finished))
+    return save(model, provenance.describe(start, results), results, report, output)
 
 
-def _report_shortfall(shortfall: Shortfall, devices: int, accumulation: int) -> None:
-    examples, room, setting = shortfall
-    pieces = f" in {accumulation} microbatches" if accumulation > 1 else ""
-    problem = f"a batch of {examples} is too small to fill {devices} devices{pieces}, where about {room} examples fit"
+def _announce(run: Run) -> None:
+    """Say what the run computes with, and whether its batches are too small for its devices."""
+    compute = run.step.bert.compute
+    train = run.config.train
+    status(f"devices: {describe(run.mesh)}; {compute.dtype}, {compute.attention} attention, {train.parallel}")
+    if not (isinstance(run.batch_at, Stream) and run.batch_at.shortfall):
+        return
+    examples, room, setting = run.batch_at.shortfall
+    places = f"{run.mesh.size} devices"
+    if train.accumulation > 1:
+        places += f" in {train.accumulation} microbatches"
     remedy = f"{setting} would fill them" if setting else "the data has too few for that, and fewer devices would do"
-    notice(f"{problem}; {remedy}")
+    notice(f"a batch of {examples} is too small to fill {places}, where about {room} examples fit; {remedy}")
 
 
-def _as_it_began(setup: Setup) -> Setup:
-    """A run of the first release goes on with its texts tokenized as they were, and with its loss."""
-    run: Any = setup.run  # whose tasks' sections are added at run time
-    run = dataclasses.replace(run, corpus=dataclasses.replace(run.corpus, line_breaks=False))
-    if setup.start.pooling.prompts:
-        notice("this run began without the model's prompts, so it goes on without them")
-        run = dataclasses.replace(run, embed=run.embed.without_prompts())
-        setup = Setup.read(run)
-    if setup.task.name == "embed" and run.train.accumulation > 1:
-        if (together := run.train.batch_size // run.train.accumulation) < 2:
-            raise BertjaxError(
-                "this run contrasts within microbatches, which need two examples; lower train.accumulation"
-            )
-        notice(f"this run is of the first release, so it goes on contrasting within microbatches of {together}")
-    return dataclasses.replace(setup, run=run, contrasts_microbatches=True)
+def _check_hosts_have_one_config(config: RunConfig) -> None:
+    if jax.process_count() > 1:
+        hosts.check_same({key: value for key, value in config.dotted().items() if not key.startswith(_OWN_TO_A_HOST)})
 
 
-def _with_lines_as_it_began(setup: Setup) -> Setup:
-    """Other tokens would move every row, so the run could not go on."""
-    if not ran_lines_together(setup.featurizer.tokenizer):
-        return setup
-    notice("this run began with nothing between a document's lines, so it goes on that way; a new run keeps them apart")
-    run: Any = setup.run
-    corpus = dataclasses.replace(run.corpus, line_breaks=False)
-    return dataclasses.replace(setup, run=dataclasses.replace(run, corpus=corpus))
-
-
-def _digest_of_update(step: Step, like: TrainState) -> int:
-    """An optimizer's settings are hidden in closures, and show as the constants of its traced update."""
-    optimizer = optax.with_extra_args_support(step.optimizer)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), step._trainable(like.params))
-    traced = jax.make_jaxpr(lambda tree: optimizer.update(tree, optimizer.init(tree), tree, value=1.0))(shapes)
-    return zlib.crc32(re.sub(r"0x\w+", "", f"{traced}{traced.consts}").encode())
+def _check_hosts_have_one_run(run: Run, held_out: HeldOut | None) -> None:
+    """Compare what the hosts have read: the data, and the weights that they start from."""
+    if jax.process_count() == 1:
+        return
+    contents = {"data.train": run.train_data.fingerprint(), "data.eval": held_out and held_out.dataset.fingerprint()}
+    if held_out and held_out.corpus:
+        contents["data.corpus"] = held_out.corpus.fingerprint()
+    hosts.check_same(contents | {"model": digest(*jax.tree.leaves(run.start.checkpoint.params))})

@@ -19,18 +19,18 @@ if is_second:
 """
 TUNE = """
 from bertjax.planning import bench
-from bertjax.training.build import Setup
-trainer, time_steps = Setup.trainer, bench.time_steps
+from bertjax.training.build import Run
+with_config, time_steps = Run.with_config, bench.time_steps
 
-def failing(self, *arguments, **options):
-    assert not (is_second and self.run.compute.remat), "RESOURCE_EXHAUSTED"
-    return trainer(self, *arguments, **options)
+def failing(self, config, mesh):
+    assert not (is_second and config.compute.remat), "RESOURCE_EXHAUSTED"
+    return with_config(self, config, mesh)
 
-def skewed(trainer, *arguments):
-    times = {"fsdp": (1, 9), "replicated": (9, 1), "optimizer": (5, 4)}[trainer.train.sharding]
-    return time_steps(trainer, *arguments) | {"step_ms": times[is_second]}
+def skewed(task_step, *arguments):
+    times = {"fsdp": (1, 9), "replicated": (9, 1), "optimizer": (5, 4)}[task_step.config.sharding]
+    return time_steps(task_step, *arguments) | {"step_ms": times[is_second]}
 
-Setup.trainer, bench.time_steps = failing, skewed
+Run.with_config, bench.time_steps = failing, skewed
 """
 SUITE = """
 from bertjax.planning import checks, suite

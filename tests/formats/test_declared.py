@@ -12,7 +12,7 @@ from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
 from bertjax.formats import targets
 from bertjax.formats.detect import read_checkpoint
-from bertjax.training.build import Setup
+from bertjax.training.start import read_start
 from tests.formats.samples import TARGETS, sample
 from tests.support.adapters import as_if_trained
 from tests.support.folders import (
@@ -83,7 +83,7 @@ def test_pairs_are_scored_by_the_declared_distance_and_search_refuses_it(tmp_pat
 
 def test_training_cosines_makes_the_similarity_the_cosine(tmp_path, capsys):
     run = {"task": "embed", "model": with_similarity(tmp_path, "dot"), "data.train": [("a", "b"), ("c", "d")]}
-    assert Setup.read(read_run_config(run)).start.pooling.similarity == "cosine"
+    assert read_start(read_run_config(run)).checkpoint.pooling.similarity == "cosine"
     assert "cosine, and not dot" in capsys.readouterr().err
 
 
@@ -100,12 +100,12 @@ def test_a_cross_encoders_prompt_and_activation(tmp_path):
     assert scores(hits) == pytest.approx(sorted(expit(logits))[::-1], abs=1e-5)
 
     def start(task):
-        return Setup.read(
+        return read_start(
             read_run_config({"task": task, "model": folder, "data.train": [(*PAIRS[0], 1), (*PAIRS[1], 0)]})
         )
 
     assert (start("rerank").task.activation, start("regress").task.activation) == ("sigmoid", None)
-    assert start("rerank").start.pooling.prompt == "ask"
+    assert start("rerank").checkpoint.pooling.prompt == "ask"
 
 
 @pytest.mark.parametrize("problem_type", [None, "regression"])
@@ -182,7 +182,7 @@ def test_ernies_adapters_both_ways(tmp_path):
     update_json(base / "config.json", model_type="ernie", architectures=["ErnieForSequenceClassification"])
     assert_trees_close(bertjax.load(adapter, base=base).params, read_checkpoint(str(ADAPTER)).params)
     run = {"task": "classify", "model": base, "data.train": [("a", "b"), ("c", "d")], "lora.rank": 2}
-    setup = Setup.read(read_run_config(run))
+    setup = read_start(read_run_config(run))
     model = setup.model(as_if_trained(setup))
     model.save(tmp_path / "tuned")
     bertjax.load(tmp_path / "tuned").export(tmp_path / "peft", "peft")

@@ -4,7 +4,8 @@ import pytest
 import bertjax
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 from tests.support.helpers import ROOT, public_data
 
 pytestmark = pytest.mark.hub
@@ -17,7 +18,7 @@ def test_bert_base_fills_a_mask():
 
 def test_batches_of_banking77_are_mostly_real_tokens():
     run = read_run_config(ROOT / "configs/banking77.toml", {"data.train": public_data("banking77/train.csv")})
-    data = Setup.read(run).training_data()
+    data = read_train_data(read_start(run))
     for grid in Grid(), Grid(length_multiple=128):
         ids = [batch.sequence_ids for batch in map(data.stream(0, 32, 313, grid), range(313))]
         assert (np.concatenate(ids) > 0).mean() >= 0.75 and len({one.shape for one in ids}) <= 3

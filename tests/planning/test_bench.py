@@ -13,13 +13,14 @@ from tests.support.helpers import ROOT
 
 @pytest.mark.parametrize(("length", "peak_cycles"), [(128, 34.1e6), (512, 36.8e6)])
 def test_the_reference_configs_are_the_reference_workload(length, peak_cycles):
-    _, trainer, batch_at, _ = dry_run(read_run_config(ROOT / f"configs/reference_{length}.toml"), make_mesh())
-    batch, described = batch_at(0), workload.describe(trainer, batch_at(0))
+    built = dry_run(read_run_config(ROOT / f"configs/reference_{length}.toml"), make_mesh())
+    task_step, batch_at = built.step, built.batch_at
+    batch, described = batch_at(0), workload.describe(task_step, batch_at(0))
     expected = {"layers": 12, "hidden": 768, "length": length, "tokens_per_chip": 8192, "activation": "gelu_erf"}
     assert (expected | {"dropout": 0.1, "attention_dropout": 0.1}).items() <= described.items()
     assert batch.masked_positions.size * 128 == batch.token_ids.size * 20
-    assert (trainer.train.optimizer, trainer.train.accumulation) == ("adamw", 1)
-    assert workload.useful_flops(trainer, batch) / 4 / 131_072 == pytest.approx(peak_cycles, rel=0.002)
+    assert (task_step.config.optimizer, task_step.config.accumulation) == ("adamw", 1)
+    assert workload.useful_flops(task_step, batch) / 4 / 131_072 == pytest.approx(peak_cycles, rel=0.002)
 
 
 @pytest.mark.slow

@@ -77,8 +77,8 @@ def test_the_reference_step_is_timed_and_must_be_finite(monkeypatch):
     assert "256 tokens a device in rows of 128" in checks.reference_step(read_run_config())
     time_steps = timing.time_steps
 
-    def poisoned(trainer, state, *others):
-        return time_steps(trainer, state._replace(params=jax.tree.map(lambda x: x / 0, state.params)), *others)
+    def poisoned(task_step, state, *others):
+        return time_steps(task_step, state._replace(params=jax.tree.map(lambda x: x / 0, state.params)), *others)
 
     monkeypatch.setattr(timing, "time_steps", poisoned)
     assert "not finite" in doctor.attempt(checks.reference_step, read_run_config())[1]

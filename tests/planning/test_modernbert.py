@@ -13,7 +13,7 @@ from bertjax.nn.kernels import attention_tpu, catalog
 from bertjax.parallel.mesh import BY_ROWS, make_mesh, on
 from bertjax.planning import workload
 from bertjax.planning.dry_run import dry_run
-from bertjax.training import build as setup
+from bertjax.training import task_step as task_steps
 from tests.support.census import V5E
 from tests.support.families import FAMILIES, folder_of
 from tests.support.helpers import ROOT
@@ -24,15 +24,16 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def as_on_a_v5e():
-    with mock.patch.object(setup, "first_device", lambda _: V5E), mock.patch.object(attention_tpu, "trace_alone"):
+    with mock.patch.object(task_steps, "first_device", lambda _: V5E), mock.patch.object(attention_tpu, "trace_alone"):
         yield
 
 
 def step_of(config, keys=None):
     mesh = make_mesh()
-    _, trainer, batch_at, _ = dry_run(read_run_config(config, keys), mesh)
-    state, batch = trainer.abstract_state(), batch_at(0)
-    return trainer, batch, trainer.step.compiled_for(state).trace(state, abstract(batch, on(mesh, BY_ROWS)))
+    built = dry_run(read_run_config(config, keys), mesh)
+    task_step, batch_at = built.step, built.batch_at
+    state, batch = task_step.state_shapes(), batch_at(0)
+    return task_step, batch, task_step.compiled_for(state).trace(state, abstract(batch, on(mesh, BY_ROWS)))
 
 
 def flops_of(dot):
@@ -43,14 +44,14 @@ def flops_of(dot):
 
 @pytest.mark.parametrize("length", [1024, 8192])
 def test_most_matmuls_are_useful(length):
-    trainer, batch, traced = step_of(ROOT / f"configs/modernbert_{length}.toml")
-    config, compute, chips = trainer.bert.config, trainer.bert.compute, trainer.mesh.size
+    task_step, batch, traced = step_of(ROOT / f"configs/modernbert_{length}.toml")
+    config, compute, chips = task_step.bert.config, task_step.bert.compute, task_step.mesh.size
     assert batch.token_ids.size == 8192 * chips
     found = list(operations(traced))
     assert not [one for one in found if one.name == "stablehlo.while"]  # which would have to be counted by its trips
     dense = chips * sum(flops_of(one) for one in found if one.name == "stablehlo.dot_general")
     whole_rows = np.full(len(batch.token_ids), length)
-    head = workload.useful_flops(trainer, batch) - 3 * workload.forward_flops(config, whole_rows)
+    head = workload.useful_flops(task_step, batch) - 3 * workload.forward_flops(config, whole_rows)
 
     for text in length, 300:
         ids = np.broadcast_to(np.arange(length) // text + 1, batch.token_ids.shape)

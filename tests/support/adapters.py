@@ -4,7 +4,7 @@ import numpy as np
 
 from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten, unflatten
-from bertjax.training.build import Setup
+from bertjax.training.start import read_start
 from tests.support.examples import examples
 from tests.support.helpers import REFERENCE, TOPICS
 
@@ -26,7 +26,7 @@ def lora_run(family, task, folder):
 
 
 def lora_setup(family, task, folder, keys=None):
-    return Setup.read(read_run_config(lora_run(family, task, folder), keys))
+    return read_start(read_run_config(lora_run(family, task, folder), keys))
 
 
 def as_if_trained(setup):

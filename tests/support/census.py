@@ -17,7 +17,7 @@ from bertjax.core.run_config import read_run_config
 from bertjax.nn.kernels import attention_tpu
 from bertjax.parallel.mesh import BY_ROWS, make_mesh, on
 from bertjax.planning.dry_run import dry_run
-from bertjax.training import build as setup
+from bertjax.training import task_step as task_steps
 from tests.support.helpers import ROOT
 from tests.support.lowering import abstract, operations_in, types, walk
 
@@ -34,10 +34,11 @@ def reference_step(name):
     """With the settings that a v5e gets. Only the trial compilation of the kernel is left out."""
     run = read_run_config(ROOT / f"configs/{name}.toml")
     mesh = make_mesh(jax.devices()[: CHIPS[name]])
-    with mock.patch.object(setup, "first_device", lambda _: V5E), mock.patch.object(attention_tpu, "trace_alone"):
-        _, trainer, batch_at, _ = dry_run(run, mesh)
-        state = trainer.abstract_state()
-        return trainer.step.compiled_for(state).trace(state, abstract(batch_at(0), on(mesh, BY_ROWS)))
+    with mock.patch.object(task_steps, "first_device", lambda _: V5E), mock.patch.object(attention_tpu, "trace_alone"):
+        built = dry_run(run, mesh)
+        task_step, batch_at = built.step, built.batch_at
+        state = task_step.state_shapes()
+        return task_step.compiled_for(state).trace(state, abstract(batch_at(0), on(mesh, BY_ROWS)))
 
 
 def census_of(traced):

@@ -12,11 +12,12 @@ from bertjax.core.run_config import read_run_config
 from bertjax.core.schema import flatten, unflatten
 from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.tasks import contrastive
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
 from bertjax.training.run_record import RunRecord
-from bertjax.training.train import _as_it_began
+from bertjax.training.start import read_start
 from tests.support.examples import examples
 from tests.support.helpers import TINY, TOKENIZER, assert_trees_close, random_params
+from tests.support.runs import one_step_run
 from tests.tasks.test_embed import MODEL
 
 CONFIG = dataclasses.replace(TINY, num_layers=1)
@@ -31,13 +32,13 @@ def start(tmp_path_factory):
 
 def setup_for(start, keys, kind="embed"):
     run = {"task": "embed", "model": start, "data.train": examples(kind, 13), "train": {"batch_size": 13, "dropout": 0}}
-    return Setup.read(read_run_config(run, keys))
+    return read_start(read_run_config(run, keys))
 
 
 def gradient(setup, devices):
     mesh = make_mesh(jax.devices()[:devices], min(devices, 2))
-    batch_at = setup.training_data().stream(0, 13, 1, grid_for(mesh, setup.run.train.accumulation))
-    step = setup.trainer(batch_at(0).token_ids.shape[1], 1, mesh, optax.sgd(1.0), batch_at).step
+    batch_at = read_train_data(setup).stream(0, 13, 1, grid_for(mesh, setup.config.train.accumulation))
+    step = one_step_run(setup, mesh, optax.sgd(1.0)).step
     # Moved, as the zeros that half of LoRA's factors start at would leave the other half no gradient.
     params = unflatten({name: x + 0.1 * ("lora" in name) for name, x in flatten(setup.initial_params()).items()})
     state, metrics = step(step.init(params), batch_at(0))
@@ -86,7 +87,7 @@ def test_the_loss_is_the_mean_over_widths_and_directions():
 
 def test_training_has_the_loss_that_evaluation_reports(start):
     setup = setup_for(start, BOTH)
-    data = setup.training_data()
+    data = read_train_data(setup)
     vectors = np.random.default_rng(0).normal(size=(len(data.lengths), 16)).astype(np.float32)
     batch = bertjax.Batch(*[vectors[:, :1]] * 5, targets={name: x[:, None] for name, x in data.targets.items()})
     losses = np.asarray(jax.jit(setup.task.compare)(vectors[:, None], batch)["example"])
@@ -104,12 +105,6 @@ def test_a_run_from_before_these_keys_cannot_resume_with_them(tmp_path):
     RunRecord(tmp_path, {"task": "embed"}, has_checkpoints=False).set_written({1})
     with pytest.raises(BertjaxError, match=r"embed\.matryoshka .*embed\.symmetric"):
         RunRecord(tmp_path, BOTH, has_checkpoints=True)
-
-
-def test_a_run_of_the_first_release_keeps_its_loss(start):
-    setup = setup_for(start, {"train.accumulation": 2})
-    assert setup.trainer(32, 1, make_mesh()).step.compare
-    assert not _as_it_began(setup).trainer(32, 1, make_mesh()).step.compare
 
 
 def test_judgements_make_pairs_of_a_corpus_and_its_queries(start, tmp_path):

@@ -11,7 +11,7 @@ from bertjax.core.task import Record
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.labels import choose_labels, given_labels, match_labels
 from bertjax.tasks.multilabel import Multilabel
-from bertjax.training.build import Setup
+from bertjax.training.start import read_start
 from tests.support.helpers import REFERENCE
 
 NAMED, UNNAMED = REFERENCE / "hf-sharded-bf16/model", REFERENCE / "tf1-classifier/model"
@@ -92,7 +92,7 @@ def test_a_head_whose_labels_are_in_another_case_is_kept(classify):
     start = bertjax.load(NAMED)
     rows = [("my card", label.swapcase()) for label in start.labels]
     run = read_run_config(classify, {"model": str(NAMED), "data.train": rows})
-    setup = Setup.read(run)
+    setup = read_start(run)
     assert setup.task.labels == tuple(label.swapcase() for label in start.labels)
     heads = setup.initial_params()["heads"], start.params["heads"]
     np.testing.assert_array_equal(*(head["classifier"]["kernel"] for head in heads))

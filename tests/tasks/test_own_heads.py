@@ -13,9 +13,11 @@ from bertjax.core import registry
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 from bertjax.parallel.mesh import make_mesh
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 from tests.support.corpora import NO_LAYERS
 from tests.support.helpers import assert_trees_close, results
+from tests.support.runs import one_step_run
 
 
 class Scaled(nn.Module):
@@ -57,7 +59,7 @@ def config(classify, monkeypatch):
 
 def test_it_trains_resumes_saves_and_loads(config, tmp_path):
     config |= NO_LAYERS
-    start = Setup.read(read_run_config(config)).initial_params()["heads"]
+    start = read_start(read_run_config(config)).initial_params()["heads"]
     whole = bertjax.train(config, {"output": tmp_path / "whole"})
     assert whole.params["heads"]["words"]["Dense_0"]["kernel"].shape == (16, 5)
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), start, whole.params["heads"])))
@@ -76,7 +78,7 @@ def test_it_trains_resumes_saves_and_loads(config, tmp_path):
     assert loaded.predict(["my card"]) == [{"words": pytest.approx(float(by_head["words"][0]), abs=1e-5)}]
 
     for width, is_kept in (5, True), (6, False):
-        again = Setup.read(read_run_config(config, {"model": tmp_path / "run/model", "count.width": width}))
+        again = read_start(read_run_config(config, {"model": tmp_path / "run/model", "count.width": width}))
         assert (again.initial_params()["heads"]["words"]["gain"] != 1) == is_kept
 
     del registry.TASKS["count"]  # as in another process
@@ -85,9 +87,9 @@ def test_it_trains_resumes_saves_and_loads(config, tmp_path):
 
 
 def test_its_dropout_is_on_in_training(config):
-    setup = Setup.read(read_run_config(config | NO_LAYERS, {"train.dropout": 0}))
-    batch, params = setup.training_data().stream(0, 8, 1, Grid())(0), setup.initial_params()
-    loss_fn = jax.jit(setup.trainer(batch.token_ids.shape[1], 1, make_mesh()).step.loss_fn)
+    setup = read_start(read_run_config(config | NO_LAYERS, {"train.dropout": 0}))
+    batch, params = read_train_data(setup).stream(0, 8, 1, Grid())(0), setup.initial_params()
+    loss_fn = jax.jit(one_step_run(setup, make_mesh()).step.loss_fn)
     first, again, other = (loss_fn(params, batch, jax.random.key(seed))["words"] for seed in (0, 0, 1))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
 
@@ -102,7 +104,7 @@ def test_its_keys_are_checked_as_ours_are(config):
 def test_it_does_not_inherit_another_tasks_classifier(config):
     source = config["model"].replace("hf-safetensors", "hf-sharded-bf16")
     theirs = bertjax.load(source).params["heads"]["classifier"]["kernel"]
-    ours = Setup.read(read_run_config(config, {"model": source, "count.width": 2})).initial_params()["heads"]
+    ours = read_start(read_run_config(config, {"model": source, "count.width": 2})).initial_params()["heads"]
     assert ours["classifier"]["kernel"].shape == theirs.shape and not np.allclose(ours["classifier"]["kernel"], theirs)
 
 

@@ -17,9 +17,12 @@ from bertjax.core.schema import flatten
 from bertjax.core.task import Grid
 from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.tasks.classify import Classify
-from bertjax.training.build import Setup
+from bertjax.training.build import Run
+from bertjax.training.datasets import HeldOut, read_train_data
+from bertjax.training.start import read_start, synthetic_start
 from tests.support.examples import examples, write_examples
 from tests.support.helpers import REFERENCE, assert_trees_close, random_params, results, write_labelled
+from tests.support.runs import one_step_run
 
 KINDS = ["classify", "multilabel", "regress", "choice", "tag", "span", "embed", "embed_scored"]
 SMALL = {
@@ -35,18 +38,24 @@ def setup_for(kind, keys):
     # A large epsilon makes Adam's step follow the gradient's size, which it would otherwise hide.
     recipe = {"learning_rate": 0.1, "epsilon": 1.0, "warmup": 0, "clip_norm": 0, "batch_size": 13}
     run = SMALL | {"task": kind.partition("_")[0], "data.train": examples(kind, 13), "train": recipe}
-    return Setup.read(read_run_config(run, keys))
+    return read_start(read_run_config(run, keys))
 
 
 def step_and_scores(kind, devices, keys):
     setup, mesh = setup_for(kind, keys), make_mesh(jax.devices()[:devices])
-    params, data = random_params(setup.featurizer.config, setup.task.heads), setup.training_data()
-    batch = data.stream(0, 13, 1, grid_for(mesh, setup.run.train.accumulation))(0)
-    assert (batch.sequence_ids.max() > 1) == setup.run.data.pack
-    trainer = setup.trainer(batch.token_ids.shape[1], 1, mesh)
-    state, metrics = trainer.step(trainer.step.init(params), trainer.step.place(batch))
+    params, data = random_params(setup.featurizer.config, setup.task.heads), read_train_data(setup)
+    batch = data.stream(0, 13, 1, grid_for(mesh, setup.config.train.accumulation))(0)
+    assert (batch.sequence_ids.max() > 1) == setup.config.data.pack
+    task_step = one_step_run(setup, mesh).step
+    state, metrics = task_step(task_step.init(params), task_step.place(batch))
     assert metrics["grad_norm"] > 0.01 and metrics.pop("capacity") == batch.token_ids.size
-    return jax.device_get({"params": state.params, "step": metrics, "eval": setup.evaluate(params, data, mesh)})
+    return jax.device_get(
+        {
+            "params": state.params,
+            "step": metrics,
+            "eval": one_step_run(setup, mesh).evaluate(params, HeldOut(data, None)).metrics,
+        }
+    )
 
 
 @functools.cache
@@ -106,11 +115,11 @@ def test_a_task_learns_and_its_saved_model_answers(cli, tmp_path, kind, metric, 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
 def test_made_up_data_has_what_the_loss_needs(kind):
-    setup, data = Setup.stand_in(read_run_config(SMALL | {"task": kind, "train.batch_size": 4}))
+    setup, data = synthetic_start(read_run_config(SMALL | {"task": kind, "train.batch_size": 4}))
     batch = data.stream(0, 4, 1, Grid())(0)
-    trainer = setup.trainer(batch.token_ids.shape[1], 1, make_mesh(jax.devices()[:1]))
-    state = trainer.abstract_state()
-    trainer.step.compiled_for(state).trace(state, batch)  # raises if a target is missing or misshapen
+    task_step = Run.on(setup, data, make_mesh(jax.devices()[:1])).step
+    state = task_step.state_shapes()
+    task_step.compiled_for(state).trace(state, batch)  # raises if a target is missing or misshapen
     # Four examples, in sequences of the full 24 tokens. Each counts once in the loss, or for a tagger once a token.
     assert np.count_nonzero(batch.sequence_ids) == 4 * 24 * {"choice": 4, "embed": 2}.get(kind, 1)
     assert min(weights.sum() for weights in batch.weights.values()) == (4 * 24 if kind == "tag" else 4)
@@ -219,5 +228,5 @@ def test_a_student_learns_from_its_teacher_alone(cli, tmp_path):
 
 
 def test_a_textcnn_replaces_a_checkpoints_pooler(classify):
-    setup = Setup.read(read_run_config(classify, TEXTCNN))
+    setup = read_start(read_run_config(classify, TEXTCNN))
     assert setup.initial_params()["heads"]["pooler"].keys() == {"conv_0", "conv_1", "conv_2", "output"}

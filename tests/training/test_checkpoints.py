@@ -196,7 +196,7 @@ def test_sigterm_saves_in_a_step_or_an_evaluation_and_the_resumed_run_is_the_sam
 def test_a_version_2_run_resumes_with_its_own_vocabulary(tmp_path, monkeypatch):
     """tests/stored/v2 was written on one device, and is never written again."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v2", tmp_path / "v2"))
-    monkeypatch.setattr("bertjax.training.start.NewVocabulary", None)
+    monkeypatch.setattr("bertjax.training.initial_checkpoint.NewVocabulary", None)
     with pytest.raises(BertjaxError, match=r"architecture\.vocab_size \(99 to 98\)"):
         bertjax.train("run.toml", {"architecture.vocab_size": 98})
     model = bertjax.train("run.toml")

@@ -12,13 +12,12 @@ from bertjax.core.data_config import Listed
 from bertjax.core.run_config import DistillConfig, read_run_config
 from bertjax.retrieval.vectors import unit
 from bertjax.tasks.classify import Classify
-from bertjax.tasks.distill import labelling
-from bertjax.tasks.distill.losses import of_logits, of_vectors
-from bertjax.tasks.distill.teacher import by_labels
+from bertjax.tasks.distill.base import Distillation
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.rerank import Rerank
 from bertjax.tasks.tag import Tag
-from bertjax.training.build import Setup
+from bertjax.training.start import read_start
+from bertjax.training.teacher import Teacher
 from tests.support.examples import examples
 from tests.support.helpers import REFERENCE, TINY, TOKENIZER, assert_trees_close, featurizer, random_params
 
@@ -29,7 +28,7 @@ def test_the_losses_are_hintons():
     """At temperature 2 the student says 50% and 50%, and the teacher 75% and 25%."""
     batch = Batch(*[None] * 5, targets={"label": np.array([0]), "teacher": np.float32([[2 * np.log(3), 0]])})
     settings = DistillConfig(temperature=2, weight=0.75)
-    losses = of_logits("classify", TASK.losses, settings, Outputs(None, logits=jnp.zeros((1, 2))), batch, {})
+    losses = Distillation().student(TASK, settings).losses(Outputs(None, logits=jnp.zeros((1, 2))), batch, {})
     divergence = 0.75 * np.log(0.75 / 0.5) + 0.25 * np.log(0.25 / 0.5)
     assert [float(losses[name][0]) for name in ("label", "teacher")] == pytest.approx(
         [0.25 * np.log(2), 0.75 * 4 * divergence], rel=1e-5
@@ -39,7 +38,7 @@ def test_the_losses_are_hintons():
 def test_a_perturbed_copy_learns_from_the_teacher_alone():
     teacher = Model(TINY, random_params(TINY, TASK.heads), TOKENIZER, TASK)
     run = read_run_config({"data.train": [("my card", "card"), ("a refund", "refund")], "distill.copies": 1})
-    dataset = labelling.dataset(TASK, teacher, run, featurizer())
+    dataset = Teacher(teacher, TASK.distillation()).dataset(TASK, run.data.train, (), run, featurizer())
     assert dataset.weights.keys() == {"label"} and dataset.weights["label"].tolist() == [1, 1, 0, 0]
     expected = teacher(**teacher.tokenize(["my card", "a refund"])).logits
     np.testing.assert_allclose(dataset.targets["teacher"][:2], expected, atol=1e-5)
@@ -73,7 +72,7 @@ def test_unlabelled_texts_teach_beside_labelled_ones(tmp_path, capsys):
 def test_a_label_column_that_no_file_has_is_refused():
     data = read_run_config({"data.train": [{"text": "my card", "intent": "card"}], "data.label": "intnet"}).data
     with pytest.raises(bertjax.BertjaxError, match="intnet"):
-        by_labels(TASK, data)
+        Teacher(None, Distillation()).sort_sources(TASK, data)
 
 
 @pytest.mark.slow
@@ -87,7 +86,9 @@ def test_a_tagger_teaches_on_plain_text(tmp_path):
 def test_a_taggers_logits_reach_each_word_of_a_long_text():
     teacher, text = teacher_for(task := Tag(labels=("O", "B-X", "I-X"))), " ".join(TEXTS[:6])
     run = read_run_config({"task": "tag"})
-    data = labelling.dataset(task, teacher, run, featurizer(12), [Listed([{"text": text}])])
+    data = Teacher(teacher, task.distillation()).dataset(
+        task, run.data.train, [Listed([{"text": text}])], run, featurizer(12)
+    )
     assert len(data.lengths) > 2
     tags = [task.labels[at] for at in data.token_vectors["teacher_logits"].argmax(1)]
     [answer] = teacher.predict([text])
@@ -113,9 +114,15 @@ def test_an_embedder_teaches_on_plain_text(tmp_path, match):
 def test_a_rerankers_scores_are_imitated_among_each_anchors_candidates():
     teacher, task = teacher_for(Rerank()), Embed(temperature=0.5)
     run = read_run_config({"data.train": (triples := examples("embed", 3))})
-    batch = labelling.dataset(task, teacher, run, featurizer()).as_batch(32, slots=1)
+    batch = (
+        Teacher(teacher, task.distillation()).dataset(task, run.data.train, (), run, featurizer()).as_batch(32, slots=1)
+    )
     vectors = unit(np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32))
-    found = of_vectors(task, DistillConfig(temperature=2, weight=1), jnp.asarray(vectors)[:, None], batch)["teacher"]
+    found = (
+        task.distillation()
+        .student(task, DistillConfig(temperature=2, weight=1))
+        .compare(jnp.asarray(vectors)[:, None], batch, None)["teacher"]
+    )
     for at, one in enumerate(triples):
         pairs = [(one["anchor"], one[side]) for side in ("positive", "negative")]
         wanted = softmax([answer["score"] / 2 for answer in teacher.predict(pairs)])
@@ -131,6 +138,6 @@ def test_a_reranker_cannot_teach_without_negatives(tmp_path):
 
 def test_a_student_can_be_some_of_a_models_layers():
     run = {"task": "embed", "model": str(REFERENCE / "hf-safetensors/model"), "data.train": examples("embed", 3)}
-    whole, cut = (Setup.read(read_run_config(run, keys)).start for keys in ({}, {"train.keep_layers": [1]}))
+    whole, cut = (read_start(read_run_config(run, keys)).checkpoint for keys in ({}, {"train.keep_layers": [1]}))
     assert cut.config.num_layers == 1 and "layer_1" not in cut.params["encoder"]
     assert_trees_close(cut.params["encoder"]["layer_0"], whole.params["encoder"]["layer_1"])

@@ -2,8 +2,8 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
+from bertjax.tasks.classify import Classify
 from bertjax.training.best import Best
-from bertjax.training.build import Setup
 from tests.support.corpora import NO_LAYERS
 from tests.support.helpers import assert_trees_close, edit_json, logged, results
 from tests.training.test_training import interrupt_at
@@ -19,7 +19,7 @@ from tests.training.test_training import interrupt_at
 def test_better_means_strictly_higher_or_for_a_loss_lower(metric, step, waited):
     best = Best()
     for at, value in enumerate([float("nan"), 0.5, 0.7, 0.2, 0.7], 1):
-        best = best.after(at, {metric: value}, metric)
+        best = best.after(at, {metric: value}, metric, Classify().is_better_when_lower(metric))
     assert (best.step, best.waited) == (step, waited)
 
 
@@ -47,8 +47,6 @@ def test_the_best_model_is_kept_through_a_resume_and_a_finished_run_stays_finish
         assert_trees_close(bertjax.train(config).params, whole.params)
         assert results(config["output"])["eval"] == expected["eval"]
         assert [entry["step"] for entry in logged(config["output"])] == list(range(1, best + 10))
-        monkeypatch.setattr(Setup, "evaluate", None)
-    monkeypatch.undo()
     edit_json(tmp_path / f"run/checkpoints/{best}/checkpoint.json", checksum=0)
     with pytest.raises(BertjaxError, match="it had the best model"):
         bertjax.train(config)

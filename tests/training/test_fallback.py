@@ -8,19 +8,27 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError, ModelConfig
-from bertjax.core.run_config import TrainConfig
+from bertjax.core.run_config import read_run_config
 from bertjax.inference import fallback
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import Compute, kernels_in_use
 from bertjax.parallel import overlap
 from bertjax.parallel.mesh import make_mesh
 from bertjax.training import compiling
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 from tests.support.failing_kernels import kernels_that_fail
 from tests.support.helpers import REFERENCE, logged
 
 OUT_OF_VMEM = "RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem. Used 24.1M of 16.0M vmem.\nand of hbm: 2G"
 OUT_OF_HBM = "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm. Used 20.1G of 15.7G hbm.\nand of vmem: 2M"
+
+
+class SumOfStates(bertjax.Task):
+    heads = ()
+    decode = None
+
+    def losses(self, outputs, batch, heads):
+        return {"loss": outputs.last_hidden_state.sum()}
 
 
 def settle(errors, insists_on=None):
@@ -80,10 +88,9 @@ def test_overlap_flags_reach_a_tpus_compiler_and_a_refusal_names_the_key(flags, 
     batch, _ = bertjax.nn.inputs.as_batch(bert.config, np.ones((1, 8), np.int32))
 
     def compile_step(flags):
-        train = TrainConfig(overlap=flags, optimizer="adafactor")
-        losses = lambda outputs, *_: {"loss": outputs.last_hidden_state.sum()}  # noqa: E731
-        trainer = Trainer(bert, losses, train, 1, make_mesh(jax.devices()[:1]))
-        trainer.compile_for(trainer.step.place(batch))
+        run = read_run_config({"train.overlap": flags, "train.optimizer": "adafactor"})
+        task_step = TaskStep(SumOfStates(), bert.config, run, make_mesh(jax.devices()[:1]), steps=1, length=8)
+        task_step.compile_for(task_step.place(batch))
 
     assert overlap.compiler_options(make_mesh(), flags) == {}
     monkeypatch.setattr(overlap, "first_device", lambda _: mock.Mock(platform="tpu"))

@@ -10,10 +10,12 @@ import bertjax
 from bertjax.core.run_config import ComputeConfig, read_run_config
 from bertjax.core.schema import flatten
 from bertjax.parallel.mesh import grid_for, make_mesh
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 from tests.support.examples import examples
 from tests.support.families import FAMILIES, checkpoint_of, folder_of, inputs_and_outputs
 from tests.support.helpers import assert_trees_close
+from tests.support.runs import one_step_run
 
 TASKS = dict(zip(FAMILIES, ["tag", "embed", "span", "choice", "regress", "multilabel", "classify"], strict=True))
 
@@ -22,14 +24,14 @@ def setup_for(family, task, keys=None):
     # A large epsilon makes Adam's step follow the gradient's size, which it would otherwise hide.
     recipe = {"learning_rate": 0.1, "epsilon": 1.0, "warmup": 0, "clip_norm": 0, "batch_size": 9, "dropout": 0}
     run = {"task": task, "model": str(folder_of(family)), "data.train": examples(task, 9), "train": recipe}
-    return Setup.read(read_run_config(run, keys))
+    return read_start(read_run_config(run, keys))
 
 
 def after_a_step(family, devices, keys):
     setup, mesh = setup_for(family, TASKS[family], keys), make_mesh(jax.devices()[:devices])
-    batch = setup.training_data().stream(0, 9, 1, grid_for(mesh))(0)
-    assert (batch.sequence_ids.max() > 1) == setup.run.data.pack
-    step = setup.trainer(batch.token_ids.shape[1], 1, mesh).step
+    batch = read_train_data(setup).stream(0, 9, 1, grid_for(mesh))(0)
+    assert (batch.sequence_ids.max() > 1) == setup.config.data.pack
+    step = one_step_run(setup, mesh).step
     return setup.initial_params(), jax.device_get(step(step.init(setup.initial_params()), batch)[0].params)
 
 
@@ -51,7 +53,7 @@ def test_modernberts_head_starts_from_the_pretrained_one(task):
 
 def test_freezing_layers_freezes_all_that_is_below_them():
     setup = setup_for("deberta-v2", "classify", {"train.freeze_layers": 1})
-    mask = setup.trainer(64, 1, make_mesh()).step.trainable(setup.initial_params())
+    mask = one_step_run(setup, make_mesh()).step.trainable(setup.initial_params())
     assert {name.partition("/")[0] for name, trains in flatten(mask["encoder"]).items() if trains} == {"layer_1"}
 
 

@@ -13,21 +13,22 @@ from bertjax.planning.workload import useful_flops
 from bertjax.training.stored_state import to_arrays
 from tests.support.adapters import BASES, as_if_trained, lora_run, lora_setup
 from tests.support.helpers import assert_trees_close, logged
+from tests.support.runs import one_step_run
 
 slow = pytest.mark.slow
 
 
 def trainer_and_batch(setup):
     mesh = make_mesh(jax.devices()[:1])
-    batch = setup.training_data().stream(0, 8, 1, grid_for(mesh, 1))(0)
-    return setup.trainer(batch.token_ids.shape[1], 1, mesh), batch
+    batch = read_train_data(setup).stream(0, 8, 1, grid_for(mesh, 1))(0)
+    return one_step_run(setup, mesh).step, batch
 
 
 @pytest.mark.parametrize("family", [name if name == "modernbert" else pytest.param(name, marks=slow) for name in BASES])
 def test_the_low_rank_path_computes_the_merged_model(family, tmp_path):
     setup = lora_setup(family, "classify", tmp_path, {"compute.scan": family in ("modernbert", "albert")})
-    (trainer, batch), params = trainer_and_batch(setup), as_if_trained(setup)
-    encode = jax.jit(lambda params: trainer.bert.apply({"params": params}, batch).last_hidden_state)
+    (task_step, batch), params = trainer_and_batch(setup), as_if_trained(setup)
+    encode = jax.jit(lambda params: task_step.bert.apply({"params": params}, batch).last_hidden_state)
     merged = setup.lora.merged(params)
     np.testing.assert_allclose(encode(setup.lora.with_paths(params)), encode(merged), atol=1e-4)
     assert np.abs(encode(merged) - encode(setup.lora.merged(setup.initial_params()))).max() > 0.05
@@ -35,8 +36,8 @@ def test_the_low_rank_path_computes_the_merged_model(family, tmp_path):
 
 def test_dropout_acts_on_the_path_alone(tmp_path):
     setup = lora_setup("bert", "classify", tmp_path, {"train.dropout": 0, "lora.dropout": 0.5, "lora.targets": "value"})
-    (trainer, batch), keys = trainer_and_batch(setup), [jax.random.key(seed) for seed in (0, 1)]
-    loss = jax.jit(lambda params, key: jax.tree.leaves(trainer.step.loss_fn(params, batch, key))[0].sum())
+    (task_step, batch), keys = trainer_and_batch(setup), [jax.random.key(seed) for seed in (0, 1)]
+    loss = jax.jit(lambda params, key: jax.tree.leaves(task_step.loss_fn(params, batch, key))[0].sum())
     assert len({float(loss(as_if_trained(setup), key)) for key in keys}) == 2
     assert len({float(loss(setup.initial_params(), key)) for key in keys}) == 1
 
@@ -46,11 +47,11 @@ def test_dropout_acts_on_the_path_alone(tmp_path):
 )
 def test_frozen_weights_have_no_gradient_and_no_state(task, tmp_path):
     setup = lora_setup("bert", task, tmp_path, {"train.freeze_layers": 1})
-    trainer, batch = trainer_and_batch(setup)
-    state = trainer.abstract_state()
+    task_step, batch = trainer_and_batch(setup)
+    state = task_step.state_shapes()
     moments = [name.partition("/mu/")[2] for name in flatten(to_arrays(state)) if "/mu/encoder" in name]
     assert len(moments) == 12 and all(name.startswith("encoder/layer_1/") and "/lora_" in name for name in moments)
-    text = trainer.step.compiled_for(state).lower(state, trainer.step.place(batch)).as_text()
+    text = task_step.compiled_for(state).lower(state, task_step.place(batch)).as_text()
     products = {line.rpartition("-> ")[2] for line in text.splitlines() if "dot_general" in line}
     assert {"tensor<16x2xf32>", "tensor<2x16xf32>"} & products
     assert not {"tensor<16x24xf32>", "tensor<24x16xf32>"} & products

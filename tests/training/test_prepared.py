@@ -12,7 +12,8 @@ from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 from bertjax.data.example_shards import Shard
 from bertjax.training import prepare_examples as preparing
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 from tests.support.examples import write_examples
 from tests.support.helpers import REFERENCE, ROOT, assert_trees_close, edit_json, results
 
@@ -36,7 +37,7 @@ def prepare(cli, tmp_path, monkeypatch):
 
 def data_of(kind, *sources, **keys):
     run = {"task": kind.partition("_")[0], "model": str(MODEL), "data.train": list(map(str, sources))}
-    return Setup.read(read_run_config(run, keys)).training_data()
+    return read_train_data(read_start(read_run_config(run, keys)))
 
 
 def sequences_in(batch):

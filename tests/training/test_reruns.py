@@ -10,7 +10,7 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
-from bertjax.training.build import Setup
+from bertjax.training import build
 from bertjax.training.checkpoint_folder import complete_steps
 from bertjax.training.reporting import FileReporter
 from tests.support.corpora import NO_LAYERS
@@ -76,7 +76,7 @@ def test_other_weights_under_the_same_name_are_refused(model):
         bertjax.train(config)
 
 
-@pytest.mark.parametrize(("during", "saved"), [((Setup, "training_data"), 6), ((FileReporter, "advance"), 7)])
+@pytest.mark.parametrize(("during", "saved"), [((build, "read_train_data"), 6), ((FileReporter, "advance"), 7)])
 def test_ctrl_c_is_not_lost_where_exceptions_are(model, monkeypatch, during, saved):
     class Finalized:
         def __del__(self):

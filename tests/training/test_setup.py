@@ -16,7 +16,7 @@ from bertjax.core.run_config import read_run_config
 from bertjax.retrieval.faq.task import Faq
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.regress import Regress
-from bertjax.training.build import Setup
+from bertjax.training.start import read_start
 from tests.support.helpers import REFERENCE, assert_trees_close
 
 CLASSIFIER, MASKED_LM = REFERENCE / "hf-sharded-bf16/model", REFERENCE / "hf-safetensors/model"
@@ -24,7 +24,7 @@ PAIRS = [("my card", "a card", 1), ("my card", "a refund", 0), ("late", "my pass
 
 
 def setup_of(task, model, examples=PAIRS, **keys):
-    return Setup.read(read_run_config({"task": task, "model": model, "data.train": examples, **keys}))
+    return read_start(read_run_config({"task": task, "model": model, "data.train": examples, **keys}))
 
 
 def untrained(setup):

@@ -5,15 +5,16 @@ import pytest
 
 import bertjax
 from bertjax.core.run_config import read_run_config
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_held_out, read_train_data
+from bertjax.training.start import read_start
 from tests.support.examples import examples
 from tests.support.helpers import REFERENCE, results
 
 
 def split(task, rows, share=0.25, seed=0):
     run = {"task": task, "model": str(REFERENCE / "hf-safetensors/model"), "data.train": rows}
-    setup = Setup.read(read_run_config(run, {"data.eval_share": share, "train.seed": seed}))
-    return setup.training_data().records, setup.evaluation_data().records
+    setup = read_start(read_run_config(run, {"data.eval_share": share, "train.seed": seed}))
+    return read_train_data(setup).records, read_held_out(setup).dataset.records
 
 
 def test_each_class_gives_its_share_and_the_seed_says_which():

@@ -6,17 +6,15 @@ import numpy as np
 import optax
 import pytest
 
-from bertjax.core.model_config import Pooling
 from bertjax.core.run_config import TrainConfig, read_run_config
 from bertjax.core.schema import flatten, schema
 from bertjax.core.task import Grid
 from bertjax.data.corpus.cells import Line
 from bertjax.data.corpus.rows import MaskedRows
-from bertjax.nn.bert import bert_for
 from bertjax.parallel.mesh import make_mesh
 from bertjax.tasks.pretrain import Pretrain
 from bertjax.training.optimizer import make_schedule
-from bertjax.training.trainer import Trainer
+from bertjax.training.task_step import TaskStep
 from tests.support.corpora import tokenized
 from tests.support.helpers import TINY, WORDS, assert_trees_close, featurizer, random_params
 
@@ -41,14 +39,14 @@ def trainer_for(devices=1, config=CONFIG, length=32, **keys):
     # Adam's usual epsilon would hide the gradient's scale and blow up its rounding noise.
     defaults = {"train.learning_rate": 0.1, "train.epsilon": 1.0, "train.warmup": 0, "train.clip_norm": 0}
     run = read_run_config(defaults, {key.replace("__", "."): value for key, value in keys.items()})
-    bert = bert_for(jax.devices()[0], length, run.compute, config, TASK.heads, Pooling())
-    return Trainer(bert, TASK.losses, run.train, 10, make_mesh(jax.devices()[:devices], run.train.shards))
+    mesh = make_mesh(jax.devices()[:devices], run.train.shards)
+    return TaskStep(TASK, config, run, mesh, steps=10, length=length)
 
 
-def take_steps(trainer, batch=None, count=2, params=START):
-    state = trainer.step.init(params)
+def take_steps(task_step, batch=None, count=2, params=START):
+    state = task_step.init(params)
     for _ in range(count):
-        state, metrics = trainer.step(state, trainer.step.place(batch or batch_of()))
+        state, metrics = task_step(state, task_step.place(batch or batch_of()))
     return jax.device_get({"params": state.params, "metrics": metrics})
 
 
@@ -89,8 +87,8 @@ def test_pmap_equals_shard_map_with_dropout_on():
 @pytest.mark.parametrize(("remat", "scan"), [(True, False), (False, True)])
 @pytest.mark.slow
 def test_remat_and_scan_change_no_number(remat, scan):
-    trainer = trainer_for(4, CONFIG.with_dropout(0.1), compute__remat=remat, compute__scan=scan)
-    assert_trees_close(take_steps(trainer), with_dropout(), atol=2e-5)
+    task_step = trainer_for(4, CONFIG.with_dropout(0.1), compute__remat=remat, compute__scan=scan)
+    assert_trees_close(take_steps(task_step), with_dropout(), atol=2e-5)
 
 
 def test_the_kernel_trains_as_plain_attention_does():
@@ -105,9 +103,9 @@ def test_the_kernel_trains_as_plain_attention_does():
 
 
 def test_state_is_sharded_and_donated():
-    trainer = trainer_for(4)
-    before = trainer.step.init(START)
-    after, _ = trainer.step(before, trainer.step.place(batch_of()))
+    task_step = trainer_for(4)
+    before = task_step.init(START)
+    after, _ = task_step(before, task_step.place(batch_of()))
     for tree in after.params, optax.tree.get(after.opt_state, "mu"):
         assert tree["encoder"]["layer_0"]["mlp"]["input"]["kernel"].addressable_shards[0].data.shape == (16, 128)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before))
@@ -115,12 +113,12 @@ def test_state_is_sharded_and_donated():
 
 @pytest.mark.slow
 def test_dropout_differs_by_row_device_microbatch_and_step_and_repeats():
-    trainer = trainer_for(2, CONFIG.with_dropout(0.1), train__accumulation=2, train__learning_rate=0)
+    task_step = trainer_for(2, CONFIG.with_dropout(0.1), train__accumulation=2, train__learning_rate=0)
     twins = jax.tree.map(lambda x: np.repeat(x[3:4], 8, 0), batch_of())
 
     def losses(row):
         only = twins._replace(weights={name: w * (np.arange(8) == row)[:, None] for name, w in twins.weights.items()})
-        return [float(take_steps(trainer, only, count)["metrics"]["loss"]) for count in (1, 2)]
+        return [float(take_steps(task_step, only, count)["metrics"]["loss"]) for count in (1, 2)]
 
     assert len({loss for row in range(8) for loss in losses(row)}) == 16
     assert losses(0) == losses(0)
@@ -138,8 +136,8 @@ def test_no_targets_give_zero_loss_and_only_matrices_decay(optimizer):
 
 
 def test_first_update_is_clipped_and_bias_corrected():
-    trainer = trainer_for(train__clip_norm=0.01, train__epsilon=1e-12)
-    state, metrics = trainer.step(trainer.step.init(START), trainer.step.place(batch_of()))
+    task_step = trainer_for(train__clip_norm=0.01, train__epsilon=1e-12)
+    state, metrics = task_step(task_step.init(START), task_step.place(batch_of()))
     assert metrics["grad_norm"] > 0.01
     assert np.sqrt(
         sum((mu**2).sum() for mu in jax.tree.leaves(optax.tree.get(state.opt_state, "mu")))
@@ -150,8 +148,8 @@ def test_first_update_is_clipped_and_bias_corrected():
 
 
 def test_bfloat16_keeps_float32_state_so_small_updates_land():
-    trainer = trainer_for(4, compute__dtype="bfloat16", train__learning_rate=1e-5, train__epsilon=1e-12)
-    state, metrics = trainer.step(trainer.step.init(START), trainer.step.place(batch_of()))
+    task_step = trainer_for(4, compute__dtype="bfloat16", train__learning_rate=1e-5, train__epsilon=1e-12)
+    state, metrics = task_step(task_step.init(START), task_step.place(batch_of()))
     assert metrics.pop("tokens") == np.count_nonzero(batch_of().sequence_ids)
     assert metrics.pop("capacity") == batch_of().sequence_ids.size
     moments = state.opt_state["direction"][1:]

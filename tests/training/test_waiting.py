@@ -12,8 +12,8 @@ from bertjax import BertjaxError
 from bertjax.base import storage
 from bertjax.data.packing import Shape
 from bertjax.data.stream import Stream
-from bertjax.training import build as setup
 from bertjax.training import compiling, output, reporting
+from bertjax.training import task_step as task_steps
 from bertjax.training.checkpoint_folder import CheckpointFolder, complete_steps
 from bertjax.training.step import Step
 from tests.support.corpora import NO_LAYERS
@@ -45,7 +45,7 @@ def test_each_shape_is_compiled_before_the_first_step_with_its_own_kernel(
         return stepped
 
     monkeypatch.setattr(Step, "__call__", step)
-    with jax.log_compiles(), mock.patch.object(setup, "bert_for", wraps=setup.bert_for) as bert_for:
+    with jax.log_compiles(), mock.patch.object(task_steps, "bert_for", wraps=task_steps.bert_for) as bert_for:
         bertjax.train(config)
     assert compilations[0] and len(set(compilations)) == 1
     assert {one.args[1] for one in bert_for.call_args_list} == set(lengths) == {64, 200}
@@ -55,15 +55,15 @@ def test_each_shape_is_compiled_before_the_first_step_with_its_own_kernel(
 def test_a_late_shape_is_compiled_in_the_background_and_an_unused_one_never(monkeypatch):
     monkeypatch.setattr(compiling, "_STEPS_AHEAD", 3)
     monkeypatch.setattr(compiling, "divergence", mock.Mock())
-    rows, compiled, trainer = [1, 2, 2, 3, 2, 4, 4, 5], [], mock.Mock(**{"step.place": lambda batch: batch})
+    rows, compiled, task_step = [1, 2, 2, 3, 2, 4, 4, 5], [], mock.Mock(**{"place": lambda batch: batch})
     is_step_taken = threading.Event()
 
     def lower(_, batch):
         return SimpleNamespace(compile=lambda: (batch < 4 or is_step_taken.wait(60)) and compiled.append(batch))
 
-    trainer.step.compiled_for().lower = lower
+    task_step.compiled_for().lower = lower
     stream = Stream(rows.__getitem__, lambda step: Shape(rows[step], 64, 1), None)
-    with compiling.compiled_ahead(trainer, stream, range(1, 7)) as batch_at:
+    with compiling.compiled_ahead(task_step, stream, range(1, 7)) as batch_at:
         assert [batch_at(1), batch_at(2)] == [2, 2] and sorted(compiled) == [2, 3]
         is_step_taken.set()
         assert list(map(batch_at, range(3, 7))) == rows[3:7]

@@ -8,7 +8,6 @@ from bertjax import Outputs
 from bertjax.core.run_config import read_run_config
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.multilabel import Multilabel
-from bertjax.tasks.weighting import losses_for
 from tests.support.helpers import featurizer, logged
 
 LOGITS = np.float32([[1, -1], [0.5, 2], [-2, 0], [3, 1]])
@@ -18,7 +17,7 @@ def losses(task, labels, **keys):
     run = read_run_config({"data.train": [{"text": "my card", "label": label} for label in labels], "train": keys})
     data = task.dataset(run.data.train, run, featurizer())
     outputs = Outputs(None, logits=LOGITS[:, None])
-    return np.asarray(losses_for(task, run.train, data)(outputs, data.as_batch(8, slots=1), {})["label"])[:, 0]
+    return np.asarray(task.weighted(run.train, data).losses(outputs, data.as_batch(8, slots=1), {})["label"])[:, 0]
 
 
 @pytest.mark.parametrize("weights", ["balanced", [1, 3], [10, 30]])

@@ -85,12 +85,11 @@ def prepare(names: Sequence[str], destination: str, model: str, run: RunConfig, 
     return preparation.finish()
 
 
-def with_corpus_vocabulary(run: RunConfig) -> RunConfig:
-    """A preset has no tokenizer of its own, so it takes that of a prepared corpus."""
+def corpus_with_vocabulary(run: RunConfig) -> Path | None:
+    """Return the prepared corpus whose tokenizer the run takes, as a preset has none of its own."""
     if run.model not in PRESETS or run.tokenizer.source is not None:
-        return run
-    folder = next(filter(None, map(_prepared_folder, run.data.train)), None)
-    return _with_tokenizer(run, folder) if folder else run
+        return None
+    return next(filter(None, map(_prepared_folder, run.data.train)), None)
 
 
 def is_prepared(name: str | Listed) -> bool:
@@ -99,18 +98,6 @@ def is_prepared(name: str | Listed) -> bool:
 
 def _prepared_folder(name: str | Listed) -> Path | None:
     return shards.find_prepared(name) or find_examples(name)
-
-
-def with_saved_vocabulary(run: RunConfig, folder: Path) -> RunConfig:
-    """The vocabulary that an earlier attempt trained, so that a resume need not train it again."""
-    if run.tokenizer.source is not None or not vocabulary.is_in(folder):
-        return run
-    any_size = dataclasses.replace(run.architecture, vocab_size=None)  # type: ignore[call-arg]
-    return _with_tokenizer(dataclasses.replace(run, architecture=any_size), folder)
-
-
-def _with_tokenizer(run: RunConfig, folder: Path) -> RunConfig:
-    return dataclasses.replace(run, tokenizer=dataclasses.replace(run.tokenizer, source=str(folder)))
 
 
 def _read_tokenizer(model: str, run: RunConfig) -> Tokenizer:

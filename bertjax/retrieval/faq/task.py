@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -15,10 +15,11 @@ from bertjax.base.notices import notice
 from bertjax.base.settings import Natural
 from bertjax.core import prompts
 from bertjax.core.batch import Array, Batch
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import ATTENTION_POOLING, MGIMN, RELATION, Head, Params
-from bertjax.core.task import Dataset, Featurizer, Readout, Record
+from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.ragged import ranges
 from bertjax.data.sequences import Sequences
 from bertjax.formats.modelscope import RequestConfig
@@ -35,7 +36,8 @@ from bertjax.retrieval.faq.support_sets import (
     with_labels_respelled,
     without_conflicts,
 )
-from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.base import Finished, Task, made_up
+from bertjax.tasks.embed import with_cosine
 
 _INHERITED = ("network", "attention_pooling", "projection", *vars(RequestConfig()))
 
@@ -43,6 +45,8 @@ _INHERITED = ("network", "attention_pooling", "projection", *vars(RequestConfig(
 @dataclass(frozen=True)
 class Faq(FaqConfig, Task):
     name: ClassVar[str] = "faq"
+    shares_heads: ClassVar[bool] = True
+    draws_own_batches: ClassVar[bool] = True
     drops_sep: bool = False
     """Whether a long text is cut by plain slicing, as a model from ModelScope expects"""
     projection: Natural = 0
@@ -50,6 +54,10 @@ class Faq(FaqConfig, Task):
     tuned_on: str = dataclasses.field(default="", repr=False)
     held_out: str = dataclasses.field(default="", repr=False)
     """These two are `tuning_record`, as it is stored"""
+
+    @classmethod
+    def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
+        return with_cosine(super().adapt_checkpoint(checkpoint), cls.name)
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -108,10 +116,12 @@ class Faq(FaqConfig, Task):
         """Empty unless the model is tuned, and for one that an earlier release tuned."""
         return HeldOut.decode(self.tuned_on, self.held_out)
 
-    def rehearsed(self, previous: "Faq", data: Episodes, rehearse: Callable[[Dataset, Dataset], Readout]) -> Self:
+    def finish(self, finished: Finished) -> Self:
+        """Record how the examples fare when tuning has not seen them, for an index to set its threshold by."""
+        previous = finished.previous
         if previous.is_tuned and not previous.tuned_on:  # it may have seen any of the examples
             return self
-        tuned_on, held_out = rehearsals.measure(data, previous.tuning_record, rehearse).encode()
+        tuned_on, held_out = rehearsals.measure(finished.train_data, previous.tuning_record, finished.rehearse).encode()
         return dataclasses.replace(self, tuned_on=tuned_on, held_out=held_out)
 
     @property
@@ -137,15 +147,24 @@ class Faq(FaqConfig, Task):
         return dataclasses.replace(whole, **cut, truncated=int(was_cut.sum()), was_cut=was_cut)
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Any:
+        records = without_conflicts(self.examples(files, run.data))
+        if self.label_names:
+            records += names_as_examples(records)
+        return self._episodes([], records, featurizer)
+
+    def eval_dataset(self, files: Inputs, train_files: Inputs, run: RunConfig, featurizer: Featurizer) -> Any:
         """Held-out questions come after those of `data.train`, which they are ranked against."""
-        support, records = [], self.examples(files, run.data)
-        if files == run.data.train:
-            records = without_conflicts(records)
-            records += names_as_examples(records) if self.label_names else []
-        elif run.data.train:
-            support = self.examples(run.data.train, run.data)
-            records = with_labels_respelled(records, (record.label for record in support))
-            _check_known({record.label for record in records}, {record.label for record in support})
+        if files == train_files:
+            return self.dataset(files, run, featurizer)
+        records = self.examples(files, run.data)
+        if not train_files:
+            return self._episodes([], records, featurizer)
+        support = self.examples(train_files, run.data)
+        records = with_labels_respelled(records, (record.label for record in support))
+        _check_known({record.label for record in records}, {record.label for record in support})
+        return self._episodes(support, records, featurizer)
+
+    def _episodes(self, support: list[Record], records: list[Record], featurizer: Featurizer) -> Episodes:
         classes = np.unique([record.label for record in support + records], return_inverse=True)[1]
         sequences = self.featurize(support + records, featurizer)
         return Episodes(sequences, classes, self._shape, self.loss == "contrastive", len(support))

@@ -1,1 +1,1 @@
-"""Training a student on what a teacher says of the same texts."""
+"""How a task learns from a teacher."""

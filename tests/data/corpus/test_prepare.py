@@ -12,9 +12,9 @@ from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 from bertjax.data.corpus import cells as corpus
 from bertjax.data.corpus import shards
-from bertjax.data.corpus.prepare import with_corpus_vocabulary
 from bertjax.data.corpus.ring import Ring
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 from tests.support.corpora import write_documents
 from tests.support.helpers import REFERENCE, ROOT, TOKENIZER, edit_json
 
@@ -39,7 +39,7 @@ def prepare(cli, tmp_path):
 def dataset(files, **keys):
     config = {"task": "pretrain", "model": "tiny", "data.train": files, "data.max_length": 24}
     run = read_run_config(config, {key.replace("__", "."): value for key, value in keys.items()})
-    return Setup.read(with_corpus_vocabulary(run)).training_data()
+    return read_train_data(read_start(run))
 
 
 def contents(folder):

@@ -11,9 +11,9 @@ from bertjax import BertjaxError
 from bertjax.core.run_config import TokenizerConfig, read_run_config
 from bertjax.core.task import Grid
 from bertjax.data import vocabulary
-from bertjax.data.corpus.prepare import with_corpus_vocabulary
 from bertjax.data.vocabulary import NewVocabulary
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start
 from tests.support.corpora import write_documents
 from tests.support.helpers import ROOT, assert_trees_close, results
 
@@ -54,7 +54,7 @@ def test_a_prepared_corpus_fills_rows_of_8192(cli, tmp_path):
 
     def batch(**keys):
         run = read_run_config(ROOT / "configs/modernbert_8192.toml", {"pretrain.masking": "whole_word"} | keys)
-        return Setup.read(with_corpus_vocabulary(run)).training_data().stream(0, 2, 1, Grid())(0)
+        return read_train_data(read_start(run)).stream(0, 2, 1, Grid())(0)
 
     prepared = batch(data={"train": corpus})
     assert prepared.token_ids.shape == (2, 8192) and prepared.sequence_ids[0].all()

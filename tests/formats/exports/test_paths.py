@@ -10,7 +10,7 @@ from bertjax.core.privacy import without_paths
 from bertjax.core.run_config import read_run_config
 from bertjax.formats import native
 from bertjax.training import provenance
-from bertjax.training.build import Setup
+from bertjax.training.start import read_start
 from tests.formats.samples import TARGETS
 from tests.support.adapters import as_if_trained
 from tests.support.folders import CLASSIFIER, change_tensors, copy, read_json, update_json
@@ -31,8 +31,8 @@ def home(tmp_path, monkeypatch):
 def trained(home, start):
     keys = {"model": start, "data.train": home / "train.csv", "data.labels": str(home / "labels.txt")}
     run = read_run_config({"task": "classify", "lora.rank": 2} | keys)
-    setup = Setup.read(run)
-    described = provenance.describe(run, setup, {"train": {"steps": 1}, "eval": {}})
+    setup = read_start(run)
+    described = provenance.describe(setup, {"train": {"steps": 1}, "eval": {}})
     return setup.model(as_if_trained(setup))._with_provenance(described)
 
 

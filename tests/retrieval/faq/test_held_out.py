@@ -13,6 +13,7 @@ from bertjax.retrieval.faq.held_out import HeldOut, digests
 from bertjax.retrieval.faq.ranking import METHODS, Examples
 from bertjax.retrieval.faq.selection import choose, choose_tuned
 from bertjax.retrieval.faq.task import Faq
+from bertjax.tasks.base import Finished
 from tests.retrieval.faq.samples import LABELS, TEXTS
 from tests.support.helpers import ROOT, random_sequences
 
@@ -119,7 +120,7 @@ def test_a_model_that_an_earlier_release_tuned_gets_a_guess_and_no_accuracy(mode
     index = bertjax.FaqIndex(earlier, TEXTS, LABELS)
     assert index.threshold is not None and index.validation_accuracy is None
     assert "an earlier release tuned this model" in capsys.readouterr().err
-    assert Faq(ways=2).rehearsed(earlier.task, None, None).tuned_on == ""
+    assert Faq(ways=2).finish(Finished(earlier.task, None, None, None, None)).tuned_on == ""
 
 
 def test_a_stored_tuned_model_keeps_its_record(tmp_path):

@@ -13,9 +13,11 @@ from bertjax.core.schema import flatten
 from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.retrieval.faq.episodes import Episodes, EpisodeShape
 from bertjax.retrieval.vectors import unit
-from bertjax.training.build import Setup
+from bertjax.training.datasets import read_train_data
+from bertjax.training.start import read_start, synthetic_start
 from tests.retrieval.faq.samples import BERT, LABELS, MGIMN, RELATION, REQUEST, TEXTS
 from tests.support.helpers import assert_trees_close, logged, random_sequences, results, write_labelled
+from tests.support.runs import one_step_run
 
 EXAMPLES = list(zip(TEXTS, LABELS, strict=True))  # of three, two and one a label
 
@@ -27,11 +29,11 @@ def tuning(tmp_path):
 
 def first_step(config, devices):
     """The episode, as texts, and the metrics and gradients of a step on it."""
-    setup = Setup.read(read_run_config(config, {"train.dropout": 0, "train.clip_norm": 0}))
-    data, mesh = setup.training_data(), make_mesh(jax.devices()[:devices])
+    setup = read_start(read_run_config(config, {"train.dropout": 0, "train.clip_norm": 0}))
+    data, mesh = read_train_data(setup), make_mesh(jax.devices()[:devices])
     batch = data.stream(0, 32, 1, grid_for(mesh))(0)
-    trainer = setup.trainer(batch.token_ids.shape[1], 1, mesh)
-    state, metrics = trainer.step(trainer.step.init(setup.initial_params()), trainer.step.place(batch))
+    task_step = one_step_run(setup, mesh).step
+    state, metrics = task_step(task_step.init(setup.initial_params()), task_step.place(batch))
     episode = [[TEXTS[index] if index >= 0 else None for index in row] for row in data.draw(0, 0)]
     return episode, float(metrics["loss"]), flatten(jax.device_get(state.opt_state["direction"].mu))
 
@@ -114,7 +116,7 @@ def test_tuning_learns_and_its_evaluation_is_the_indexs(tuning, model, tmp_path,
 
 def test_fresh_heads_are_saved_and_used(tuning, tmp_path):
     keys = {"faq.network": "mgimn", "faq.attention_pooling": True}
-    setup = Setup.read(read_run_config(tuning | keys))
+    setup = read_start(read_run_config(tuning | keys))
     params = setup.initial_params()
     output = params["heads"]["mgimn"]["output"]
     output.update(kernel=0 * output["kernel"], bias=np.log(np.float32([3])))  # odds of 3 to 1, whatever the texts
@@ -128,7 +130,7 @@ def test_fresh_heads_are_saved_and_used(tuning, tmp_path):
 
 
 def test_keep_start_blends_the_encoder_that_is_evaluated_and_saved(tuning):
-    plain, blending = (Setup.read(read_run_config(tuning | {"train.keep_start": share})) for share in (0, 0.25))
+    plain, blending = (read_start(read_run_config(tuning | {"train.keep_start": share})) for share in (0, 0.25))
     start = plain.initial_params()
     trained, expected = (jax.tree.map(lambda x, factor=factor: factor * x, start) for factor in (2, 1.75))
     assert_trees_close(blending.model(trained).params["encoder"], expected["encoder"], atol=1e-6)
@@ -137,13 +139,13 @@ def test_keep_start_blends_the_encoder_that_is_evaluated_and_saved(tuning):
 
 
 def test_a_run_can_be_planned_without_data():
-    _, data = Setup.stand_in(read_run_config({"task": "faq", "model": str(BERT), "faq.ways": 5}))
+    _, data = synthetic_start(read_run_config({"task": "faq", "model": str(BERT), "faq.ways": 5}))
     assert data.stream(0, 32, 1, grid_for(make_mesh()))(0).weights["faq"].sum() == 15
 
 
 def test_repeats_and_conflicts_are_left_out_of_training(tuning, capsys):
-    setup = Setup.read(read_run_config(tuning | {"data.train": [*EXAMPLES, EXAMPLES[0], (TEXTS[1], "billing")]}))
-    assert len(setup.training_data()) == 5
+    setup = read_start(read_run_config(tuning | {"data.train": [*EXAMPLES, EXAMPLES[0], (TEXTS[1], "billing")]}))
+    assert len(read_train_data(setup)) == 5
     assert f"2 repeats of a text, and the texts that have more than one label: {TEXTS[1]!r}" in capsys.readouterr().err
 
 
@@ -170,7 +172,7 @@ def test_names_of_labels_join_the_training_examples_where_they_are_words(tuning,
     labels = ["lost_card", "resetPassword", "退款", "refund", "LABEL_0", "LABEL_1", "7"]
     examples = [(f"{text} {number}", label) for number, label in enumerate(labels) for text in ("how", "why")]
     keys = {"data.train": [*examples, ("refund", "refund")], "faq.label_names": True}
-    records = Setup.read(read_run_config(tuning | keys)).training_data().records
+    records = read_train_data(read_start(read_run_config(tuning | keys))).records
     added = [(record.text, record.label) for record in records[len(examples) + 1 :]]
     assert added == [("lost card", "lost_card"), ("reset Password", "resetPassword"), ("退款", "退款")]
     assert "no words of their own in the labels 'LABEL_0', 'LABEL_1'" in capsys.readouterr().err

@@ -1,0 +1,134 @@
+"""Opening a run's checkpoints, and deciding whether this config may go on from them."""
+
+import json
+import math
+import re
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from bertjax.base import settings
+from bertjax.base.errors import BertjaxError
+from bertjax.base.files import read_json
+from bertjax.base.notices import notice, status
+from bertjax.core.schema import flatten
+from bertjax.data import vocabulary
+from bertjax.data.ragged import digest
+from bertjax.parallel import hosts
+from bertjax.tasks.stored import store_task
+from bertjax.training.build import Run
+from bertjax.training.checkpoints import Checkpoints, Progress
+from bertjax.training.datasets import HeldOut
+from bertjax.training.run_record import changes_between, describe_run, refusal
+from bertjax.training.start import Start, fields_are_keys
+from bertjax.training.step import TrainState
+from bertjax.training.stored_state import to_arrays
+from bertjax.training.task_step import TaskStep
+from bertjax.training.written import RESULTS
+
+_LENGTHS = {"train.steps", "train.patience"}
+_CHOICE_OF_BEST = {"train.best_by", "train.patience"}
+
+
+def open_checkpoints(run: Run, held_out: HeldOut | None, folder: Path) -> Checkpoints:
+    """Open the folder for this run, and refuse another run's checkpoints."""
+    start = run.start
+    frozen = flatten({"encoder": start.checkpoint.params["encoder"]}) if start.lora else None
+    checkpoints = Checkpoints(folder, run.config.train.keep_checkpoints, _describe(run, held_out), frozen)
+    if hosts.is_leader() and not checkpoints.latest:
+        _keep_trained_vocabulary(start, folder)
+    return checkpoints
+
+
+def check_may_resume(checkpoints: Checkpoints, output: Path, steps_left: int, progress: Progress) -> None:
+    """Say what a run that has a checkpoint will do. A finished one may only be repeated or lengthened."""
+    step = checkpoints.latest
+    earlier = checkpoints.saved_description()
+    now = checkpoints.description
+    changes = changes_between(earlier, now)
+    has_ended = hosts.from_leader("reading the results", lambda: _last_step(output)) == step
+    if steps_left > 0:
+        is_longer = any((now[key] or math.inf) > (earlier[key] or math.inf) for key in changes.keys() & _LENGTHS)
+        may_change = is_longer or not has_ended
+    else:
+        is_cut_short = changes.keys() == {"train.steps"} and now["train.steps"] == step
+        takes_last_model = not has_ended and now["train.best_by"] is None and changes.keys() <= _CHOICE_OF_BEST
+        may_change = is_cut_short or takes_last_model
+
+    if changes and not may_change:
+        raise refusal(f"{output} holds a run that reached step {step} with other settings", changes.values())
+    if changes:
+        notice(f"resuming with changes to {'; '.join(changes.values())}")
+    if steps_left > 0 or progress.unlogged:
+        status(f"resuming from step {step}")
+    else:
+        notice(f"{output} has already reached step {step}; set overwrite=true to train afresh")
+
+
+def restore_best(checkpoints: Checkpoints, step: int, like: TrainState) -> TrainState:
+    try:
+        state, _ = checkpoints.restore(step, like)
+    except BertjaxError as error:
+        raise BertjaxError(
+            f"{error}, and it had the best model; a model that the run has saved stays as it is. If there is none, "
+            "run again without train.best_by and train.patience to keep the last one, or set overwrite=true"
+        ) from None
+    return state
+
+
+def _describe(run: Run, held_out: HeldOut | None) -> dict[str, Any]:
+    """Return everything that a later attempt is compared with."""
+    start = run.start
+    config = run.config
+    eval_fingerprint = held_out.dataset.fingerprint() if held_out else None
+    description = describe_run(
+        config, start.featurizer.config, run.steps, run.train_data.fingerprint(), eval_fingerprint
+    )
+    if held_out and held_out.corpus and config.train.best_metric:
+        description["data.fingerprint_of_corpus"] = held_out.corpus.fingerprint()
+    if labels := getattr(start.task, "labels", ()):  # the data's fingerprint has only their numbers
+        description["data.fingerprint_of_labels"] = zlib.crc32(json.dumps(labels, default=repr).encode())
+    if fields_are_keys(config, type(start.task)):
+        description |= settings.dotted({"task": json.loads(json.dumps(store_task(start.task)))})
+    if run.step.schedule is None:
+        description |= _describe_given_optimizer(run.step)
+    weights = start.checkpoint.params, start.teacher and start.teacher.model.params
+    description["model.fingerprint"] = digest(*map(np.asarray, jax.tree.leaves(weights)))
+    return description
+
+
+def _describe_given_optimizer(step: TaskStep) -> dict[str, Any]:
+    """An optimizer's settings are hidden in closures. They show in its state, and as its traced update's constants."""
+    like = step.state_shapes()
+    state_shapes = {name: x.shape for name, x in flatten(to_arrays(like._replace(params={}))).items()}
+    optimizer = optax.with_extra_args_support(step.optimizer)
+    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), step._trainable(like.params))
+    update = jax.make_jaxpr(lambda tree: optimizer.update(tree, optimizer.init(tree), tree, value=1.0))(params)
+    without_addresses = re.sub(r"0x\w+", "", f"{update}{update.consts}")
+    return {
+        "train.optimizer": "passed in",
+        "train.optimizer_state": zlib.crc32(str(state_shapes).encode()),
+        f"train.update_rule in JAX {jax.__version__}": zlib.crc32(without_addresses.encode()),
+    }
+
+
+def _keep_trained_vocabulary(start: Start, folder: Path) -> None:
+    """Store a vocabulary that this run trained, so that resuming need not train it again."""
+    featurizer = start.featurizer
+    is_trained_here = not (start.checkpoint.params or start.teacher or start.config.tokenizer.source)
+    if is_trained_here and featurizer.tokenizer.vocab_size == featurizer.config.vocab_size:
+        vocabulary.write(folder, featurizer.tokenizer)
+    else:
+        vocabulary.remove(folder)
+
+
+def _last_step(output: Path) -> int | None:
+    """Return where a run in this folder last ended, which a callback may have decided."""
+    with suppress(BertjaxError, LookupError, TypeError):
+        return read_json(output / RESULTS)["train"]["steps"]
+    return None
