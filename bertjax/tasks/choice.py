@@ -47,7 +47,8 @@ class Choice(Task):
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         """The packer may put an example's options in any rows, on any devices."""
-        logits, example = outputs.logits[..., 0], batch.targets["example"]
+        logits = outputs.logits[..., 0]
+        example = batch.targets["example"]
         options = jnp.where(example[..., None] == all_rows(example).ravel(), all_rows(logits).ravel(), IMPOSSIBLE)
         return {"example": jax.nn.logsumexp(options, -1) - logits}
 
@@ -61,7 +62,8 @@ class Choice(Task):
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         for record, logs in zip(dataset.records, _log_probabilities(readout, dataset), strict=True):
-            best, scores = int(logs.argmax()), np.exp(logs).tolist()
+            best = int(logs.argmax())
+            scores = np.exp(logs).tolist()
             yield {"label": best, "text": record.text.options[best], "score": scores[best], "scores": scores}
 
 
@@ -75,4 +77,4 @@ def _with_answers(dataset: Sequences, answers: np.ndarray) -> Sequences:
 
 def _log_probabilities(readout: Readout, dataset: Sequences) -> Iterator[np.ndarray]:
     logits = readout["logits"][:, 0].astype(np.float64)
-    return (logits[own] - np.logaddexp.reduce(logits[own]) for own in dataset.by_record())
+    return (logits[options] - np.logaddexp.reduce(logits[options]) for options in dataset.by_record())

@@ -38,7 +38,7 @@ class Classify(ClassifyConfig, Task):
     fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("alphabetical",)
     labels: tuple[str, ...] = ()
     alphabetical: bool = field(default=False, kw_only=True, compare=False)
-    """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it"""
+    """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it."""
 
     @classmethod
     def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -71,7 +71,7 @@ class Classify(ClassifyConfig, Task):
         return with_names(read_records(files, data, labelled=labelled), data)
 
     def examples(self, files: Inputs, data: DataConfig) -> list[Record]:
-        """Without the rows that are marked as having no label, once the classes are known."""
+        """Leave out the rows that are marked as having no label, once the classes are known."""
         records = super().examples(files, data)
         return without_marked(records, self.labels, data) if self.labels else records
 
@@ -120,6 +120,6 @@ class Classify(ClassifyConfig, Task):
         return whole_texts.mean_of_windows(probabilities, dataset)
 
     def best(self, readout: Readout, dataset: Sequences) -> Readout:
-        """Each record's `predicted` class and its `score`."""
+        """Return each record's `predicted` class and its `score`."""
         scores = self.of_records(readout["scores"], dataset)
         return {"predicted": scores.argmax(-1), "score": scores.max(-1)}

@@ -11,87 +11,103 @@ from bertjax.nn.pooling import normalize
 from bertjax.parallel.sharding import all_rows
 from bertjax.tasks.losses import IMPOSSIBLE
 
-ANCHOR, POSITIVE = 1, 2  # a sequence's role; hard negatives come after, and padding is 0
+# A sequence's role in its example. Hard negatives come after the positive, and padding is 0.
+ANCHOR = 1
+POSITIVE = 2
 UNPAIRED = -1  # a text that only a teacher says anything about
 _SCORES_AT_ONCE = 2**25
 
 Targets = Mapping[str, Array]
 
 
-def contrast(vectors: Array, own: Targets, temperature: float, similarity: str = "cosine") -> tuple[Array, Array]:
-    """For each anchor: its loss, and whether its positive beats every negative. A positive is to find its anchor."""
+def contrast(vectors: Array, targets: Targets, temperature: float, similarity: str = "cosine") -> tuple[Array, Array]:
+    """Return each sequence's loss, and whether its partner beats every negative.
+
+    An anchor's partner is its positive, and a positive's is its anchor.
+    """
     if similarity == "cosine":
         vectors = normalize(vectors)
-    candidates, others = jax.tree.map(all_rows, (vectors, own))
+    candidates, others = jax.tree.map(all_rows, (vectors, targets))
 
-    def scores(vector: Array, one: Targets) -> tuple[Array, Array]:
-        """With every sequence, and with its partner."""
-        logits = _scores(candidates, vector, similarity) / temperature
-        is_partner = (others["example"] == one["example"]) & (others["role"] == ANCHOR + POSITIVE - one["role"])
+    def logits_of(vector: Array, query: Targets) -> tuple[Array, Array]:
+        """Return one sequence's logits with every sequence, and its logit with its partner."""
+        logits = _similarities(candidates, vector, similarity) / temperature
+        is_partner = (others["example"] == query["example"]) & (others["role"] == ANCHOR + POSITIVE - query["role"])
         return logits, jnp.where(is_partner, logits, 0).sum()
 
-    def softmax(vector: Array, one: Targets) -> tuple[Array, Array]:
-        logits, positive = scores(vector, one)
-        return _against(positive, logits, _is_negative(one, others))
+    def softmax_loss(vector: Array, query: Targets) -> tuple[Array, Array]:
+        logits, positive = logits_of(vector, query)
+        return _against(positive, logits, _is_negative(query, others))
 
-    if "score" not in own:
-        return _in_blocks(softmax, vectors, own, len(candidates))
+    if "score" not in targets:
+        return _in_blocks(softmax_loss, vectors, targets, len(candidates))
 
-    positives = _in_blocks(lambda *one: scores(*one)[1], vectors, own, len(candidates))
-    pairs = all_rows(positives)
+    def partner_logit(vector: Array, query: Targets) -> Array:
+        return logits_of(vector, query)[1]
 
-    def cosent(positive: Array, one: Targets) -> tuple[Array, Array]:
+    positives = _in_blocks(partner_logit, vectors, targets, len(candidates))
+    all_positives = all_rows(positives)
+
+    def cosent_loss(positive: Array, query: Targets) -> tuple[Array, Array]:
         """A pair's negatives are the pairs with lower scores."""
-        return _against(positive, pairs, (others["role"] == ANCHOR) & (others["score"] < one["score"]))
+        return _against(positive, all_positives, (others["role"] == ANCHOR) & (others["score"] < query["score"]))
 
-    return _in_blocks(cosent, positives, own, len(candidates))
+    return _in_blocks(cosent_loss, positives, targets, len(candidates))
 
 
-def imitate(vectors: Array, own: Targets, temperature: float, softening: float) -> Array:
-    """The divergence of each sequence's softened scores from a teacher's.
+def imitate(vectors: Array, targets: Targets, temperature: float, softening: float) -> Array:
+    """Return the divergence of each sequence's softened scores from a teacher's.
 
     A reranker has scored an anchor's own candidates. An embedder has given vectors, which score the whole batch.
     """
     vectors = normalize(vectors)
-    candidates, others = jax.tree.map(all_rows, (vectors, own))
+    candidates, others = jax.tree.map(all_rows, (vectors, targets))
 
-    def divergence(vector: Array, one: Targets) -> Array:
-        is_in_group = others["example"] == one["example"]
-        if one["teacher"].ndim:
-            wanted = jnp.dot(others["teacher"], one["teacher"], precision="highest") / temperature
-            counts = (others["role"] != 0) & ~(is_in_group & (others["role"] == one["role"]))
+    def divergence(vector: Array, query: Targets) -> Array:
+        is_in_group = others["example"] == query["example"]
+        if query["teacher"].ndim:
+            teacher_logits = jnp.dot(others["teacher"], query["teacher"], precision="highest") / temperature
+            counts = (others["role"] != 0) & ~(is_in_group & (others["role"] == query["role"]))
         else:
-            wanted, counts = others["teacher"], is_in_group & (others["role"] >= POSITIVE)
-        found = jnp.dot(candidates, vector, precision="highest") / temperature
-        student, teacher = (jax.nn.log_softmax(jnp.where(counts, x / softening, IMPOSSIBLE)) for x in (found, wanted))
+            teacher_logits = others["teacher"]
+            counts = is_in_group & (others["role"] >= POSITIVE)
+        student_logits = jnp.dot(candidates, vector, precision="highest") / temperature
+        student = jax.nn.log_softmax(jnp.where(counts, student_logits / softening, IMPOSSIBLE))
+        teacher = jax.nn.log_softmax(jnp.where(counts, teacher_logits / softening, IMPOSSIBLE))
         return softening**2 * (jnp.exp(teacher) * (teacher - student)).sum()
 
-    return _in_blocks(divergence, vectors, own, len(candidates))
+    return _in_blocks(divergence, vectors, targets, len(candidates))
 
 
-def _scores(candidates: Array, vector: Array, similarity: str) -> Array:
+def _similarities(candidates: Array, vector: Array, similarity: str) -> Array:
     if similarity in ("cosine", "dot"):
         return jnp.dot(candidates, vector, precision="highest")
-    return -jnp.linalg.norm(candidates - vector, 2 if similarity == "euclidean" else 1, axis=-1)
+    order = 2 if similarity == "euclidean" else 1
+    return -jnp.linalg.norm(candidates - vector, order, axis=-1)
 
 
-def _is_negative(one: Targets, others: Targets) -> Array:
-    is_paraphrase = others["meaning"] == one["meaning"]
-    if "links" in one:
-        mine, theirs = one["links"], others["links"]
-        is_paraphrase &= ((mine == theirs[:, :1]) | (mine[0] == theirs)).any(-1)
-    is_partner = (others["example"] == one["example"]) & (others["role"] <= POSITIVE)
-    is_candidate = jnp.where(one["role"] == ANCHOR, others["role"] >= POSITIVE, others["role"] == ANCHOR)
+def _is_negative(query: Targets, others: Targets) -> Array:
+    """Say which sequences compete with the query's partner. Texts that it is paired with anywhere do not."""
+    is_paraphrase = others["meaning"] == query["meaning"]
+    if "links" in query:
+        query_links_to_it = query["links"] == others["links"][:, :1]
+        it_links_to_query = query["links"][0] == others["links"]
+        is_paraphrase &= (query_links_to_it | it_links_to_query).any(-1)
+    is_partner = (others["example"] == query["example"]) & (others["role"] <= POSITIVE)
+    is_candidate = jnp.where(query["role"] == ANCHOR, others["role"] >= POSITIVE, others["role"] == ANCHOR)
     return is_candidate & ~is_partner & ~is_paraphrase
 
 
 def _against(positive: Array, logits: Array, is_negative: Array) -> tuple[Array, Array]:
+    """Return the cross-entropy of a positive among its negatives, and whether it beats them all."""
     negatives = jnp.where(is_negative, logits, IMPOSSIBLE)
     return jax.nn.softplus(jax.nn.logsumexp(negatives) - positive), positive > negatives.max()
 
 
-def _in_blocks(function: Callable[[Array, Targets], Any], values: Array, own: Targets, columns: int) -> Any:
-    """Maps over the sequences. The backward pass computes each block of scores again, so only one is ever held."""
-    if (block := max(_SCORES_AT_ONCE // columns, 1)) >= len(values):
-        return jax.vmap(function)(values, own)
-    return jax.lax.map(lambda one: jax.checkpoint(function, prevent_cse=False)(*one), (values, own), batch_size=block)
+def _in_blocks(function: Callable[[Array, Targets], Any], values: Array, targets: Targets, columns: int) -> Any:
+    """Map over the sequences. The backward pass computes each block of scores again, so only one is ever held."""
+    block = max(_SCORES_AT_ONCE // columns, 1)
+    if block >= len(values):
+        return jax.vmap(function)(values, targets)
+    recomputed = jax.checkpoint(function, prevent_cse=False)
+    return jax.lax.map(lambda sequence: recomputed(*sequence), (values, targets), batch_size=block)

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice, notice_once
@@ -47,12 +49,7 @@ _contrast = jax.jit(contrast, static_argnames="similarity")
 @dataclass(frozen=True, eq=False)
 class _Matches(Sequences):
     similarity: Similarity = dataclasses.field(default="cosine", kw_only=True)
-    """The model's, by which its evaluation and its answers score a pair"""
-
-    def fingerprint(self) -> str:
-        """The links follow from the texts, and stored runs were fingerprinted without them."""
-        targets = {name: values for name, values in self.targets.items() if name != "links"}
-        return Sequences.fingerprint(dataclasses.replace(self, targets=targets))
+    """The model's, by which its evaluation and its answers score a pair."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class Embed(Task):
     fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("temperature", "matryoshka", "projection")
     temperature: Positive = EmbedConfig.temperature
     projection: Natural = 0
-    """The width of the checkpoint's last dense layer after pooling, if it has one"""
+    """The width of the checkpoint's last dense layer after pooling, if it has one."""
     matryoshka: tuple[Count, ...] = ()
     symmetric: bool = False
 
@@ -84,7 +81,8 @@ class Embed(Task):
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
         pairs = made_up(run.train.batch_size, featurizer, group=2)
-        task, meanings = cls.for_run(run, cls()), np.arange(len(pairs.lengths), dtype=np.int32)
+        task = cls.for_run(run, cls())
+        meanings = np.arange(len(pairs.lengths), dtype=np.int32)
         return task, _with_roles(pairs, {"meaning": meanings}, task.symmetric)
 
     @property
@@ -97,7 +95,10 @@ class Embed(Task):
             return
         for are_pairs, group in itertools.groupby(files, lambda name: holds_pairs(name, data)):
             names = list(group)
-            yield from read_matches(names, data, labelled=labelled) if are_pairs else read_judged(names, data)
+            if are_pairs:
+                yield from read_matches(names, data, labelled=labelled)
+            else:
+                yield from read_judged(names, data)
 
     def example_texts(self, record: Record) -> Sequence[str]:
         """An example is an anchor and its positive, whatever negatives it has."""
@@ -112,7 +113,8 @@ class Embed(Task):
         return dataclasses.replace(matches, similarity=featurizer.pooling.similarity)
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Dataset:
-        used, asked = prompts.for_pairs(featurizer.pooling), run.embed.prompt
+        used = prompts.for_pairs(featurizer.pooling)
+        asked = run.embed.prompt
         if asked is not None and set(used) != {prompts.text_of(featurizer.pooling, asked)}:
             notice_once(
                 f"pairs get the prompts {used[0]!r} and {used[1]!r}, and not embed.prompt; "
@@ -146,8 +148,9 @@ class Embed(Task):
 
     def with_targets(self, dataset: Sequences) -> Sequences:
         records = dataset.records
-        if odd := [record for record in records if (record.label is None) != (records[0].label is None)]:
-            raise BertjaxError(f"{odd[0].origin}: some records have a score and others have none")
+        for record in records:
+            if (record.label is None) != (records[0].label is None):
+                raise BertjaxError(f"{record.origin}: some records have a score and others have none")
         if records[0].label is None:
             return _with_roles(dataset, _paraphrases(records), self.symmetric)
         if self.symmetric:
@@ -161,7 +164,7 @@ class Embed(Task):
         return VectorDistillation()
 
     def compare(self, encoded: Array, batch: Batch, most: int | None) -> dict[str, Array]:
-        """The losses. Most slots of a packed batch are empty, which it pays to skip if `most` bounds the others."""
+        """Contrast the vectors. Most slots of a packed batch are empty, and are skipped if `most` bounds the rest."""
 
         def loss(vectors: Array, targets: Targets) -> Array:
             return contrast(vectors, targets, self.temperature)[0]
@@ -171,15 +174,17 @@ class Embed(Task):
     def over_widths(
         self, loss: Callable[[Array, Targets], Array], vectors: Array, batch: Batch, most: int | None
     ) -> Array:
-        """Each slot's mean, over the trained widths, of a loss of all sequences."""
+        """Return each slot's mean, over the trained widths, of a loss of all sequences."""
 
-        def mean(sequences: tuple[Array, Targets]) -> Array:
-            vectors, own = sequences
-            return jnp.stack([loss(vectors[:, :width], own) for width in self._widths(vectors)]).mean(0)
+        def mean_loss(sequences: tuple[Array, Targets]) -> Array:
+            vectors, targets = sequences
+            return jnp.stack([loss(vectors[:, :width], targets) for width in self._widths(vectors)]).mean(0)
 
-        flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (vectors, batch.targets))
-        losses = without_padding(mean, flat, flat[1]["role"] != 0, most) if most else mean(flat)
-        return losses.reshape(batch.starts.shape)
+        sequences = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (vectors, batch.targets))
+        if most:
+            is_real = sequences[1]["role"] != 0
+            return without_padding(mean_loss, sequences, is_real, most).reshape(batch.starts.shape)
+        return mean_loss(sequences).reshape(batch.starts.shape)
 
     def _widths(self, vectors: Array) -> list[int]:
         """`embed.dimensions` may since have cut the vectors shorter than some that were trained."""
@@ -192,20 +197,22 @@ class Embed(Task):
     def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
         """The loss is that of training. The others are of whole vectors, and then of each Matryoshka width."""
         vectors = _vectors(readout, dataset)
-        widths, whole = self._widths(vectors), vectors.shape[-1]
+        widths = self._widths(vectors)
+        whole = vectors.shape[-1]
         by_width = {width: self._metrics(vectors[:, :width], dataset) for width in dict.fromkeys([whole, *widths])}
         loss = float(np.mean([by_width[width]["loss"] for width in widths]))
-        found = by_width.pop(whole) | {"loss": loss}
-        return found | {f"{name}@{width}": x for width, own in by_width.items() for name, x in own.items()}
+        scores = by_width.pop(whole) | {"loss": loss}
+        for width, at_width in by_width.items():
+            scores |= {f"{name}@{width}": value for name, value in at_width.items()}
+        return scores
 
     def _metrics(self, vectors: np.ndarray, dataset: Sequences) -> dict[str, float]:
         """The loss and accuracy are within blocks of consecutive records, whatever the batch size was."""
         edges = [*dataset.record_offsets[:-1:_EVALUATED_TOGETHER], len(dataset.lengths)]
-        similarity = _similarity(dataset)
-        blocks = [
-            _contrast(vectors[a:b], {key: x[a:b] for key, x in dataset.targets.items()}, self.temperature, similarity)
-            for a, b in itertools.pairwise(edges)
-        ]
+        blocks = []
+        for start, stop in itertools.pairwise(edges):
+            targets = {name: values[start:stop] for name, values in dataset.targets.items()}
+            blocks.append(_contrast(vectors[start:stop], targets, self.temperature, _similarity(dataset)))
         anchors = dataset.record_offsets[:-1]
         losses, is_first = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
         loss = float(losses[dataset.weights["example"]].mean())
@@ -226,46 +233,57 @@ def with_cosine(checkpoint: Checkpoint, task: str) -> Checkpoint:
     return dataclasses.replace(checkpoint, pooling=dataclasses.replace(checkpoint.pooling, similarity="cosine"))
 
 
-def _with_roles(dataset: Sequences, more: Mapping[str, np.ndarray], symmetric: bool = False) -> Sequences:
+def _with_roles(dataset: Sequences, targets: Mapping[str, np.ndarray], symmetric: bool = False) -> Sequences:
+    """Give each sequence these targets, its example's number and its role. Only those that search have a weight."""
     assert dataset.owners is not None
     roles = (dataset.ranks + ANCHOR).astype(np.int32)
-    targets = {"example": (dataset.owners + 1).astype(np.int32), "role": roles, **more}
-    return dataclasses.replace(
-        dataset, targets=targets, weights={"example": roles <= (POSITIVE if symmetric else ANCHOR)}
-    )
+    last_that_searches = POSITIVE if symmetric else ANCHOR
+    targets = {"example": (dataset.owners + 1).astype(np.int32), "role": roles, **targets}
+    return dataclasses.replace(dataset, targets=targets, weights={"example": roles <= last_that_searches})
 
 
 def _paraphrases(records: Sequence[Record]) -> dict[str, np.ndarray]:
-    """What tells the texts that are paired with an anchor anywhere in the data, which must not be its negatives.
+    """Return the targets that mark the texts paired with an anchor anywhere in the data, which are not its negatives.
 
-    Texts that pairs connect share a `meaning`. Where that joins more than two, `links` has each text's own number and
-    then its partners'. A pair is listed at the end that has fewer, so a positive that thousands share takes no room.
+    Texts that pairs connect share a `meaning`. Where that joins more than two, `links` tells them apart.
     """
     numbers: dict[str, int] = {}
-    texts = [[numbers.setdefault(text, len(numbers)) for text in record.text] for record in records]
+    examples = [[numbers.setdefault(text, len(numbers)) for text in record.text] for record in records]
     partners = [{number} for number in numbers.values()]
-    for anchor, positive, *_ in texts:
+    for anchor, positive, *_ in examples:
         partners[anchor].add(positive)
         partners[positive].add(anchor)
-    candidates = {number for own in texts for number in own[1:]}
-    if all(candidates <= partners[own[0]] for own in texts):
+    candidates = {number for example in examples for number in example[1:]}
+    if all(candidates <= partners[example[0]] for example in examples):
         raise BertjaxError("every anchor is paired with every positive, so there are no negatives")
-    order = [number for own in texts for number in own]
-    targets = {"meaning": _components(texts, len(numbers))[order]}
+
+    pairs = np.array([example[:2] for example in examples])
+    graph = coo_matrix((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(len(numbers), len(numbers)))
+    _, meanings = connected_components(graph, directed=False)
+    text_of_sequence = [number for example in examples for number in example]
+    targets = {"meaning": meanings.astype(np.int32)[text_of_sequence]}
     if max(map(len, partners)) > 2:
-        listed = [
-            sorted(other for other in own if (len(partners[other]), other) > (len(own), number))[:_MOST_LINKS]
-            for number, own in enumerate(partners)
-        ]
-        links = np.arange(len(numbers), dtype=np.int32)[:, None].repeat(1 + max(map(len, listed)), 1)
-        for row, others in zip(links, listed, strict=True):
-            row[1 : 1 + len(others)] = others
-        targets["links"] = links[order]
+        targets["links"] = _links(partners)[text_of_sequence]
     return targets
 
 
+def _links(partners: Sequence[set[int]]) -> np.ndarray:
+    """Return a row for each text: its own number, and then its partners'.
+
+    A pair is listed at the end that has fewer partners, so a positive that thousands share takes no room.
+    """
+    listed = []
+    for number, others in enumerate(partners):
+        busier = [other for other in others if (len(partners[other]), other) > (len(others), number)]
+        listed.append(sorted(busier)[:_MOST_LINKS])
+    links = np.arange(len(partners), dtype=np.int32)[:, None].repeat(1 + max(map(len, listed)), 1)
+    for row, busier in zip(links, listed, strict=True):
+        row[1 : 1 + len(busier)] = busier
+    return links
+
+
 def with_hashed_links(dataset: Sequences) -> Sequences:
-    """For a shard, whose numbers mean nothing in another. A text then knows only the partner in its own record."""
+    """Hash the links, as a shard's numbers mean nothing in another. A text then knows only its record's partner."""
     if "meaning" not in dataset.targets:
         return dataset
     texts = np.split(dataset.token_ids, dataset.offsets[1:-1])
@@ -274,20 +292,6 @@ def with_hashed_links(dataset: Sequences) -> Sequences:
     partners = np.arange(len(roles)) + (roles == ANCHOR) - (roles == POSITIVE)
     hashed = {"meaning": np.zeros(len(roles), np.int32), "links": np.stack([hashes, hashes[partners]], 1)}
     return dataclasses.replace(dataset, targets={**dataset.targets, **hashed})
-
-
-def _components(texts: Sequence[Sequence[int]], count: int) -> np.ndarray:
-    """A run's fingerprint digests these numbers, and SciPy's `connected_components` would give others."""
-    parents = list(range(count))
-
-    def root(number: int) -> int:
-        while parents[number] != number:
-            parents[number] = number = parents[parents[number]]
-        return number
-
-    for anchor, positive, *_ in texts:
-        parents[root(positive)] = root(anchor)
-    return np.array([root(number) for number in range(count)], np.int32)
 
 
 def _similarity(dataset: Sequences) -> Similarity:

@@ -19,7 +19,7 @@ _SPACING = re.compile(r"(?<!\d) | (?!\d)")  # 1 2 is not 12
 
 
 def given_labels(data: DataConfig) -> tuple[str, ...]:
-    """`data.labels`: the names in order, or one file that has them as lines or as a JSON array."""
+    """Return `data.labels`, which is the names in order or one file that has them as lines or as a JSON array."""
     names = data.labels
     if len(names) == 1:
         path = Path(names[0]).expanduser()
@@ -44,7 +44,7 @@ def with_names(records: Iterator[Record], data: DataConfig) -> Iterator[Record]:
 
 
 def name_classes(labels: Sequence[str], data: DataConfig) -> tuple[str, ...]:
-    """A model's labels, with `data.labels` in place of mere placeholders."""
+    """Return a model's labels, with `data.labels` in place of mere placeholders."""
     names = given_labels(data)
     if not (names and labels and _are_placeholders(labels)):
         return tuple(labels)
@@ -54,12 +54,12 @@ def name_classes(labels: Sequence[str], data: DataConfig) -> tuple[str, ...]:
 
 
 def folded(label: str) -> str:
-    """What labels that differ only in case or spacing have in common."""
+    """Return what labels that differ only in case or spacing have in common."""
     return _SPACING.sub("", unicodedata.normalize("NFC", " ".join(label.split())).casefold())
 
 
 def spellings(labels: Iterable[str]) -> dict[str, str]:
-    """For each label, the commonest of the ways in which it was typed. `labels` may be a Counter."""
+    """Return for each label the commonest of the ways in which it was typed. `labels` may be a Counter."""
     counts = Counter(labels)
     usual: dict[str, str] = {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
@@ -68,7 +68,7 @@ def spellings(labels: Iterable[str]) -> dict[str, str]:
 
 
 def choose_labels(found: Collection[str], data: DataConfig, previous: tuple[str, ...]) -> tuple[str, ...]:
-    """Those of `data.labels`; else the checkpoint's, if it knows all that were found; else those found, sorted."""
+    """Return `data.labels`; else the checkpoint's labels, if it knows all that were found; else those found, sorted."""
     if data.labels:
         return given_labels(data)
     if named := [label for label in found if isinstance(label, ClassName)]:
@@ -91,7 +91,7 @@ def choose_labels(found: Collection[str], data: DataConfig, previous: tuple[str,
 
 
 def is_alphabetical(labels: Sequence[str], found: Collection[str], data: DataConfig, previous: Any) -> bool:
-    """Whether nothing but the alphabet gave these labels their order. `previous` is the checkpoint's task."""
+    """Say whether nothing but the alphabet gave these labels their order. `previous` is the checkpoint's task."""
     if data.labels or all(map(_NUMBER.fullmatch, labels)):
         return False
     if list(map(folded, labels)) == list(map(folded, previous.labels)):
@@ -100,7 +100,7 @@ def is_alphabetical(labels: Sequence[str], found: Collection[str], data: DataCon
 
 
 def match_labels(labels: Sequence[str], found: Iterable[tuple[str, str]], alphabetical: bool = False) -> dict[str, int]:
-    """The class of each (label, origin) found.
+    """Return the class of each (label, origin) found.
 
     Names are matched first. Integers that match no name are indices, unless the labels' order is `alphabetical`.
     """
@@ -140,7 +140,7 @@ def _of_named_classes(named: list[ClassName], found: Collection[str], previous: 
 
 
 def _without_lookalikes(found: Collection[str]) -> dict[str, str]:
-    """One spelling of each label, by its folded form."""
+    """Return one spelling of each label, by its folded form."""
     usual = spellings(found)
     if merged := sorted(label for label, name in usual.items() if label != name):
         example = f"{merged[0]!r} and {usual[merged[0]]!r}"

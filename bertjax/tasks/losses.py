@@ -16,5 +16,5 @@ def cross_entropy(logits: Float[Array, "... classes"], labels: Int[Array | np.nd
 
 
 def weighted(losses: Array, weights: Array) -> Array:
-    """Selects as well as multiplies, so that whatever padding computed cannot reach a sum."""
+    """Multiply the losses by their weights. It also selects, so that whatever padding computed cannot reach a sum."""
     return jnp.where(weights > 0, losses, 0) * weights

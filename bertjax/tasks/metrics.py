@@ -15,11 +15,10 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000
 
 
 def classification(predicted: np.ndarray, actual: np.ndarray, classes: int) -> dict[str, float]:
-    """Accuracy, Matthews correlation, and F1: the second class's when there are two, else the mean over classes."""
-    hits, guesses, truths = (
-        np.bincount(labels, minlength=classes).astype(np.float64)
-        for labels in (actual[predicted == actual], predicted, actual)
-    )
+    """Return accuracy, Matthews correlation and F1. F1 is the second class's of two, or else the mean over classes."""
+    hits = np.bincount(actual[predicted == actual], minlength=classes).astype(np.float64)
+    guesses = np.bincount(predicted, minlength=classes).astype(np.float64)
+    truths = np.bincount(actual, minlength=classes).astype(np.float64)
     count = len(actual)
     f1 = _f1(hits, guesses, truths)
     spread = np.sqrt((count**2 - guesses @ guesses) * (count**2 - truths @ truths))
@@ -31,8 +30,10 @@ def classification(predicted: np.ndarray, actual: np.ndarray, classes: int) -> d
 
 
 def multilabel(predicted: np.ndarray, actual: np.ndarray) -> dict[str, float]:
-    """From [examples, labels] booleans. `f1` pools all labels, and `accuracy` needs the whole set right."""
-    hits, guesses, truths = (predicted & actual).sum(0), predicted.sum(0), actual.sum(0)
+    """Score [examples, labels] booleans. `f1` pools all labels, and `accuracy` needs the whole set right."""
+    hits = (predicted & actual).sum(0)
+    guesses = predicted.sum(0)
+    truths = actual.sum(0)
     return {
         "accuracy": float((predicted == actual).all(1).mean()),
         "f1": float(_f1(hits.sum(), guesses.sum(), truths.sum())),
@@ -41,7 +42,7 @@ def multilabel(predicted: np.ndarray, actual: np.ndarray) -> dict[str, float]:
 
 
 def correlation(predicted: np.ndarray, actual: np.ndarray) -> dict[str, float]:
-    """0 where either side is constant."""
+    """Return Pearson's and Spearman's correlation, which are 0 where either side is constant."""
     from scipy.stats import rankdata  # takes a second to import
 
     return {"pearson": _pearson(predicted, actual), "spearman": _pearson(rankdata(predicted), rankdata(actual))}
@@ -49,16 +50,16 @@ def correlation(predicted: np.ndarray, actual: np.ndarray) -> dict[str, float]:
 
 def tagging(predicted: Sequence[Sequence[str]], actual: Sequence[Sequence[str]]) -> dict[str, float]:
     """`accuracy` counts words, and the others whole entities."""
-    guesses, truths = (
-        {(index, entity) for index, tags in enumerate(side) for entity in entities_in(tags)}
-        for side in (predicted, actual)
-    )
-    same = [one == other for pair in zip(predicted, actual, strict=True) for one, other in zip(*pair, strict=True)]
+    guesses = {(index, entity) for index, tags in enumerate(predicted) for entity in entities_in(tags)}
+    truths = {(index, entity) for index, tags in enumerate(actual) for entity in entities_in(tags)}
+    same = []
+    for predicted_tags, actual_tags in zip(predicted, actual, strict=True):
+        same += [guess == truth for guess, truth in zip(predicted_tags, actual_tags, strict=True)]
     return entity_scores(guesses, truths) | {"accuracy": sum(same) / max(len(same), 1)}
 
 
 def answering(predicted: Sequence[str], actual: Sequence[Sequence[str]]) -> dict[str, float]:
-    """SQuAD 2.0's official scores. A question with no answers is unanswerable."""
+    """Return SQuAD 2.0's official scores. A question with no answers is unanswerable."""
     scores = np.array([_answer_scores(guess, truths) for guess, truths in zip(predicted, actual, strict=True)])
     results = {"exact_match": scores[:, 0].mean(), "f1": scores[:, 1].mean()}
     has_answer = np.array([bool(truths) for truths in actual])
@@ -69,17 +70,19 @@ def answering(predicted: Sequence[str], actual: Sequence[Sequence[str]]) -> dict
 
 def _answer_scores(guess: str, truths: Sequence[str]) -> tuple[float, float]:
     words = _answer_words(guess)
-    references = [own for own in map(_answer_words, truths) if own] or [[]]
+    references = [reference for reference in map(_answer_words, truths) if reference] or [[]]
     if words in references:
         return 1, 1
-    shared = [(Counter(words) & Counter(own)).total() for own in references]
-    return 0, max(float(_f1(hits, len(words), len(own))) for hits, own in zip(shared, references, strict=True))
+    shared = [(Counter(words) & Counter(reference)).total() for reference in references]
+    return 0, max(
+        float(_f1(hits, len(words), len(reference))) for hits, reference in zip(shared, references, strict=True)
+    )
 
 
 def _answer_words(text: str) -> list[str]:
     """In a script without spaces each character is a word, as in MLQA and CMRC, and all punctuation goes."""
     if _UNSPACED.search(text):
-        text = _UNSPACED.sub(r" \g<0> ", "".join(one for one in text if unicodedata.category(one)[0] != "P"))
+        text = _UNSPACED.sub(r" \g<0> ", "".join(letter for letter in text if unicodedata.category(letter)[0] != "P"))
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
@@ -87,5 +90,5 @@ def _f1(hits: np.ndarray | int, guesses: np.ndarray | int, truths: np.ndarray | 
     return 2 * hits / np.maximum(guesses + truths, 1)
 
 
-def _pearson(one: np.ndarray, other: np.ndarray) -> float:
-    return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
+def _pearson(x: np.ndarray, y: np.ndarray) -> float:
+    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) and np.ptp(y) else 0.0

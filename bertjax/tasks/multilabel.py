@@ -36,7 +36,7 @@ class Multilabel(MultilabelConfig, Task):
     fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("threshold", "thresholds", "tune_thresholds", "alphabetical")
     labels: tuple[str, ...] = ()
     alphabetical: bool = field(default=False, kw_only=True, compare=False)
-    """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it"""
+    """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it."""
 
     def __post_init__(self) -> None:
         if self.labels and len(self.thresholds) not in (0, len(self.labels)):
@@ -63,7 +63,8 @@ class Multilabel(MultilabelConfig, Task):
 
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
-        count, labels = run.train.batch_size, given_labels(run.data) or ("0", "1")
+        count = run.train.batch_size
+        labels = given_labels(run.data) or ("0", "1")
         targets = {"label": np.zeros((count, len(labels)), bool)}
         return cls(labels=labels), made_up(count, featurizer, targets=targets)
 
@@ -104,12 +105,13 @@ class Multilabel(MultilabelConfig, Task):
         return {"scores": self.probabilities(outputs.logits)}
 
     def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
-        scores, actual = self.of_records(readout["scores"], dataset), whole_texts.labels_of(dataset)
-        found = metrics.multilabel(self.chosen(scores), actual)
+        scores = self.of_records(readout["scores"], dataset)
+        actual = whole_texts.labels_of(dataset)
+        untuned = metrics.multilabel(self.chosen(scores), actual)
         if not self.tune_thresholds:
-            return found
+            return untuned
         tuned = metrics.multilabel(thresholds.cross_validated(scores, actual, self.threshold), actual)
-        return found | {f"tuned_{name}": tuned[name] for name in ("f1", "macro_f1")}
+        return untuned | {f"tuned_{name}": tuned[name] for name in ("f1", "macro_f1")}
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         for scores in self.of_records(readout["scores"], dataset):
@@ -131,10 +133,12 @@ class Multilabel(MultilabelConfig, Task):
         return scores >= (self.thresholds or self.threshold)
 
     def tuned(self, readout: Readout, dataset: Sequences) -> Self:
-        """With the thresholds that suit these held-out examples."""
-        scores, actual = self.of_records(readout["scores"], dataset), whole_texts.labels_of(dataset)
-        if rare := [self.labels[at] for at in np.flatnonzero(actual.sum(0) < thresholds.FEWEST_POSITIVES)]:
+        """Return the task with the thresholds that suit these held-out examples."""
+        scores = self.of_records(readout["scores"], dataset)
+        actual = whole_texts.labels_of(dataset)
+        rare = [self.labels[index] for index in np.flatnonzero(actual.sum(0) < thresholds.FEWEST_POSITIVES)]
+        if rare:
             cause = f"fewer than {thresholds.FEWEST_POSITIVES} held-out examples"
             notice(f"the labels {some(rare)} have {cause}, so they keep the threshold {self.threshold}")
-        found = tuple(thresholds.tuned(scores, actual, self.threshold).tolist())
-        return replace(self, thresholds=found, tune_thresholds=False)
+        cuts = tuple(thresholds.tuned(scores, actual, self.threshold).tolist())
+        return replace(self, thresholds=cuts, tune_thresholds=False)

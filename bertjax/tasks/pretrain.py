@@ -71,7 +71,8 @@ class Pretrain(PretrainConfig, Task):
         if order.weights and len(order.weights) != len(files):
             raise BertjaxError(f"corpus.weights needs one weight for each of data.train's {len(files)} entries")
         corpora = []
-        for names in [[name] for name in files] if order.weights else [files]:
+        groups = [[name] for name in files] if order.weights else [files]
+        for names in groups:
             corpora.append(Ring(list(self._shards(names, run, featurizer))))
             if not corpora[-1].counts.tokens:
                 raise BertjaxError(f"there is no text in {', '.join(map(str, names))}")
@@ -86,22 +87,25 @@ class Pretrain(PretrainConfig, Task):
                 yield InMemory(tokenize(in_chunks(lines), featurizer.tokenizer))
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
-        """One copy of a text for each of its masks, so that any number of them fits the same shapes."""
-        sequences, mask = Sequences.encode(records, featurizer), featurizer.tokenizer.special.mask
+        """Make one copy of a text for each of its masks, so that any number of them fits the same shapes."""
+        sequences = Sequences.encode(records, featurizer)
+        mask = featurizer.tokenizer.special.mask
         mask_id = featurizer.tokenizer.id_of(mask)
         are_single = all(isinstance(record.text, str) for record in records)
         if sequences.truncated and are_single and featurizer.long_texts == "windows":
-            sequences, at = _in_windows(records, featurizer, mask_id)
+            sequences, masks = _in_windows(records, featurizer, mask_id)
         else:
-            at = np.flatnonzero(sequences.token_ids == mask_id)
-        owners = np.searchsorted(sequences.offsets, at, "right") - 1
-        counts = np.bincount(owners if sequences.owners is None else sequences.owners[owners], minlength=len(records))
+            masks = np.flatnonzero(sequences.token_ids == mask_id)
+        sequence_of_mask = np.searchsorted(sequences.offsets, masks, "right") - 1
+        record_of_mask = sequence_of_mask if sequences.owners is None else sequences.owners[sequence_of_mask]
+        counts = np.bincount(record_of_mask, minlength=len(records))
         for record, count in zip(records, counts, strict=True):
             if count < "".join(record.text).count(mask):
                 raise BertjaxError(f"{record.origin}: a {mask} lies beyond the first {featurizer.max_length} tokens")
             if not count:
                 raise BertjaxError(f"{record.origin}: this model fills masks, and the text has no {mask}")
-        return dataclasses.replace(sequences.take(owners), masked_offsets=at - sequences.offsets[owners])
+        masked_offsets = masks - sequences.offsets[sequence_of_mask]
+        return dataclasses.replace(sequences.take(sequence_of_mask), masked_offsets=masked_offsets)
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {name: cross_entropy(_logits(outputs, name), targets) for name, targets in batch.targets.items()}
@@ -121,11 +125,13 @@ class Pretrain(PretrainConfig, Task):
             hits, targets = (readout[f"{name}_{part}"].sum(dtype=np.float64) for part in ("hits", "targets"))
             return float(hits / max(targets, 1))
 
-        pairs = {"next_sentence_accuracy": accuracy("next_sentence")} if self.next_sentence else {}
-        return {"accuracy": accuracy("masked_lm"), **pairs}
+        scores = {"accuracy": accuracy("masked_lm")}
+        if self.next_sentence:
+            scores["next_sentence_accuracy"] = accuracy("next_sentence")
+        return scores
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
-        """The likeliest tokens for each mask, best first."""
+        """Return the likeliest tokens for each mask, best first."""
         backend = featurizer.tokenizer.backend
 
         def candidate(token: int, score: float) -> dict[str, Any]:
@@ -137,7 +143,7 @@ class Pretrain(PretrainConfig, Task):
             list(map(candidate, ids[: featurizer.tokenizer.vocab_size], scores))
             for ids, scores in zip(readout["ids"].tolist(), readout["scores"].tolist(), strict=True)
         ]
-        return ({"masks": masks[own]} for own in dataset.by_record())
+        return ({"masks": masks[copies]} for copies in dataset.by_record())
 
     def with_top_k(self, count: int) -> Task:
         return _WithTopK(**vars(self), top_k=count)

@@ -17,7 +17,7 @@ from bertjax.tasks.base import Task
 @dataclass(frozen=True)
 class Ranked(Task):
     task: Any
-    """It has `labels`, `probabilities(logits)` and `of_records(probabilities, dataset)`"""
+    """A classifier, which has `labels`, `probabilities(logits)` and `of_records(probabilities, dataset)`."""
     top_k: int = field(compare=False)  # so that every count shares one compiled program
 
     @property
@@ -40,6 +40,6 @@ class Ranked(Task):
 
 
 def ranking(labels: Sequence[str], scores: np.ndarray, top_k: int) -> list[dict[str, Any]]:
-    """Best first. A `top_k` of 0 keeps all."""
+    """Return the labels with their scores, best first. A `top_k` of 0 keeps all."""
     order = np.argsort(-scores, kind="stable")[: top_k or None]
-    return [{"label": labels[at], "score": float(scores[at])} for at in order]
+    return [{"label": labels[index], "score": float(scores[index])} for index in order]

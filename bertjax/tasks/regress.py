@@ -31,9 +31,9 @@ class Regress(Task):
     labels: tuple[str, ...] = ("score",)
     """What the outputs are called. Only an imported model has more than one."""
     activation: Literal["none", "sigmoid", "tanh"] | None = None
-    """What an imported cross-encoder declares to be applied to its output"""
+    """What an imported cross-encoder declares to be applied to its output."""
     is_logit: bool = False
-    """Its config had no `problem_type`, so that Transformers' pipeline and TEI apply a sigmoid"""
+    """Whether its config had no `problem_type`, so that Transformers' pipeline and TEI apply a sigmoid."""
 
     @classmethod
     def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -54,7 +54,7 @@ class Regress(Task):
         return POOLER, Head("classifier", len(self.labels))
 
     def activated(self, logits: Any) -> Any:
-        """The scores that NumPy's or JAX's logits stand for."""
+        """Return the scores that NumPy's or JAX's logits stand for."""
         library = jnp if isinstance(logits, jnp.ndarray) else np
         if self.activation == "sigmoid":
             return library.exp(-library.logaddexp(0, -logits))
@@ -91,7 +91,10 @@ class Regress(Task):
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         for scores in self.of_records(self.activated(readout["logits"]), dataset).tolist():
-            yield {"score": scores[0]} if len(scores) == 1 else {"labels": list(self.labels), "scores": scores}
+            if len(scores) == 1:
+                yield {"score": scores[0]}
+            else:
+                yield {"labels": list(self.labels), "scores": scores}
 
     def of_records(self, scores: np.ndarray, dataset: Sequences) -> np.ndarray:
         return whole_texts.mean_of_windows(scores, dataset)

@@ -42,15 +42,17 @@ class Rerank(Regress):
         return previous if len(previous.labels) == 1 else cls()
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
-        if alone := next((record for record in records if isinstance(record.text, str)), None):
-            raise BertjaxError(f"{alone.origin}: rerank takes a query and a passage; set data.text and data.text_pair")
+        for record in records:
+            if isinstance(record.text, str):
+                problem = f"{record.origin}: rerank takes a query and a passage"
+                raise BertjaxError(f"{problem}; set data.text and data.text_pair")
         return super().featurize(records, featurizer)
 
     def targets(self, records: Sequence[Record]) -> dict[str, np.ndarray]:
-        if odd := next((record for record in records if not 0 <= record.label <= 1), None):
-            raise BertjaxError(
-                f"{odd.origin}: the label {odd.label:g} is not from 0 to 1; scale it, or use task=regress"
-            )
+        for record in records:
+            if not 0 <= record.label <= 1:
+                problem = f"{record.origin}: the label {record.label:g} is not from 0 to 1"
+                raise BertjaxError(f"{problem}; scale it, or use task=regress")
         return super().targets(records)
 
     def split_key(self, record: Record) -> Sequence[str]:
@@ -70,7 +72,8 @@ class Rerank(Regress):
         return _FromReranker(sigmoid_cross_entropy)
 
     def metrics(self, readout: Readout, dataset: Sequences) -> dict[str, float]:
-        predicted, actual = readout["logits"][:, 0] > 0, dataset.targets["label"] >= 0.5
+        predicted = readout["logits"][:, 0] > 0
+        actual = dataset.targets["label"] >= 0.5
         return metrics.classification(predicted.astype(int), actual.astype(int), 2) | super().metrics(readout, dataset)
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
@@ -86,13 +89,13 @@ class _FromReranker(Distillation):
 
 
 def relevance(task: Task | None, logits: np.ndarray) -> np.ndarray:
-    """A cross-encoder's score for each pair: its logit, after the activation that its files declare."""
+    """Return a cross-encoder's score for each pair: its logit, after the activation that its files declare."""
     scores = as_one_logit(logits)[:, 0]
     return task.activated(scores) if isinstance(task, Regress) else scores
 
 
 def as_one_logit(values: np.ndarray) -> np.ndarray:
-    """Two classes' logits, kernel or bias, as the second's log odds."""
+    """Fold two classes' logits, kernel or bias into the second's log odds."""
     if values.shape[-1] > 2:
         raise BertjaxError("rerank needs a cross-encoder: a model with one output, or a classifier with two classes")
     return np.diff(values) if values.shape[-1] == 2 else values

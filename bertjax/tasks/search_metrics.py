@@ -9,7 +9,7 @@ from bertjax.base.errors import BertjaxError, some
 from bertjax.readers.collection import Qrels
 
 Run = Mapping[str, Mapping[str, float]]
-"""For each query's id, the scores of the documents that were found, by their ids"""
+"""For each query's id, the scores of the documents that were found, by their ids."""
 
 USUAL = "ndcg@10", "mrr@10", "recall@100"
 
@@ -19,7 +19,7 @@ def _dcg(gains: np.ndarray) -> float:
 
 
 def _ranks(gains: np.ndarray) -> np.ndarray:
-    """Those of the relevant documents, from 1."""
+    """Return the ranks of the relevant documents, from 1."""
     return np.flatnonzero(gains) + 1
 
 
@@ -34,7 +34,7 @@ MEASURES: dict[str, Callable[[np.ndarray, np.ndarray, int], float]] = {
 
 
 def parse(name: str) -> tuple[str, int]:
-    """`ndcg@10` is a measure and a depth."""
+    """Split a name such as `ndcg@10` into its measure and its depth."""
     parts = re.fullmatch(r"([a-z]+)@([1-9]\d{0,8})", name)
     if not parts or parts[1] not in MEASURES:
         raise BertjaxError(f"unknown metric {name!r}; write one of {some(MEASURES, 8)} and a depth, as in ndcg@10")
@@ -42,7 +42,7 @@ def parse(name: str) -> tuple[str, int]:
 
 
 def depth_for(names: Iterable[str]) -> int:
-    """How many documents a run needs for each query."""
+    """Return how many documents a run needs for each query."""
     return max(parse(name)[1] for name in names)
 
 
@@ -51,15 +51,19 @@ def of_query(scores: Mapping[str, float], grades: Mapping[str, int], names: Sequ
     ranking = sorted(scores, key=lambda document: (np.float32(scores[document]), document), reverse=True)
     gains = np.array([max(grades.get(document, 0), 0) for document in ranking])
     ideal = np.array(sorted((grade for grade in grades.values() if grade > 0), reverse=True))
-    return {
-        name: float(MEASURES[measure](gains[:k], ideal, k)) if len(ideal) else 0.0
-        for name, (measure, k) in zip(names, map(parse, names), strict=True)
-    }
+    if not len(ideal):
+        return dict.fromkeys(names, 0.0)
+    metrics = {}
+    for name in names:
+        measure, depth = parse(name)
+        metrics[name] = float(MEASURES[measure](gains[:depth], ideal, depth))
+    return metrics
 
 
 def evaluate(run: Run, qrels: Qrels, names: Sequence[str] = USUAL) -> dict[str, float]:
-    """The number of `queries` that are both in the run and judged, and each metric's mean over them."""
-    each = [of_query(scores, qrels[query], names) for query, scores in run.items() if query in qrels]
-    if not each:
+    """Return the number of `queries` that are both in the run and judged, and each metric's mean over them."""
+    by_query = [of_query(scores, qrels[query], names) for query, scores in run.items() if query in qrels]
+    if not by_query:
         raise BertjaxError(f"none of the queries {some(run)} is among the judged ones, {some(qrels)}")
-    return {"queries": len(each)} | {name: float(np.mean([one[name] for one in each])) for name in names}
+    means = {name: float(np.mean([metrics[name] for metrics in by_query])) for name in names}
+    return {"queries": len(by_query)} | means

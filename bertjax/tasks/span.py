@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Head, Params
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
-from bertjax.data.windows import Windows, tokenize, trimmed
+from bertjax.data.windows import Passage, Windows, tokenize, trimmed
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.span_records import read_questions
 from bertjax.tasks import metrics
@@ -60,23 +60,20 @@ class Span(SpanConfig, Task):
         return Windows.cut(records, list(passages), featurizer, self.overlap)
 
     def with_targets(self, dataset: Windows) -> Windows:
-        """The first answer's first and last token in each window that holds it all, and elsewhere the first token."""
-        targets, unseen = [], []
+        """Point at the first answer's first and last token in each window that holds it all, and elsewhere at [CLS]."""
+        targets = []
+        unseen = []
         for index, (record, passage) in enumerate(zip(dataset.records, dataset.passages, strict=True)):
-            first = last = -1
-            if record.label:
-                text, start = record.label[0]
-                start, end = trimmed(record.text.context, start, start + len(text))
-                first = int(np.searchsorted(passage.spans[:, 1], start, "right"))
-                last = int(np.searchsorted(passage.spans[:, 0], end)) - 1
-            own = [
-                np.array([first, last]) - part.start + len(passage.before)
-                if part.start <= first <= last < part.stop
-                else np.zeros(2)
-                for _, _, part in dataset.windows_of(index)
-            ]
-            targets += own
-            if record.label and not np.any(own):
+            first, last = _answer_tokens(record, passage)
+            is_seen = False
+            for window in dataset.windows_of(index):
+                if window.part.start <= first <= last < window.part.stop:
+                    shift = len(passage.before) - window.part.start
+                    targets.append((first + shift, last + shift))
+                    is_seen = True
+                else:
+                    targets.append((0, 0))
+            if record.label and not is_seen:
                 unseen.append(record.origin)
         if unseen:
             notice(f"{len(unseen)} answers lie whole in no window, the first at {unseen[0]}; raise span.overlap")
@@ -84,8 +81,10 @@ class Span(SpanConfig, Task):
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         """The softmax is over each sequence's own tokens."""
-        is_own = batch.sequence_ids[:, None, None] == jnp.arange(1, batch.starts.shape[1] + 1)[:, None, None]
-        logits = jnp.where(is_own, jnp.stack([outputs.start_logits, outputs.end_logits], 1)[:, None], IMPOSSIBLE)
+        sequence_numbers = jnp.arange(1, batch.starts.shape[1] + 1)
+        is_in_sequence = batch.sequence_ids[:, None, None] == sequence_numbers[:, None, None]
+        logits = jnp.stack([outputs.start_logits, outputs.end_logits], 1)[:, None]
+        logits = jnp.where(is_in_sequence, logits, IMPOSSIBLE)
         return {"answer": cross_entropy(logits, batch.starts[..., None] + batch.targets["answer"]).mean(-1)}
 
     def readout(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
@@ -98,31 +97,62 @@ class Span(SpanConfig, Task):
 
     def decode(self, readout: Readout, dataset: Windows, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
         for index, record in enumerate(dataset.records):
-            yield ({} if record.text.id is None else {"id": record.text.id}) | self._answer(readout, dataset, index)
+            answer = self._answer(readout, dataset, index)
+            yield answer if record.text.id is None else {"id": record.text.id} | answer
 
     def _suited_to(self, records: Iterable[Record]) -> Self:
+        """Allow the empty answer if the records have unanswerable questions, unless the config has decided."""
         if self.no_answer is not None:
             return self
         return dataclasses.replace(self, no_answer=not all(record.label for record in records))
 
     def _answer(self, readout: Readout, dataset: Windows, record: int) -> dict[str, Any]:
-        """The span with the highest start + end logit in any window. Its score is its probability in that window."""
-        spans, nulls = [], []
+        """Return the span with the highest start + end logit in any window. Its score is its probability there."""
+        starts = readout["start"]
+        ends = readout["end"]
+        spans = []
+        empty_answers = []
         for tokens, body, part in dataset.windows_of(record):
-            starts, ends = readout["start"], readout["end"]
-            total = np.logaddexp.reduce(starts[tokens]) + np.logaddexp.reduce(ends[tokens])
-            nulls.append((starts[tokens.start] + ends[tokens.start], total))
+            log_total = np.logaddexp.reduce(starts[tokens]) + np.logaddexp.reduce(ends[tokens])
+            empty_answers.append(_Candidate(starts[tokens.start] + ends[tokens.start], log_total))
             if body.stop > body.start:
                 reach = min(self.max_answer, body.stop - body.start)
                 padded = np.pad(ends[body], (0, reach - 1), constant_values=-np.inf)
                 logits = starts[body, None] + sliding_window_view(padded, reach)
-                first, more = divmod(int(logits.argmax()), reach)
-                spans.append((logits.max(), total, part.start + first, more))
-        null, total = min(nulls)  # a window that holds the answer outvotes those that do not
-        best = max(spans, key=lambda span: span[0], default=None)
-        if best is None or (self.no_answer and null - best[0] > self.no_answer_margin):
-            return {"answer": "", "start": None, "end": None, "score": float(np.exp(null - total))}
-        logit, total, first, more = best
-        context, characters = dataset.records[record].text.context, dataset.passages[record].spans
-        start, end = trimmed(context, int(characters[first, 0]), int(characters[first + more, 1]))
-        return {"answer": context[start:end], "start": start, "end": end, "score": float(np.exp(logit - total))}
+                offset, further_tokens = divmod(int(logits.argmax()), reach)
+                first = part.start + offset
+                spans.append(_Candidate(logits.max(), log_total, first, first + further_tokens))
+
+        empty = min(empty_answers)  # a window that holds the answer outvotes those that do not
+        best = max(spans, key=lambda span: span.logit, default=None)
+        if best is None or (self.no_answer and empty.logit - best.logit > self.no_answer_margin):
+            return {"answer": "", "start": None, "end": None, "score": empty.probability}
+        context = dataset.records[record].text.context
+        characters = dataset.passages[record].spans
+        start, end = trimmed(context, int(characters[best.first, 0]), int(characters[best.last, 1]))
+        return {"answer": context[start:end], "start": start, "end": end, "score": best.probability}
+
+
+class _Candidate(NamedTuple):
+    """One window's best span, or its empty answer."""
+
+    logit: float
+    log_total: float
+    """The logarithm of the sum over all of the window's spans."""
+    first: int = 0
+    last: int = 0
+
+    @property
+    def probability(self) -> float:
+        return float(np.exp(self.logit - self.log_total))
+
+
+def _answer_tokens(record: Record, passage: Passage) -> tuple[int, int]:
+    """Return the first and last token of the record's first answer, or -1 twice if it has none."""
+    if not record.label:
+        return -1, -1
+    text, start = record.label[0]
+    start, end = trimmed(record.text.context, start, start + len(text))
+    first = int(np.searchsorted(passage.spans[:, 1], start, "right"))
+    last = int(np.searchsorted(passage.spans[:, 0], end)) - 1
+    return first, last

@@ -39,9 +39,9 @@ class Guess(NamedTuple):
     tags: list[str]
     scores: np.ndarray
     spans: np.ndarray
-    """[words, 2], the characters of each word"""
+    """The first and last character of each word, as [words, 2]."""
     entities: dict[Entity, float]
-    """By characters, each with its score"""
+    """The entities, with offsets in characters, each with its score."""
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,23 @@ class Tag(TagConfig, Task):
     fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("alphabetical",)
     labels: tuple[str, ...] = ()
     alphabetical: bool = field(default=False, kw_only=True, compare=False)
-    """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it"""
+    """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it."""
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
-        found: Counter[str] = Counter()
+        tags: Counter[str] = Counter()
         for record in each_example(cls(), run.data.train, run.data):
-            for one in record.label:
-                found.update([OUTSIDE, f"B-{one.label}", f"I-{one.label}"] if isinstance(one, Entity) else [one])
+            for label in record.label:
+                if isinstance(label, Entity):
+                    tags.update([OUTSIDE, f"B-{label.label}", f"I-{label.label}"])
+                else:
+                    tags[label] += 1
         if not run.data.labels:
-            found = with_one_spelling_of_each_type(found, previous.labels)
-        labels = choose_labels(found, run.data, previous.labels)
+            tags = with_one_spelling_of_each_type(tags, previous.labels)
+        labels = choose_labels(tags, run.data, previous.labels)
         if len(labels) < 2:
             raise BertjaxError(f"a tagger needs two tags or more, and data.train has only {some(labels) or OUTSIDE}")
-        alphabetical = is_alphabetical(labels, found, run.data, previous)
+        alphabetical = is_alphabetical(labels, tags, run.data, previous)
         return cls(**vars(run.tag), labels=labels, alphabetical=alphabetical)
 
     @classmethod
@@ -85,7 +88,9 @@ class Tag(TagConfig, Task):
             guess = "each is taken for a type of entity, but for a bare 0"
             notice_once(f"the tags {some(self.labels)} are mere numbers, so {guess}; name them in data.labels")
         passages = tokenize((record.text.text for record in records), featurizer)
-        aligned = [align(one, record.text, featurizer.tokenizer) for one, record in zip(passages, records, strict=True)]
+        aligned = []
+        for passage, record in zip(passages, records, strict=True):
+            aligned.append(align(passage, record.text, featurizer.tokenizer))
         return Windows.cut(records, aligned, featurizer, self.overlap)
 
     def with_targets(self, dataset: Windows) -> Windows:
@@ -128,9 +133,9 @@ class Tag(TagConfig, Task):
     def guesses(self, readout: Readout, dataset: Windows) -> Iterator[Guess]:
         for index, (record, passage) in enumerate(zip(dataset.records, dataset.passages, strict=True)):
             firsts = first_tokens(passage)
-            at = dataset.best_places(index)[firsts]
-            tags = [self.labels[tag] for tag in readout["predicted"][at]]
-            scores = readout["score"][at]
+            places = dataset.best_places(index)[firsts]
+            tags = [self.labels[tag] for tag in readout["predicted"][places]]
+            scores = readout["score"][places]
             spans = passage.spans[firsts]
             entities = {
                 Entity(int(spans[first, 0]), int(spans[stop - 1, 1]), label): float(scores[first:stop].mean())
@@ -140,7 +145,10 @@ class Tag(TagConfig, Task):
 
 
 def _joined_entities(tags: Sequence[str], spans: np.ndarray, text: str) -> list[Entity]:
-    """With offsets in words. A model that learnt from whole words may open an entity again at each of its tokens."""
+    """Return the entities, with offsets in words.
+
+    A model that learnt from whole words may open an entity again at each of its tokens, so those are joined.
+    """
     entities: list[Entity] = []
     for first, stop, label in entities_in(tags):
         start = int(spans[first, 0])

@@ -11,7 +11,7 @@ from bertjax.readers.tag_records import Entity
 
 OUTSIDE = "O"
 UNTYPED = "entity"
-"""The type of the tags B, I, E and S when they stand alone"""
+"""The type of the tags B, I, E and S when they stand alone."""
 _PLACES = {"L": "E", "M": "I", "U": "S", "W": "S"}
 _SPELLINGS = (
     re.compile(r"(?P<place>[BIESLMUWbi])(?:[-_](?P<type>.+))?"),
@@ -21,7 +21,7 @@ _SPELLINGS = (
 
 @functools.cache
 def split_tag(tag: str) -> tuple[str, str]:
-    """One of B, I, E, S and O, and the type. BILOU and BMES are read as BIOES, and a tag with no prefix as an I."""
+    """Return a tag's place (B, I, E, S or O) and its type. BILOU and BMES become BIOES, and no prefix means I."""
     if tag in (OUTSIDE, "o", "0"):
         return OUTSIDE, ""
     for pattern in _SPELLINGS:
@@ -32,25 +32,30 @@ def split_tag(tag: str) -> tuple[str, str]:
 
 
 def entities_in(tags: Sequence[str]) -> Iterator[Entity]:
-    """With offsets in words. By conlleval's and seqeval's lenient rules, which read BIO, IOB1 and BIOES alike."""
-    start, previous, previous_type = 0, OUTSIDE, ""
+    """Yield the entities, with offsets in words, by conlleval's lenient rules. Those read BIO, IOB1 and BIOES alike."""
+    start = 0
+    previous_place = OUTSIDE
+    previous_type = ""
     for index, tag in enumerate([*tags, OUTSIDE]):
-        prefix, kind = split_tag(tag)
-        if not (prefix in "IE" and previous in "BI" and kind == previous_type):
-            if previous != OUTSIDE:
+        place, entity_type = split_tag(tag)
+        continues = place in "IE" and previous_place in "BI" and entity_type == previous_type
+        if not continues:
+            if previous_place != OUTSIDE:
                 yield Entity(start, index, previous_type)
             start = index
-        previous, previous_type = prefix, kind
+        previous_place = place
+        previous_type = entity_type
 
 
 def tags_for(entities: Sequence[Entity], words: np.ndarray) -> list[str]:
-    """BIO tags for words with these [start, end] characters. A word that an entity touches is part of it.
+    """Return BIO tags for words with these [start, end] characters. A word that an entity touches is part of it.
 
     A word has one tag, so of the entities that share one, only the longest stays.
     """
     tags = [OUTSIDE] * len(words)
-    for start, end, label in sorted(entities, key=lambda one: (one.start - one.end, one.start)):
-        first, stop = np.searchsorted(words[:, 1], start, "right"), np.searchsorted(words[:, 0], end)
+    for start, end, label in sorted(entities, key=lambda entity: (entity.start - entity.end, entity.start)):
+        first = np.searchsorted(words[:, 1], start, "right")
+        stop = np.searchsorted(words[:, 0], end)
         if first >= stop:
             raise BertjaxError(f"the {label} entity at {start} to {end} holds no word")
         if set(tags[first:stop]) == {OUTSIDE}:

@@ -18,62 +18,67 @@ class Scheme:
     def __init__(self, labels: Sequence[str], *, is_iob1: bool = False) -> None:
         self._labels: dict[str, dict[str, str]] = {}  # by type, and then by place
         for label in labels:
-            place, kind = split_tag(label)
+            place, entity_type = split_tag(label)
             if place != OUTSIDE:
-                self._labels.setdefault(kind, {}).setdefault(place, label)
-        self._by_folded = {folded(kind): kind for kind in self._labels}
+                self._labels.setdefault(entity_type, {}).setdefault(place, label)
+        self._by_folded = {folded(entity_type): entity_type for entity_type in self._labels}
         self._outside = next((label for label in labels if split_tag(label)[0] == OUTSIDE), None)
 
-        prefixed = {kind: own for kind, own in self._labels.items() if own != {"I": kind}}
+        prefixed = {
+            entity_type: by_place for entity_type, by_place in self._labels.items() if by_place != {"I": entity_type}
+        }
         if len(prefixed) < len(self._labels):  # beside NN and VV, a lone B or M is a part of speech too
             prefixed.pop(UNTYPED, None)
-        self._respelled_types = {kind for kind, own in prefixed.items() if "B" in own and len(own) > 1}
+        self._respelled_types = {
+            entity_type for entity_type, by_place in prefixed.items() if "B" in by_place and len(by_place) > 1
+        }
         # IOB1 has a B only where two entities of a type touch, so its data usually leaves some type without one.
-        places = {"".join(sorted(own)) for own in prefixed.values()}
-        self._is_iob1 = is_iob1 or places == {"I", "BI"}
+        place_sets = {"".join(sorted(by_place)) for by_place in prefixed.values()}
+        self._is_iob1 = is_iob1 or place_sets == {"I", "BI"}
 
     def type_for(self, name: str) -> str:
         return name if name in self._labels else self._by_folded.get(folded(name), name)
 
     def name_for(self, tag: str) -> str | None:
-        """The tag with the model's spelling of its type, if it has that type. A number is left to be an index."""
-        place, kind = split_tag(tag)
+        """Return the tag with the model's spelling of its type, if it has that type. A number is an index."""
+        place, entity_type = split_tag(tag)
         if tag.isdecimal():
             return None
         if place == OUTSIDE:
             return self._outside
-        if (kind := self.type_for(kind)) not in self._labels:
+        entity_type = self.type_for(entity_type)
+        if entity_type not in self._labels:
             return None
-        return self._labels[kind].get(place, f"{place}-{kind}")
+        return self._labels[entity_type].get(place, f"{place}-{entity_type}")
 
     def respelled(self, tags: Sequence[str]) -> list[str]:
-        """Tags for the same entities. Where the model has no label for a word's place, the word keeps its tag."""
+        """Return tags for the same entities. If the model has no label for a word's place, the word keeps its tag."""
         spelled = list(tags)
         previous = None
-        for first, stop, kind in entities_in(tags):
-            own = self._labels.get(kind, {})
+        for first, stop, entity_type in entities_in(tags):
+            by_place = self._labels.get(entity_type, {})
             places = ["S"] if stop - first == 1 else ["B", *"I" * (stop - first - 2), "E"]
-            if self._is_iob1 and previous != (first, kind):
+            if self._is_iob1 and previous != (first, entity_type):
                 places[0] = "I"
-            for at, place in enumerate(places, first):
-                given = split_tag(tags[at])[0]
-                if kind in self._respelled_types or given not in own:
-                    best = next((one for one in _STAND_INS[place] if one in own), given)
-                    spelled[at] = tags[at] if best == given else own[best]
-            previous = stop, kind
+            for word, place in enumerate(places, first):
+                given = split_tag(tags[word])[0]
+                if entity_type in self._respelled_types or given not in by_place:
+                    best = next((stand_in for stand_in in _STAND_INS[place] if stand_in in by_place), given)
+                    spelled[word] = tags[word] if best == given else by_place[best]
+            previous = stop, entity_type
         return spelled
 
     def continuing(self, tag: str) -> str:
-        """The tag for a later token of a word that has this one."""
+        """Return the tag for a later token of a word that has this one."""
         return self._labels.get(split_tag(tag)[1], {}).get("I", tag)
 
 
 def is_iob1(sentences: Iterable[Sequence[str]]) -> bool:
-    """Whether nearly all of the entities that follow no other of their type open with an I."""
+    """Say whether nearly all of the entities that follow no other of their type open with an I."""
     openings = Counter(
         place
         for tags in sentences
-        for (_, before), (place, kind) in itertools.pairwise(map(split_tag, [OUTSIDE, *tags]))
-        if place != OUTSIDE and kind != before
+        for (_, before), (place, entity_type) in itertools.pairwise(map(split_tag, [OUTSIDE, *tags]))
+        if place != OUTSIDE and entity_type != before
     )
     return openings["I"] > _IOB1_SHARE * openings.total()

@@ -33,14 +33,15 @@ def are_numbers(labels: Sequence[str]) -> bool:
 
 
 def with_one_spelling_of_each_type(found: Counter[str], previous: Sequence[str]) -> Counter[str]:
-    """The checkpoint's spelling or else the commonest, as B-PER and I-Per would never make one entity."""
+    """Give each type the checkpoint's spelling or else its commonest, as B-PER and I-Per make no entity."""
     if found.keys() <= set(previous) or any(isinstance(tag, ClassName) for tag in found):
         return found
     types: Counter[str] = Counter()
     for tag, count in found.items():
         types[split_tag(tag)[1]] += count
     usual = spellings(types)
-    if merged := sorted(kind for kind, name in usual.items() if kind != name):
+    merged = sorted(entity_type for entity_type, name in usual.items() if entity_type != name)
+    if merged:
         example = f"{merged[0]!r} and {usual[merged[0]]!r}"
         remedy = "to keep them apart, list all the tags in data.labels"
         notice(f"types that differ only in case or spacing are one type, as {example} are; {remedy}")
@@ -48,9 +49,12 @@ def with_one_spelling_of_each_type(found: Counter[str], previous: Sequence[str])
     known = Scheme(previous)
     respelled: Counter[str] = Counter()
     for tag, count in found.items():
-        kind = split_tag(tag)[1]
-        name = known.type_for(usual[kind])
-        respelled[tag.removesuffix(kind) + name if tag.endswith(kind) else tag.replace(kind, name, 1)] += count
+        entity_type = split_tag(tag)[1]
+        name = known.type_for(usual[entity_type])
+        if tag.endswith(entity_type):
+            respelled[tag.removesuffix(entity_type) + name] += count
+        else:
+            respelled[tag.replace(entity_type, name, 1)] += count
     return respelled
 
 
@@ -58,7 +62,7 @@ def with_word_tags(dataset: Windows, labels: Sequence[str], alphabetical: bool) 
     """Each record's label becomes its `WordTags`, and the tokens get their targets."""
     scheme = Scheme(labels)
     classes = {label: index for index, label in enumerate(labels)}
-    given = [one._replace(label=one.label.given) if isinstance(one.label, WordTags) else one for one in dataset.records]
+    given = list(map(_as_read, dataset.records))
     tagged = _tagged_by_word(given, dataset.passages)
     names = _names_for(tagged, labels, alphabetical)
 
@@ -68,16 +72,24 @@ def with_word_tags(dataset: Windows, labels: Sequence[str], alphabetical: bool) 
         named = [names[tag] for tag in tagged[index].label]
         tags = WordTags(scheme.respelled(named), _given_entities(record, named, scheme), record.label)
         records.append(record._replace(label=tags))
-        own = _token_targets(records[-1], passage, scheme, classes)
+        of_passage = _token_targets(records[-1], passage, scheme, classes)
         for window in dataset.windows_of(index):
-            targets[window.body] = own[window.part]
-    if lacking := sorted({tag for record in records for tag in record.label} - classes.keys()):
+            targets[window.body] = of_passage[window.part]
+    lacking = sorted({tag for record in records for tag in record.label} - classes.keys())
+    if lacking:
         notice(f"the model lacks the tags {some(lacking)}, so they count in the scores but not in the loss")
     return dataclasses.replace(dataset, records=records, token_targets={"tag": targets})
 
 
+def _as_read(record: Record) -> Record:
+    """Return the record with the label that its file gave it, so that it can be scored again."""
+    if isinstance(record.label, WordTags):
+        return record._replace(label=record.label.given)
+    return record
+
+
 def _names_for(records: Sequence[Record], labels: Sequence[str], alphabetical: bool) -> dict[str, str]:
-    """What the model calls each of the data's tags. One of another scheme gets the model's name for its type."""
+    """Return what the model calls each of the data's tags. One of another scheme gets the model's type."""
     scheme = Scheme(() if are_numbers(labels) else labels)
     origins = {tag: record.origin for record in reversed(records) for tag in record.label}
     foreign = {tag: name for tag in origins if tag not in labels and (name := scheme.name_for(tag))}
@@ -107,12 +119,15 @@ def _token_targets(record: Record, passage: Passage, scheme: Scheme, classes: di
 
 
 def _tagged_by_word(given: Sequence[Record], passages: Sequence[Passage]) -> list[Record]:
-    records, widened, dropped = [], [], []
+    """Turn entities that are given by characters into a tag for each word."""
+    records = []
+    widened = []
+    dropped = []
     for record, passage in zip(given, passages, strict=True):
         if record.text.spans is None:
             words = passage.spans[first_tokens(passage)]
             edges = set(words.ravel().tolist())
-            spans = (trimmed(record.text.text, one.start, one.end) for one in record.label)
+            spans = (trimmed(record.text.text, entity.start, entity.end) for entity in record.label)
             widened += [record.origin for span in spans if not edges.issuperset(span)]
             with about(record.origin):
                 tags = tags_for(record.label, words)

@@ -22,8 +22,8 @@ _WITH_CLITICS = "ARABIC", "HEBREW", "SYRIAC", "ETHIOPIC", "HANGUL"
 
 
 def align(passage: Passage, words: Words, tokenizer: Tokenizer) -> Passage:
-    """The passage with its tokens numbered by word, from 0, and -1 outside any. Each token spans its whole word."""
-    spans = _own_words(passage, words.text) if words.spans is None else words.spans
+    """Number the passage's tokens by word, from 0, and -1 outside any. Each token then spans its whole word."""
+    spans = _words_by_tokenizer(passage, words.text) if words.spans is None else words.spans
     bounds = np.array(spans, np.int32).reshape(-1, 2)
     starts, ends = passage.spans.T
     numbers = np.asarray(np.searchsorted(bounds[:, 0], ends)) - 1
@@ -36,33 +36,33 @@ def align(passage: Passage, words: Words, tokenizer: Tokenizer) -> Passage:
 
     # A word that the normalizer wipes out, such as a zero-width space, still needs a tag.
     vanished = np.setdiff1d(np.arange(len(spans)), numbers)
-    at = np.searchsorted(ends, bounds[vanished, 0], "right")
+    places = np.searchsorted(ends, bounds[vanished, 0], "right")
     body = passage.body
     if vanished.size:
         has_unknown = tokenizer.backend.token_to_id(tokenizer.special.unk) is not None
         stand_in = tokenizer.id_of(tokenizer.special.unk if has_unknown else tokenizer.special.mask)
-        body = np.insert(body, at, [stand_in, 0], 0)
-        numbers = np.insert(numbers, at, vanished)
+        body = np.insert(body, places, [stand_in, 0], 0)
+        numbers = np.insert(numbers, places, vanished)
     return passage._replace(body=body, spans=bounds[numbers], words=numbers)
 
 
 def first_tokens(passage: Passage) -> np.ndarray:
-    """Of each word of an aligned passage."""
+    """Return the first token of each word of an aligned passage."""
     numbers, firsts = np.unique(passage.words, return_index=True)
     return firsts[numbers >= 0]
 
 
 def is_split_by_token(word: str) -> bool:
-    """Whether each of its tokens would be a word of its own, in text that does not come split."""
+    """Say whether each of the word's tokens would be a word of its own, in text that does not come split."""
     return not word.isascii() and any(_is_in(character, _UNSPACED + _WITH_CLITICS) for character in word)
 
 
-def is_inside_spaced_word(text: str, at: int) -> bool:
-    """Whether this place is between two letters of a script that has both spaces and clitics."""
-    return at > 0 and all(_is_in(character, _WITH_CLITICS) for character in text[at - 1 : at + 1])
+def is_inside_spaced_word(text: str, place: int) -> bool:
+    """Say whether this place is between two letters of a script that has both spaces and clitics."""
+    return place > 0 and all(_is_in(character, _WITH_CLITICS) for character in text[place - 1 : place + 1])
 
 
-def _own_words(passage: Passage, text: str) -> Sequence[tuple[int, int]]:
+def _words_by_tokenizer(passage: Passage, text: str) -> Sequence[tuple[int, int]]:
     words: list[tuple[int, int]] = []
     previous = None
     for number, span in zip(passage.words.tolist(), passage.spans.tolist(), strict=True):

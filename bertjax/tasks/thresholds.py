@@ -7,15 +7,16 @@ _FOLDS = 5
 
 
 def tuned(scores: np.ndarray, actual: np.ndarray, default: float) -> np.ndarray:
-    """Each gives its label the best F1. A label with too few positives to go by keeps the default."""
-    return np.array([_best_cut(own, is_true, default) for own, is_true in zip(scores.T, actual.T, strict=True)])
+    """Return the threshold that gives each label its best F1. One with too few positives keeps the default."""
+    return np.array([_best_cut(scores[:, label], actual[:, label], default) for label in range(scores.shape[1])])
 
 
 def cross_validated(scores: np.ndarray, actual: np.ndarray, default: float) -> np.ndarray:
-    """Predictions for which no example has had a say in its own thresholds."""
-    predicted, fold = np.zeros_like(actual), np.arange(len(actual)) % _FOLDS
-    for own in (fold == index for index in range(_FOLDS)):
-        predicted[own] = scores[own] >= tuned(scores[~own], actual[~own], default)
+    """Return predictions for which no example has had a say in its own thresholds."""
+    predicted = np.zeros_like(actual)
+    for fold in range(_FOLDS):
+        is_held_out = np.arange(len(actual)) % _FOLDS == fold
+        predicted[is_held_out] = scores[is_held_out] >= tuned(scores[~is_held_out], actual[~is_held_out], default)
     return predicted
 
 

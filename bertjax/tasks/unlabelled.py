@@ -15,7 +15,7 @@ _MOST_MARKED = 0.1  # of the rows; SNLI and MultiNLI mark under 0.02
 
 
 def marks_in(counts: Counter[str]) -> set[str]:
-    """The labels of a training set that mean none. Beside -2 or +, or beside 0 and 1 alone, they are classes."""
+    """Return the labels of a training set that mean "no label". With labels such as -1, 0 and 1, -1 is a class."""
     others = counts.keys() - _MARKS
     are_names = all(isinstance(label, ClassName) or label[0].isalpha() for label in others)
     are_indices = others == set(map(str, range(len(others))))
@@ -38,7 +38,7 @@ def marks_in(counts: Counter[str]) -> set[str]:
 
 
 def without_marked(records: list[Record], labels: Sequence[str], data: DataConfig) -> list[Record]:
-    """The records that have a label, for a model with these `labels`."""
+    """Return the records that have a label, for a model with these `labels`."""
     counts = Counter(record.label for record in records)
     marks = counts.keys() & (_MARKS - set(labels))
     if not marks or counts.keys() in ({"-1", "1"}, {"-", "+"}):

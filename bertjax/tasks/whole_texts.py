@@ -17,7 +17,7 @@ class _ReadWhole(Sequences):
     """A sequence for each record, except that a long single text has its windows."""
 
     starts: Sequences
-    """The same records, cut"""
+    """The same records, each cut to its start."""
 
     def fingerprint(self) -> str:
         """Stored runs know their evaluation data by the texts' starts."""
@@ -35,7 +35,7 @@ def encode(records: Sequence[Record], featurizer: Featurizer, learns_windows: bo
 
 
 def with_targets(dataset: Sequences, targets: Mapping[str, np.ndarray]) -> Sequences:
-    """Each window gets its record's. Those of a text that is read whole to be scored count as one in the loss."""
+    """Give each window its record's targets. In evaluation, a text's windows together count once in the loss."""
     if dataset.owners is None:
         return dataclasses.replace(dataset, targets=targets)
     dataset = dataclasses.replace(dataset, targets={name: values[dataset.owners] for name, values in targets.items()})
@@ -46,12 +46,12 @@ def with_targets(dataset: Sequences, targets: Mapping[str, np.ndarray]) -> Seque
 
 
 def labels_of(dataset: Sequences) -> np.ndarray:
-    """One entry a record."""
+    """Return the label of each record, however many windows it has."""
     return dataset.targets["label"][dataset.record_offsets[:-1]]
 
 
 def mean_of_windows(values: np.ndarray, dataset: Sequences) -> np.ndarray:
-    """From [sequences, outputs] to [records, outputs]."""
+    """Average [sequences, outputs] into [records, outputs]."""
     if dataset.owners is None:
         return values
     edges = dataset.record_offsets
@@ -68,7 +68,7 @@ def _windows(records: Sequence[Record], featurizer: Featurizer) -> Windows:
 
 
 def _repeating(passage: Passage, characters: int) -> Passage:
-    """With its first so many characters, a prompt, at the start of every window."""
+    """Put the passage's first so many characters, a prompt, at the start of every window."""
     count = int((passage.spans[:, 1] <= characters).sum())
     return passage._replace(
         before=np.concatenate([passage.before, passage.body[:count]]),

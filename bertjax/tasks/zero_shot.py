@@ -13,6 +13,7 @@ from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.tasks.base import Task
+from bertjax.tasks.classify import Classify
 from bertjax.tasks.ranking import ranking
 
 TEMPLATE = "This example is {}."
@@ -32,9 +33,10 @@ class ZeroShot(Task):
 
     @classmethod
     def on(cls, nli: Task, labels: Iterable[str], template: str, multi_label: bool, top_k: int) -> Self:
-        classes = [name.casefold() for name in getattr(nli, "labels", ())] if nli.name == "classify" else []
-        entails = [at for at, name in enumerate(classes) if name.startswith("entail")]
-        others = [at for at, name in enumerate(classes) if name.startswith(("contra", "not", "non"))]
+        """Return the task that asks an NLI classifier about these labels."""
+        classes = [name.casefold() for name in nli.labels] if isinstance(nli, Classify) else []
+        entails = [index for index, name in enumerate(classes) if name.startswith("entail")]
+        others = [index for index, name in enumerate(classes) if name.startswith(("contra", "not", "non"))]
         if len(entails) != 1 or not others:
             problem = f"zero-shot needs an NLI model's entailment and contradiction, and it has {some(classes) or 'no'}"
             raise BertjaxError(f"{problem} classes; if they are only unnamed, load it with data.labels")
@@ -49,8 +51,9 @@ class ZeroShot(Task):
         return cls(nli.heads, entails[0], others[0], names, template, multi_label or len(names) == 1, top_k)
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
-        if pair := next((record for record in records if not isinstance(record.text, str)), None):
-            raise BertjaxError(f"{pair.origin}: zero-shot takes one text, and this is a pair; set data.text")
+        for record in records:
+            if not isinstance(record.text, str):
+                raise BertjaxError(f"{record.origin}: zero-shot takes one text, and this is a pair; set data.text")
         hypotheses = [self.template.replace("{}", label) for label in self.labels]
         room = featurizer.tokenizer.room(featurizer.max_length, is_pair=True)
         for label, hypothesis in zip(self.labels, hypotheses, strict=True):
@@ -58,13 +61,19 @@ class ZeroShot(Task):
             if length >= room:
                 problem = f"with its template, the label {label!r:.60} takes {length} tokens, and a pair has {room}"
                 raise BertjaxError(f"{problem}; shorten one of them to leave room for the text")
-        return Sequences.encode(records, featurizer, lambda text: [(text, one) for one in hypotheses], keep_second=True)
+
+        def pairs(text: str) -> list[tuple[str, str]]:
+            return [(text, hypothesis) for hypothesis in hypotheses]
+
+        return Sequences.encode(records, featurizer, pairs, keep_second=True)
 
     def losses(self, outputs: Outputs, batch: Batch, heads: Params) -> dict[str, Array]:
         return {}
 
     def decode(self, readout: Readout, dataset: Sequences, featurizer: Featurizer) -> Iterator[dict[str, Any]]:
-        for own in dataset.by_record():
-            pro, contra = readout["logits"][own].T[[self.entailment, self.contradiction]]
-            best = ranking(self.labels, expit(pro - contra) if self.multi_label else softmax(pro), self.top_k)
+        for pairs in dataset.by_record():
+            entailment = readout["logits"][pairs, self.entailment]
+            contradiction = readout["logits"][pairs, self.contradiction]
+            scores = expit(entailment - contradiction) if self.multi_label else softmax(entailment)
+            best = ranking(self.labels, scores, self.top_k)
             yield best[0] | {"ranking": best}

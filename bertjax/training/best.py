@@ -8,10 +8,10 @@ from bertjax.base.errors import BertjaxError, suggest
 
 class Best(NamedTuple):
     step: int = 0
-    """0 before the first evaluation"""
+    """The best step, or 0 before the first evaluation."""
     evaluation: dict[str, float] = {}  # noqa: RUF012
     waited: int = 0
-    """Evaluations since, none of them better"""
+    """How many evaluations there have been since, none of them better."""
 
     def after(self, step: int, evaluation: dict[str, float], metric: str, is_better_when_lower: bool) -> Self:
         """Return the best, now that this step has been evaluated."""

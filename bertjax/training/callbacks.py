@@ -32,14 +32,14 @@ Callback = Callable[[Event], object]
 class Callbacks:
     """Hosts may have different callbacks, or none, and one host's wish to stop holds for all."""
 
-    def __init__(self, own: Sequence[Callback]) -> None:
-        self._own = own
-        self.exist = any(hosts.exchange("counting callbacks", bool(own)))
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = callbacks
+        self.exist = any(hosts.exchange("counting callbacks", bool(callbacks)))
         self.ask_to_stop = False
 
     def send(self, kind: EventKind, step: int, metrics: Mapping[str, float]) -> None:
         if self.exist:
-            answers = [callback(Event(kind, step, dict(metrics))) for callback in self._own]
+            answers = [callback(Event(kind, step, dict(metrics))) for callback in self._callbacks]
             # Only a boolean counts: a logger may return anything, such as how many bytes it wrote.
             stops = any(getattr(answer, "dtype", type(answer)) == bool and answer for answer in answers)  # noqa: E721
             self.ask_to_stop |= any(hosts.exchange("calling back", stops))

@@ -19,7 +19,7 @@ _AT_ONCE = 4
 def compiled_ahead(
     task_step: TaskStep, batch_at: Callable[[int], Batch], steps: range
 ) -> Iterator[Callable[[int], Batch]]:
-    """Compiles the first steps' shapes side by side. Gives `batch_at`, which now looks out for later ones."""
+    """Compile the first steps' shapes side by side, and yield `batch_at`, which now looks out for later ones."""
     like = task_step.state_shapes()
     known = first_steps(batch_at, steps[:_STEPS_AHEAD])
 

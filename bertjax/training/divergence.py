@@ -13,11 +13,12 @@ from bertjax.core.batch import Array
 from bertjax.core.schema import Params
 from bertjax.training.step import TrainState
 
-_LARGE_ENCODER, _HOPELESS_ENCODER = 1.0, 30.0
+_LARGE_ENCODER = 1.0
+_HOPELESS_ENCODER = 30.0
 _LARGE_HEAD = 100.0  # a regressor's grows with its targets
 _HIGH_LOSS = 3.0
 TRIAL_STEPS = 100
-"""So many normal losses in a row show that large weights are sound"""
+"""So many normal losses in a row show that large weights are sound."""
 
 
 class Health(NamedTuple):

@@ -48,7 +48,7 @@ class Loop:
     callbacks: Callbacks
     best: Best = Best()
     evaluation: Evaluation | None = None
-    """Of the step that was last paused at, if it had one"""
+    """The evaluation of the step that was last paused at, if it had one."""
     _unread: list[_Taken] = field(default_factory=list)
     _first_loss: float | None = None
     _sound_step: int | None = None
@@ -59,10 +59,13 @@ class Loop:
     _all_tokens: int = 0
 
     def take_steps(self, state: TrainState, progress: Progress, steps: int) -> tuple[TrainState, dict[str, Any]]:
-        """Train up to `steps`, unless patience or a callback ends it. Gives the last state, and some figures."""
-        start, self.best = int(state.step), progress.best
-        self._first_loss, self._sound_step = progress.first_loss, progress.sound_step
-        began = self._read_at = time.perf_counter()
+        """Train up to `steps`, unless patience or a callback ends it. Return the last state, and the run's speed."""
+        start = int(state.step)
+        self.best = progress.best
+        self._first_loss = progress.first_loss
+        self._sound_step = progress.sound_step
+        began = time.perf_counter()
+        self._read_at = began
         if progress.unlogged:
             self._pause(start, state, evaluates=True, saves=True, is_last=start >= steps, scalars=progress.unlogged)
         if start < steps and not self._is_over:
@@ -114,7 +117,9 @@ class Loop:
         is_last: bool,
         scalars: dict[str, float] | None = None,
     ) -> None:
-        train, health = self.run.config.train, divergence.examine(state)  # queued behind the step, before any wait
+        """Wait for the devices, check the weights, and then evaluate, log and save as asked."""
+        train = self.run.config.train
+        health = divergence.examine(state)  # queued behind the step, before any wait
         scalars = scalars or self._read()
         health = jax.tree.map(lambda x: x.item(), health)
         if not health.is_finite:
@@ -122,7 +127,9 @@ class Loop:
         is_high = divergence.is_high(scalars["loss"], self._first_loss)
         if health.is_hopeless or (health.is_large and is_high):
             raise self._diverged(f"the weights blew up, with a loss of {scalars['loss']:.3g},", step)
-        unlogged = self.evaluation = None
+
+        unlogged = None
+        self.evaluation = None
         try:
             if evaluates:
                 self._evaluate(step, state.params, health)
@@ -134,12 +141,14 @@ class Loop:
                 self.callbacks.send("eval", step, scores)
         except preemption.Preempted:
             unlogged = scalars
+
         stops = bool(unlogged) or (preemption.is_due() and not (is_last or self._is_over))
         if saves or stops or self._is_over or self.best.step == step:
             if not (health.is_large or is_high):
                 self._sound_step = None
             elif self._sound_step is None and step != self.checkpoints.latest:
-                self._sound_step, self._normal_steps = self.checkpoints.latest, 0
+                self._sound_step = self.checkpoints.latest
+                self._normal_steps = 0
             self._save(step, state, Progress(self.best, unlogged, self._first_loss, self._sound_step))
             if stops or self.callbacks.exist:
                 self.checkpoints.finish()
@@ -152,19 +161,19 @@ class Loop:
     def _save(self, step: int, state: TrainState, progress: Progress) -> None:
         logs = self.reporter.upload()
 
-        def first() -> None:
+        def before_writing() -> None:
             self.check_lock()
             if logs:
                 logs.result()
 
-        self.checkpoints.save(step, state, progress, first)
+        self.checkpoints.save(step, state, progress, before_writing)
 
     def _evaluate(self, step: int, params: Params, health: divergence.Health) -> None:
         if not self.held_out:
             return
-        own_scores, readout = self.run.evaluate(params, self.held_out)
+        local_scores, readout = self.run.evaluate(params, self.held_out)
         # Metrics are computed on each host, whose rounding could differ.
-        evaluation = hosts.exchange("evaluating", own_scores)[0]
+        evaluation = hosts.exchange("evaluating", local_scores)[0]
         self.evaluation = Evaluation(evaluation, readout)
         if not math.isfinite(evaluation["loss"]):
             raise self._diverged("the evaluation loss became NaN or infinite", step)
@@ -174,23 +183,28 @@ class Loop:
             self.best = self.best.after(step, evaluation, metric, self.run.start.task.is_better_when_lower(metric))
 
     def _read(self) -> dict[str, float]:
-        """Wait for the unread steps and check them. Gives the last one's scalars."""
-        taken, self._unread, tokens = self._unread, [], 0
-        for one, metrics in zip(taken, jax.device_get([one.metrics for one in taken]), strict=True):
+        """Wait for the unread steps, check them, and return the last one's scalars."""
+        unread = self._unread
+        self._unread = []
+        tokens = 0
+        for taken, metrics in zip(unread, jax.device_get([taken.metrics for taken in unread]), strict=True):
             tokens += int(metrics.pop("tokens"))
             self._all_tokens += int(metrics.pop("capacity"))
             scalars = {name: float(value) for name, value in metrics.items()}
             self._empty_batches += scalars.pop("targets") == 0
             for name, what in ("loss", "the loss"), ("grad_norm", "the gradient"):
                 if not math.isfinite(scalars[name]):
-                    raise self._diverged(f"{what} became NaN or infinite", one.step)
+                    raise self._diverged(f"{what} became NaN or infinite", taken.step)
             if self._first_loss is None:
                 self._first_loss = scalars["loss"] or None  # a batch without targets has none
-            self._normal_steps = 0 if divergence.is_high(scalars["loss"], self._first_loss) else self._normal_steps + 1
+            self._normal_steps += 1
+            if divergence.is_high(scalars["loss"], self._first_loss):
+                self._normal_steps = 0
             if self._sound_step is not None and self._normal_steps >= divergence.TRIAL_STEPS:
                 self._sound_step = None
         self._real_tokens += tokens
-        since, self._read_at = self._read_at, time.perf_counter()
+        since = self._read_at
+        self._read_at = time.perf_counter()
         return scalars | {"tokens_per_second": tokens / (self._read_at - since)}
 
     def _diverged(self, what: str, step: int) -> BertjaxError:

@@ -37,20 +37,24 @@ class Lora:
     @classmethod
     def for_run(cls, run: RunConfig, start: Checkpoint) -> Self | None:
         if not run.lora.rank:
-            if unused := sorted(f"lora.{key}" for key in run.given_in("lora") if key != "rank"):
+            unused = sorted(f"lora.{key}" for key in run.given_in("lora") if key != "rank")
+            if unused:
                 notice(f"lora.rank is 0, so every weight is trained, without {', '.join(unused)}")
             return None
         if run.train.freeze_encoder or run.train.freeze_layers >= start.config.distinct_layers:
             raise BertjaxError("lora.rank is set, and the model has no layer to adapt that is not frozen")
-        if run.lora.rank > (width := start.config.hidden_size):
+        width = start.config.hidden_size
+        if run.lora.rank > width:
             raise BertjaxError(f"lora.rank is {run.lora.rank}, and can be at most the model's width, {width}")
         if run.train.optimizer == "lamb":
             raise BertjaxError("LAMB's steps are as small as the weights, and LoRA's start at 0; use another optimizer")
         return cls(run.lora, start.config, _groups(run.lora.targets, start))
 
     def fresh(self, seed: int) -> dict[str, np.ndarray]:
-        """As PEFT starts them: `a` is uniform and `b` is zero, so the model is at first unchanged."""
-        specs, rank, tensors = schema(self.config), self.settings.rank, {}
+        """Start the factors as PEFT does: `a` is uniform and `b` is zero, so the model is at first unchanged."""
+        specs = schema(self.config)
+        rank = self.settings.rank
+        tensors = {}
         for name, owner, _ in self._adapted():
             inputs, outputs = specs[f"{name}/kernel"].shape
             rng = np.random.default_rng([seed, zlib.crc32(owner.encode())])
@@ -59,12 +63,12 @@ class Lora:
         return tensors
 
     def trainable(self, mask: Params) -> Params:
-        """Of what `mask` would train, the factors and the heads."""
+        """Narrow `mask` to the factors and the heads."""
         encoder = {name: keep and name.endswith(_FACTORS) for name, keep in flatten(mask["encoder"]).items()}
         return mask | {"encoder": unflatten(encoder)}
 
     def with_paths(self, params: Params) -> Params:
-        """As the step runs them."""
+        """Return the parameters as the step runs them, with a low-rank path beside each adapted kernel."""
         plain, factors = self._split(params)
         rate = self.settings.dropout
         paths = {f"{name}/lora": LowRank(*factors[name], rate, stream) for name, _, stream in self._adapted()}
@@ -75,9 +79,10 @@ class Lora:
         return merged(*self._split(params))
 
     def adapter(self, trained: Params, kept: Params, run: RunConfig, start: Checkpoint) -> Adapter:
-        """What leads from the base to the `kept` weights. If the run began from an adapter, its base stays the base."""
-        share, factors = 1 - run.train.keep_start, self._split(jax.device_get(trained))[1]
-        factors = {name: one._replace(scale=share * one.scale) for name, one in factors.items()}
+        """Return what leads from the base to the `kept` weights. A run that began from an adapter keeps its base."""
+        share = 1 - run.train.keep_start
+        _, factors = self._split(jax.device_get(trained))
+        factors = {name: pair._replace(scale=share * pair.scale) for name, pair in factors.items()}
         earlier = start.adapter if start.adapter and start.adapter.is_in(start.params) else None
         if earlier is None:
             name, location = adapter_base.names_of(str(run.model))
@@ -94,14 +99,16 @@ class Lora:
         )
 
     def _adapted(self) -> Iterator[tuple[str, str, int]]:
-        """Each adapted dense layer, the one that holds its `lora_a`, and its group's number."""
+        """Yield each adapted dense layer, the one that holds its `lora_a`, and its group's number."""
         for index in range(self.config.distinct_layers):
             for number, group in enumerate(self.groups):
                 names = [f"encoder/layer_{index}/{target}" for target in group]
                 yield from ((name, names[0], number) for name in names)
 
     def _split(self, params: Params) -> tuple[Params, Mapping[str, Factors]]:
-        tensors, scale = flatten(params), self.settings.scale
+        """Separate the plain parameters from the factors."""
+        tensors = flatten(params)
+        scale = self.settings.scale
         factors = {
             name: Factors(tensors[f"{owner}/lora_a"], tensors[f"{name}/lora_b"], scale)
             for name, owner, _ in self._adapted()
@@ -119,9 +126,11 @@ def _groups(targets: tuple[str, ...], start: Checkpoint) -> tuple[tuple[str, ...
         for ours, theirs in naming.layer_names.items():
             for name in spellings.keys() & fused_names(ours):
                 spellings[name] |= {theirs.split(".", depth)[-1] for depth in range(theirs.count(".") + 1)}
-    wanted, known = {word.strip() for target in targets for word in target.split(",")}, set().union(*spellings.values())
-    if unknown := sorted(wanted - known) or ([] if wanted else [""]):
+    wanted = {word.strip() for target in targets for word in target.split(",")} or {""}
+    unknown = sorted(wanted - set().union(*spellings.values()))
+    if unknown:
         raise BertjaxError(f"lora.targets has {unknown[0]!r}, which is no dense layer; {suggest(unknown[0], dense)}")
     fused = {name: fused_names(ours) for ours in family.layer_names for name in fused_names(ours)}
     chosen = [name for name in dense if spellings[name] & wanted]
-    return tuple(dict.fromkeys(tuple(one for one in fused.get(name, [name]) if one in chosen) for name in chosen))
+    groups = [tuple(member for member in fused.get(name, [name]) if member in chosen) for name in chosen]
+    return tuple(dict.fromkeys(groups))

@@ -14,7 +14,7 @@ _GOLDEN_STRIDE = 40503  # 2**16 over the golden ratio
 
 
 def in_bfloat16(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Keeps `mu` and `nu` in bfloat16 between updates, which are computed in float32."""
+    """Keep `mu` and `nu` in bfloat16 between updates, which are computed in float32."""
 
     def init(params: Any) -> Any:
         return _map_moments(lambda x: x.astype(jnp.bfloat16), inner.init(params))
@@ -44,7 +44,7 @@ def with_update_clipping(
 
 
 def _dithered(x: Array, step: Array) -> Array:
-    """Rounded up or down, so that over the steps it is right on average.
+    """Round to bfloat16, up or down, so that over the steps it is right on average.
 
     Rounding to nearest loses every change under 0.2%, and with beta2 = 0.999 a second moment falls by at most 0.1%.
     The threshold depends on the step alone, so it costs no random bits and is the same on any devices.

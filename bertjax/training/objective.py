@@ -15,13 +15,16 @@ LossFn = Callable[[Any, Any, Array], Any]
 
 
 def total_weights(batch: Any, axes: tuple[str, ...]) -> Metrics:
-    """Over all devices. Averaging means in place of dividing once by these would favour the pieces with few targets."""
+    """Return each loss's total weight over all devices.
+
+    Averaging means, in place of dividing once by these, would favour the pieces with few targets.
+    """
     weights = batch.weights if isinstance(batch, Batch) else {}
-    return jax.lax.psum({name: own.sum() for name, own in weights.items()}, axes)
+    return jax.lax.psum({name: values.sum() for name, values in weights.items()}, axes)
 
 
 def shares_of(result: Any, rows: Any, totals: Metrics, pieces: int) -> tuple[Metrics, Metrics]:
-    """The losses and the other metrics of one of so many pieces, such that summing over the pieces gives means."""
+    """Return one piece's share of each loss and metric, such that summing over all the pieces gives means."""
     losses, others = result if isinstance(result, tuple) else (result, {})
     if not isinstance(losses, Mapping):
         losses = {next(iter(totals)) if len(totals) == 1 else "loss": losses}
@@ -43,7 +46,7 @@ def _weights_for(metric: str, totals: Metrics) -> str:
 
 
 def accumulate(function: Callable[[Any, Array], Any], batch: Any, pieces: int) -> Any:
-    """The float32 sum of `function(rows, index)` over equal pieces of the batch."""
+    """Return the float32 sum of `function(rows, index)` over equal pieces of the batch."""
     if pieces == 1:
         return function(batch, 0)
     split = _split(batch, pieces)
@@ -56,14 +59,14 @@ def accumulate(function: Callable[[Any, Array], Any], batch: Any, pieces: int) -
     return jax.lax.scan(add, zeros, (split, jnp.arange(pieces)))[0]
 
 
-def replay(
+def grad_cache(
     encode: Callable[[Any, Any, Array], Array],
     objective: Callable[[Array], tuple[Array, Any]],
     params: Any,
     batch: Any,
     pieces: int,
 ) -> tuple[Any, Any]:
-    """The gradient of an objective of all the rows' vectors, in the memory of one piece (Gao et al. 2021).
+    """Return the gradient of an objective of all the rows' vectors, in the memory of one piece (Gao et al. 2021).
 
     `encode(params, rows, index)` runs twice for each piece, and draws the same dropout from the same index.
     """

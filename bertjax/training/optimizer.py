@@ -21,7 +21,7 @@ _RMS_OF_ADAM = 0.2
 
 
 def trainable_mask(train: TrainConfig, layers: int) -> Callable[[Params], Params]:
-    """Which parameters training moves. The others get no gradient, optimizer state or decay."""
+    """Return a function that says which parameters training moves. The others get no gradient or decay."""
     if train.freeze_layers > layers:
         raise BertjaxError(f"train.freeze_layers is {train.freeze_layers}, but there are {layers} layers")
     frozen = [f"encoder/layer_{index}/" for index in range(train.freeze_layers)]
@@ -33,7 +33,7 @@ def trainable_mask(train: TrainConfig, layers: int) -> Callable[[Params], Params
 
 
 def make_schedule(train: TrainConfig, steps: int) -> optax.Schedule:
-    """The rate for the update after `done` earlier ones. It is above zero for the first update and the last."""
+    """Return the rate for the update after `done` earlier ones. It is above zero for the first and the last."""
     warmup = round(train.warmup * steps)
     falling = {"constant": 0, "wsd": round(train.decay_share * steps)}.get(train.decay, steps - warmup)
 
@@ -46,25 +46,34 @@ def make_schedule(train: TrainConfig, steps: int) -> optax.Schedule:
 
 
 def make_optimizer(train: TrainConfig, steps: int, layers: int) -> optax.GradientTransformation:
-    """The stages' names are those of the state in a checkpoint, so they must stay."""
+    """Chain the config's optimizer. The stages' names are those of the state in a checkpoint, so they must stay."""
     is_matrix = _by_name(lambda _, x: x.ndim > 1)
     by_layer = _by_name(lambda name, update: update * train.layer_decay ** _layers_above(name, layers))
     # As in Google's LAMB, norms and biases skip the trust ratio as well as the decay.
     trust_ratio = optax.masked(optax.scale_by_trust_ratio(), is_matrix)
     decay = optax.add_decayed_weights(train.weight_decay, is_matrix)
-    return optax.named_chain(
-        ("clip", optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()),
-        ("direction", _direction(train, decay)),
-        ("weight_decay", optax.identity() if train.optimizer == "stable_adamw" else decay),
-        ("trust_ratio", trust_ratio if train.optimizer == "lamb" else optax.identity()),
-        ("layer_decay", optax.stateless(lambda updates, _: by_layer(updates))),
-        ("schedule", optax.scale_by_learning_rate(make_schedule(train, steps))),
-    )
+    stages = dict.fromkeys(("clip", "direction", "weight_decay", "trust_ratio"), optax.identity())
+    if train.clip_norm:
+        stages["clip"] = optax.clip_by_global_norm(train.clip_norm)
+    stages["direction"] = _direction(train, decay)
+    if train.optimizer != "stable_adamw":
+        stages["weight_decay"] = decay
+    if train.optimizer == "lamb":
+        stages["trust_ratio"] = trust_ratio
+    stages["layer_decay"] = optax.stateless(lambda updates, _: by_layer(updates))
+    stages["schedule"] = optax.scale_by_learning_rate(make_schedule(train, steps))
+    return optax.named_chain(*stages.items())
 
 
 def report_unused_keys(run: RunConfig, is_given: bool) -> None:
-    keys = _KEYS if is_given else _ADAM_KEYS if run.train.optimizer == "adafactor" else set()
-    if unused := sorted(f"train.{key}" for key in keys & run.given_in("train").keys()):
+    """Name the optimizer's keys that were set and have no effect. `is_given` says that the caller passed one in."""
+    ignored: set[str] = set()
+    if is_given:
+        ignored = _KEYS
+    elif run.train.optimizer == "adafactor":
+        ignored = _ADAM_KEYS
+    unused = sorted(f"train.{key}" for key in ignored & run.given_in("train").keys())
+    if unused:
         optimizer = "the optimizer that was passed in" if is_given else run.train.optimizer
         notice(f"{optimizer} does not use {some(unused, len(unused))}")
     if not is_given and run.train.decay != "wsd" and "train.decay_share" in run.given:
@@ -95,12 +104,12 @@ def _direction(train: TrainConfig, decay: optax.GradientTransformation) -> optax
 
 
 def _by_name(function: Callable[[str, Any], Any]) -> Callable[[Any], Any]:
-    """Maps a tree by each leaf's name and value."""
+    """Return a function that maps a tree by each leaf's name and value."""
     return lambda tree: jax.tree.map_with_path(lambda path, leaf: function(name_of(path), leaf), tree)
 
 
 def _layers_above(name: str, layers: int) -> int:
-    """0 for the heads, 1 for the top layer, and so on down to the embeddings."""
+    """Return 0 for the heads, 1 for the top layer, and so on down to the embeddings."""
     part = name.removeprefix("encoder/").partition("/")[0]
     if part.startswith("layer_"):
         return layers - int(part.removeprefix("layer_"))

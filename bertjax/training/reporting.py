@@ -22,10 +22,10 @@ _UPLOAD_SECONDS = 60
 
 
 class Reporter:
-    """As it is, it reports nothing: the part of every host but the leader."""
+    """A reporter that reports nothing, which every host but the leader has."""
 
     last: Mapping[str, Any] = {}
-    """The newest logged step's entry"""
+    """The newest logged step's entry."""
 
     def advance(self) -> None: ...
 
@@ -40,7 +40,9 @@ class Reporter:
 class FileReporter(Reporter):
     def __init__(self, output: Path, logged: int, steps: int) -> None:
         """Report steps after `logged`. What an earlier attempt logged beyond it is dropped, as it will be run again."""
-        self._stack, self._output, self._uploaded_at = contextlib.ExitStack(), output, time.monotonic()
+        self._stack = contextlib.ExitStack()
+        self._output = output
+        self._uploaded_at = time.monotonic()
         # An object in a bucket cannot be appended to, so the logs grow here and are uploaded now and then.
         self._local = self._stack.enter_context(storage.scratch_for(output)) if storage.is_remote(output) else output
         self._uploader = self._stack.enter_context(ThreadPoolExecutor(1, "bertjax-logs"))
@@ -57,11 +59,15 @@ class FileReporter(Reporter):
     def advance(self) -> None:
         self._bar.update()
         if self._uploading and self._uploading.done():
-            uploading, self._uploading = self._uploading, None
+            uploading = self._uploading
+            self._uploading = None
             uploading.result()
 
     def log(self, step: int, scalars: Mapping[str, float], evaluation: Mapping[str, float] | None = None) -> None:
-        self.last = {"step": step, **scalars, **({"eval": evaluation} if evaluation else {})}
+        entry: dict[str, Any] = {"step": step, **scalars}
+        if evaluation:
+            entry["eval"] = evaluation
+        self.last = entry
         with file_errors("write", self._path), self._path.open("a") as file:
             file.write(json.dumps(self.last) + "\n")
         for group, values in ("train", scalars), ("eval", evaluation or {}):
@@ -98,12 +104,14 @@ class _Board:
     """TensorBoard's events. `SummaryWriter` queues them for a thread, and blocks for good once that has died."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        self._folder, self._writer, self._has_failed = folder, None, False
+        self._folder = folder
+        self._writer: EventsWriter | None = None
+        self._has_failed = False
         # A start hides what earlier attempts logged from that step on.
         self._write(step=first_step, session_log={"status": event_pb2.SessionLog.START})
 
     def add(self, step: int, scalars: Mapping[str, float]) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        values = [summary_pb2.Summary.Value(tag=name, simple_value=value) for name, value in scalars.items()]
         self._write(step=step, summary=summary_pb2.Summary(value=values))
 
     def close(self) -> None:
@@ -116,16 +124,17 @@ class _Board:
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            writer = self._writer = self._writer or EventsWriter(str(self._folder / "events"), _OURS)
-            writer.write_event(event_pb2.Event(wall_time=time.time(), **fields))
-            writer.flush()
+            if self._writer is None:
+                self._writer = EventsWriter(str(self._folder / "events"), _OURS)
+            self._writer.write_event(event_pb2.Event(wall_time=time.time(), **fields))
+            self._writer.flush()
         except OSError as error:
             self._has_failed = True
             notice(f"cannot write {self._folder}: {error.strerror}; going on without TensorBoard")
 
 
 def remove_events(output: Path) -> None:
-    """Those that runs in this folder wrote for TensorBoard."""
+    """Delete the files that runs in this folder wrote for TensorBoard."""
     with file_errors("delete", output / _BOARD):
         for name in storage.names_in(output / _BOARD):
             if name.startswith("events.") and name.endswith(_OURS):

@@ -19,7 +19,7 @@ from bertjax.core.run_config import TrainConfig
 from bertjax.nn.dropout import derive
 from bertjax.parallel import cpu, overlap, sharding, transfer
 from bertjax.parallel.mesh import AXES, BY_ROWS, REPLICA, SHARD, WHOLE, first_device, host_count, make_mesh, mesh_of, on
-from bertjax.training.objective import LossFn, Metrics, accumulate, replay, shares_of, total_weights
+from bertjax.training.objective import LossFn, Metrics, accumulate, grad_cache, shares_of, total_weights
 
 Tree = Any
 
@@ -85,9 +85,9 @@ class Step:
     config: TrainConfig
     cast: Callable[[Tree], Tree] | None = None
     schedule: optax.Schedule | None = None
-    """Only reported, as `learning_rate`"""
+    """The optimizer's schedule, which is only reported, as `learning_rate`."""
     compare: Callable[[Array, Tree], Any] | None = None
-    """For a loss that spans microbatches: `loss_fn` then gives vectors, and this the losses of all a device's rows"""
+    """For a loss that spans microbatches: `loss_fn` then gives vectors, and this the losses of a device's rows."""
     _compiled: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -97,15 +97,15 @@ class Step:
         self.mesh = mesh_of(devices)
 
     def init(self, params: Tree) -> TrainState:
-        """The state at step 0, sharded. `params` are copied, and must be the same on every host."""
+        """Return the state at step 0, sharded. `params` are copied, and must be the same on every host."""
         shardings = self._shardings(jax.eval_shape(self._fresh_state, params))
         placed = jax.tree.map(transfer.place_copy, params, shardings.params)
         return jax.jit(self._fresh_state, donate_argnums=0, out_shardings=shardings)(placed)
 
     def abstract_state(self, params: Tree) -> TrainState:
-        """The state's shapes and shardings, to restore into or compile for."""
+        """Return the state's shapes and shardings, to restore into or compile for."""
         shapes = jax.eval_shape(self._fresh_state, params)
-        return jax.tree.map(lambda x, at: x.update(sharding=at), shapes, self._shardings(shapes))
+        return jax.tree.map(lambda x, placement: x.update(sharding=placement), shapes, self._shardings(shapes))
 
     def place(self, batch: Tree) -> Tree:
         """Send this host's rows to its devices. Calling the step does that too; this lets it happen ahead of time."""
@@ -113,7 +113,9 @@ class Step:
         counts = {np.shape(leaf)[0] if np.ndim(leaf) else 0 for leaf in jax.tree.leaves(batch)}
         if len(counts) != 1 or 0 in counts:
             raise BertjaxError("every array of a batch must have the same number of rows, as its first axis")
-        if spare := -(rows := counts.pop()) % multiple:
+        rows = counts.pop()
+        spare = -rows % multiple
+        if spare:
             if not (isinstance(batch, Batch) and batch.weights):  # or else rows of no weight fill it up
                 raise BertjaxError(f"the batch has {rows} rows, and devices times accumulation is {multiple}")
             batch = jax.tree.map(lambda x: np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1)), batch)
@@ -125,14 +127,17 @@ class Step:
         return self.compiled_for(state)(state, self.place(batch))
 
     def compiled_for(self, state: TrainState) -> Any:
-        """The function of a state like this one and a placed batch. Once its `lower` is compiled, so is it."""
+        """Return the jitted step for states like this one. Compiling its `lower` compiles it."""
         leaves, structure = jax.tree.flatten(state.params)
-        if (key := (structure, *(leaf.shape for leaf in leaves))) not in self._compiled:
+        key = (structure, *(leaf.shape for leaf in leaves))
+        if key not in self._compiled:
             shardings = self._shardings(state), on(self.mesh, WHOLE)
             options = cpu.compiler_options(self.mesh) | overlap.compiler_options(self.mesh, self.config.overlap)
             jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
-            parts = self._parts(state.params, "fsdp"), self._parts(self._trainable(state.params), "fsdp", "optimizer")
-            self._compiled[key] = (self._pmapped if self.config.parallel == "pmap" else self._shard_mapped)(jit, *parts)
+            param_parts = self._parts(state.params, "fsdp")
+            grad_parts = self._parts(self._trainable(state.params), "fsdp", "optimizer")
+            mapped = self._pmapped if self.config.parallel == "pmap" else self._shard_mapped
+            self._compiled[key] = mapped(jit, param_parts, grad_parts)
         return self._compiled[key]
 
     def forget(self) -> None:
@@ -140,7 +145,8 @@ class Step:
         self._compiled = {}
 
     def _fresh_state(self, params: Tree) -> TrainState:
-        if not jax.tree.leaves(trainable := self._trainable(params)):
+        trainable = self._trainable(params)
+        if not jax.tree.leaves(trainable):
             raise BertjaxError("every parameter is frozen, so there is nothing to train")
         # A state that starts as the parameters themselves needs its own memory, since both are donated.
         return TrainState(jnp.int32(0), params, self.optimizer.init(jax.tree.map(jnp.copy, trainable)))
@@ -150,7 +156,7 @@ class Step:
         return jax.tree.map(lambda keep, part: jax.tree.map(lambda x: x if keep else None, part), mask, params)
 
     def _parts(self, tree: Tree, *modes: str) -> Tree:
-        """Each array's partition, for a tree that these modes of sharding split."""
+        """Return each array's partition, for a tree that these modes of sharding split."""
         shards = self.mesh.shape[SHARD] if self.config.sharding in ("auto", *modes) else 1
         return jax.tree.map(lambda leaf: sharding.split(leaf.shape, shards), tree)
 
@@ -161,8 +167,9 @@ class Step:
     def _gradients(
         self, params: Tree, batch: Tree, step: Array, *, axes: tuple[str, ...], param_parts: Tree, grad_parts: Tree
     ) -> tuple[Tree, Metrics]:
-        """On each device, from its rows: its part of the whole batch's gradient, and the whole batch's metrics."""
-        totals, pieces = total_weights(batch, axes), self.config.accumulation
+        """On each device, return its part of the whole batch's gradient, and the whole batch's metrics."""
+        totals = total_weights(batch, axes)
+        pieces = self.config.accumulation
         whole = jax.tree.map(sharding.gather, self.cast(params) if self.cast else params, param_parts)
         trainable = self._trainable(whole)
         seed = derive(derive(derive(jnp.uint32(0), np.uint32(self.config.seed)), step), jax.lax.axis_index(axes))
@@ -178,11 +185,13 @@ class Step:
         def objective(trainable: Tree, rows: Tree, index: Array) -> tuple[Array, Any]:
             return reduced(forward(trainable, rows, index), rows, pieces)
 
+        def compared(vectors: Array) -> tuple[Array, Any]:
+            assert self.compare is not None
+            return reduced(self.compare(vectors, batch), batch, 1)
+
         with sharding.per_device(axes):
-            if compare := self.compare:
-                grads, shares = replay(
-                    forward, lambda x: reduced(compare(x, batch), batch, 1), trainable, batch, pieces
-                )
+            if self.compare:
+                grads, shares = grad_cache(forward, compared, trainable, batch, pieces)
             else:
                 gradient = functools.partial(jax.grad(objective, has_aux=True), trainable)
                 grads, shares = accumulate(gradient, batch, pieces)
@@ -222,7 +231,8 @@ class Step:
         return jit(train_step)
 
     def _pmapped(self, jit: Any, param_parts: Tree, grad_parts: Tree) -> Any:
-        mesh, update = self.mesh, jit(self._update)
+        mesh = self.mesh
+        update = jit(self._update)
         gradients = jax.pmap(
             functools.partial(self._gradients, axes=(REPLICA,), param_parts=param_parts, grad_parts=grad_parts),
             REPLICA,
@@ -237,8 +247,8 @@ class Step:
         def train_step(state: TrainState, batch: Tree) -> tuple[TrainState, Metrics]:
             # pmap takes and gives each host's own arrays, where the state spans all hosts.
             params, step = multihost_utils.global_array_to_host_local_array((state.params, state.step), mesh, WHOLE)
-            own = jax.device_put(gradients(params, by_device(batch), step), on(mesh.local_mesh, WHOLE))
-            return update(state, *multihost_utils.host_local_array_to_global_array(own, mesh, WHOLE))
+            local = jax.device_put(gradients(params, by_device(batch), step), on(mesh.local_mesh, WHOLE))
+            return update(state, *multihost_utils.host_local_array_to_global_array(local, mesh, WHOLE))
 
         def lower(state: TrainState, batch: Tree) -> Any:
             """Only the gradients depend on the batch's shape. On several hosts pmap lowers only for real arrays."""

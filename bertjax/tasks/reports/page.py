@@ -1,14 +1,26 @@
-"""`report.html`: one file, which has no script and loads nothing."""
+"""`report.html`: one file, which has no script and loads nothing.
+
+It is built as a tree, so that only the serialiser ever writes markup.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from bertjax.tasks.reports.charts import line_chart
-from bertjax.tasks.reports.markup import element
+import numpy as np
+
 from bertjax.tasks.reports.tables import Table, cell_text, tables_of
 
+Points = Sequence[tuple[float, float]]
+
+# The edges of a chart's plot, in the units of its view box.
+_LEFT = 66
+_RIGHT = 340
+_TOP = 12
+_BOTTOM = 180
+_MOST_POINTS = 400
+_MOST_DOTS = 30
 _MOST_IN_MATRIX = 100
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
@@ -32,7 +44,7 @@ circle { fill: #2f7ed8 }
 def render(
     title: str, log: Sequence[Mapping[str, Any]], metrics: Mapping[str, float], report: Mapping[str, Any] | None
 ) -> bytes:
-    """`log` has the entries of metrics.jsonl."""
+    """Return the page. `log` has the entries of metrics.jsonl."""
     parts = [element("h1", title)]
     if metrics:
         parts.append(_table(Table("Evaluation", list(metrics), [list(metrics.values())])))
@@ -71,8 +83,9 @@ def _curves(log: Sequence[Mapping[str, Any]]) -> Iterator[Element]:
 def _calibration(bins: Sequence[Mapping[str, float]]) -> list[Element]:
     if not bins:
         return []
-    points = [(one["score"], one["accuracy"]) for one in bins]
-    gap = sum(one["count"] * abs(one["score"] - one["accuracy"]) for one in bins) / sum(one["count"] for one in bins)
+    points = [(tenth["score"], tenth["accuracy"]) for tenth in bins]
+    gaps = [abs(score - accuracy) for score, accuracy in points]
+    gap = np.average(gaps, weights=[tenth["count"] for tenth in bins])
     text = f"Below the diagonal, the model is too sure. The expected calibration error is {gap:.3f}."
     chart = line_chart("share right", "score", points, is_calibration=True)
     return [_section("Calibration", element("p", text), chart)]
@@ -84,7 +97,7 @@ def _table(table: Table) -> Element:
     def row(tag: str, cells: Sequence[Any]) -> Element:
         return element("tr", *(element(tag, cell_text(x), class_=kind) for x, kind in zip(cells, kinds, strict=True)))
 
-    return _section(table.title, element("table", row("th", table.header), *(row("td", own) for own in table.rows)))
+    return _section(table.title, element("table", row("th", table.header), *(row("td", cells) for cells in table.rows)))
 
 
 def _matrix(report: Mapping[str, Any]) -> Element:
@@ -106,3 +119,41 @@ def _cell(count: int, total: int, is_right: bool) -> Element:
         return element("td")
     colour = f"rgb({'47 126 216' if is_right else '230 100 30'} / {0.12 + 0.5 * count / total:.2f})"
     return element("td", str(count), class_="number", style=f"background: {colour}")
+
+
+def line_chart(title: str, x_name: str, points: Points, *, is_calibration: bool = False) -> Element:
+    """Return an SVG chart. A calibration plot goes from 0 to 1 both ways, and has the diagonal."""
+    runs = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
+    values = np.array([run.mean(0) for run in runs])
+    low = np.zeros(2) if is_calibration else values.min(0)
+    high = np.ones(2) if is_calibration else values.max(0)
+    margin = np.where(low < high, 0, 0.5)  # a flat line needs some range to lie in
+    low = low - margin
+    high = high + margin
+    placed = (_LEFT, _BOTTOM) + (values - low) / (high - low) * (_RIGHT - _LEFT, _TOP - _BOTTOM)
+    parts = [element("text", x_name, x=(_LEFT + _RIGHT) / 2, y=_BOTTOM + 34, text_anchor="middle")]
+    for share in 0, 0.5, 1:
+        x = _LEFT + share * (_RIGHT - _LEFT)
+        y = _BOTTOM + share * (_TOP - _BOTTOM)
+        across, up = low + share * (high - low)
+        parts.append(element("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y))
+        parts.append(element("text", f"{up:.3g}", x=_LEFT - 6, y=y + 4, text_anchor="end"))
+        parts.append(element("text", f"{across:g}", x=x, y=_BOTTOM + 18, text_anchor="middle"))
+    if is_calibration:
+        parts.append(element("line", x1=_LEFT, y1=_BOTTOM, x2=_RIGHT, y2=_TOP, stroke_dasharray=4))
+    parts.append(element("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in placed)))
+    if len(placed) <= _MOST_DOTS:
+        parts += [element("circle", cx=f"{x:.1f}", cy=f"{y:.1f}", r=3) for x, y in placed]
+    chart = element("svg", *parts, viewBox="0 0 370 222", role="img", aria_label=title)
+    return element("figure", element("figcaption", title), chart)
+
+
+def element(tag: str, *content: Element | str, **attributes: object) -> Element:
+    """Make a node of one text, or of nodes. `class_` stands for `class`, and `text_anchor` for `text-anchor`."""
+    node = Element(tag, {name.rstrip("_").replace("_", "-"): str(value) for name, value in attributes.items()})
+    for part in content:
+        if isinstance(part, str):
+            node.text = part
+        else:
+            node.append(part)
+    return node

@@ -16,7 +16,10 @@ from bertjax.tasks.multilabel import Multilabel
 from bertjax.tasks.tag import Tag
 from bertjax.tasks.whole_texts import labels_of
 
-_MISTAKES, _BINS, _CHARACTERS, _CONTEXT = 20, 10, 500, 60
+_MISTAKES = 20
+_BINS = 10
+_CHARACTERS = 500  # of a mistake's text
+_CONTEXT = 60  # characters on each side of an entity
 
 
 class _Guess(NamedTuple):
@@ -30,14 +33,15 @@ class _Guess(NamedTuple):
 
 
 def can_report(task: Task | None) -> bool:
-    """A subclass may read out something else."""
+    """Say whether the task gives labels. A subclass does not count, as it may read out something else."""
     return type(task) in _GUESSERS
 
 
 def report_on(task: Task, readout: Readout, dataset: Any) -> dict[str, Any]:
     guesses = list(_GUESSERS[type(task)](task, readout, dataset))
     pairs = Counter((guess.actual, guess.predicted) for guess in guesses)
-    truths, given = Counter(guess.actual for guess in guesses), Counter(guess.predicted for guess in guesses)
+    truths = Counter(guess.actual for guess in guesses)
+    given = Counter(guess.predicted for guess in guesses)
     names = sorted(name for name in truths | given if name is not None)
     nothing = "(none)"
     while nothing in names:
@@ -45,7 +49,8 @@ def report_on(task: Task, readout: Readout, dataset: Any) -> dict[str, Any]:
     confusion = defaultdict[str, dict[str, int]](dict)
     for (actual, predicted), count in pairs.most_common():
         confusion[actual or nothing][predicted or nothing] = count
-    wrong = heapq.nlargest(_MISTAKES, (one for one in guesses if one.actual != one.predicted), key=lambda x: x.score)
+    mistakes = (guess for guess in guesses if guess.actual != guess.predicted)
+    wrong = heapq.nlargest(_MISTAKES, mistakes, key=lambda guess: guess.score)
     return {
         "labels": {name: _scores(pairs[name, name], given[name], truths[name]) for name in names},
         "confusion": {name: confusion[name] for name in (*names, nothing) if name in confusion},
@@ -70,14 +75,16 @@ def _mistake(guess: _Guess, dataset: Sequences, nothing: str) -> dict[str, Any]:
 
 
 def _calibration(guesses: list[_Guess]) -> list[dict[str, float]]:
-    """For each tenth of the scores that has any guesses: their mean score, and the share that are right."""
+    """For each tenth of the scores that has any guesses, return their mean score, and the share that are right."""
     scores = np.nan_to_num([guess.score for guess in guesses])
     is_right = np.array([guess.actual == guess.predicted for guess in guesses])
     bins = np.minimum((scores * _BINS).astype(int), _BINS - 1)
-    return [
-        {"score": float(scores[own].mean()), "accuracy": float(is_right[own].mean()), "count": int(own.sum())}
-        for own in (bins == index for index in np.unique(bins))
-    ]
+    tenths = []
+    for index in np.unique(bins):
+        inside = bins == index
+        accuracy = float(is_right[inside].mean())
+        tenths.append({"score": float(scores[inside].mean()), "accuracy": accuracy, "count": int(inside.sum())})
+    return tenths
 
 
 def _of_classes(task: Classify, readout: Readout, dataset: Sequences) -> Iterator[_Guess]:
@@ -88,12 +95,18 @@ def _of_classes(task: Classify, readout: Readout, dataset: Sequences) -> Iterato
 
 
 def _of_label_sets(task: Multilabel, readout: Readout, dataset: Sequences) -> Iterator[_Guess]:
-    scores, actual = task.of_records(readout["scores"], dataset), labels_of(dataset)
+    scores = task.of_records(readout["scores"], dataset)
+    actual = labels_of(dataset)
     chosen = task.chosen(scores)
-    for record, at in np.argwhere(chosen | actual).tolist():
-        name, score = task.labels[at], float(scores[record, at])
-        predicted, score = (name, score) if chosen[record, at] else (None, 1 - score)
-        yield _Guess(record, name if actual[record, at] else None, predicted, score)
+    for record, index in np.argwhere(chosen | actual).tolist():
+        name = task.labels[index]
+        score = float(scores[record, index])
+        if not chosen[record, index]:
+            yield _Guess(record, name, None, 1 - score)
+        elif actual[record, index]:
+            yield _Guess(record, name, name, score)
+        else:
+            yield _Guess(record, None, name, score)
 
 
 def _of_entities(task: Tag, readout: Readout, dataset: Windows) -> Iterator[_Guess]:
@@ -101,7 +114,8 @@ def _of_entities(task: Tag, readout: Readout, dataset: Windows) -> Iterator[_Gue
         actual = dataset.records[record].label.entities
         unmatched = {entity[:2]: entity for entity in guess.entities}
         # Where the data has two types for one span, the one that was found comes first.
-        for start, end, label in sorted(actual, key=lambda one: (one[:2], one not in guess.entities, one.label)):
+        in_order = sorted(actual, key=lambda entity: (entity[:2], entity not in guess.entities, entity.label))
+        for start, end, label in in_order:
             if found := unmatched.pop((start, end), None):
                 yield _Guess(record, label, found.label, guess.entities[found], (start, end))
             else:

@@ -15,15 +15,17 @@ class Table(NamedTuple):
 
 
 def tables_of(report: Mapping[str, Any]) -> list[Table]:
-    """Those that have rows."""
-    scores = [(name, *own.values()) for name, own in report["labels"].items()]
-    pairs = [(one, other, n) for one, row in report["confusion"].items() for other, n in row.items() if one != other]
+    """Return those of the report's tables that have rows."""
+    scores = [(label, *of_label.values()) for label, of_label in report["labels"].items()]
+    pairs = []
+    for actual, row in report["confusion"].items():
+        pairs += [(actual, predicted, count) for predicted, count in row.items() if predicted != actual]
     commonest = sorted(pairs, key=lambda pair: -pair[2])[:_CONFUSIONS]
     shown = "label", "predicted", "score", "text"
     tables = [
         Table("Scores by label", ("label", "precision", "recall", "f1", "support"), scores),
         Table("Commonest confusions", ("label", "predicted", "count"), commonest),
-        Table("Most confident mistakes", shown, [[one[key] for key in shown] for one in report["mistakes"]]),
+        Table("Most confident mistakes", shown, [[mistake[key] for key in shown] for mistake in report["mistakes"]]),
     ]
     return [table for table in tables if table.rows]
 
