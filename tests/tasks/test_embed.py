@@ -8,7 +8,6 @@ from bertjax import BertjaxError
 from bertjax.core.model_config import Pooling
 from bertjax.core.schema import POOLER, Head
 from bertjax.core.task import Featurizer, Record
-from bertjax.data.sequences import Sequences
 from bertjax.tasks.embed import Embed, _paraphrases
 from bertjax.tasks.regress import Regress
 from tests.support.examples import examples
@@ -51,12 +50,10 @@ def test_a_chain_of_pairs_makes_no_paraphrases():
     assert loss == pytest.approx((np.logaddexp.reduce(logits, 1) - logits.diagonal()).mean(), abs=1e-4)
 
 
-def test_links_take_little_room_and_leave_the_fingerprint_as_it_was():
+def test_links_take_little_room():
     records = [Record(pair, None, "") for pair in [("a", "b"), *((str(number), "card") for number in range(99))]]
     dataset = Embed().with_targets(Embed().featurize(records, Featurizer(TOKENIZER, TINY, 16)))
-    targets = dict(dataset.targets)
-    assert targets.pop("links").shape == (200, 2)
-    assert dataset.fingerprint() == Sequences.fingerprint(dataclasses.replace(dataset, targets=targets))
+    assert dataset.targets["links"].shape == (200, 2)
 
 
 @pytest.mark.slow

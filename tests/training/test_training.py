@@ -168,7 +168,7 @@ def test_evaluation_counts_each_example_once(tmp_path, count):
     ids = np.array([one.ids + [0] * (12 - len(one)) for one in model.tokenizer.encode_batch(texts, 12)])
     log_probabilities = np.asarray(jax.nn.log_softmax(model(ids, ids > 0).logits))
     for pack in True, False:
-        scores = model.evaluate(path, {"data.pack": pack})
+        scores = model.evaluate(path, {"data.pack": pack, "data.long_texts": "cut"})
         assert scores["examples"] == count and scores["accuracy"] == (log_probabilities.argmax(1) == classes).mean()
         assert scores["loss"] == pytest.approx(-log_probabilities[np.arange(count), classes].mean(), abs=1e-5)
 
