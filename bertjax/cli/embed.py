@@ -52,7 +52,7 @@ def _to_file(options: Namespace, run: RunConfig) -> None:
             problem = f"a single file has no scales, and the model's {model.pooling.similarity} similarity needs them"
             raise BertjaxError(f"{problem}; {_FOR_SHARDS}")
         notice(f"a single file has no scales, so compare its vectors by their cosine; {_FOR_SHARDS}")
-    blocks = model._embed(read_records([options.file], run.data, labelled=False), run.data)
+    blocks = model.embedder(run.data).blocks(read_records([options.file], run.data, labelled=False))
     stored = (quantize(block, options.precision).vectors for block in blocks)
     sample = quantize([0] * model.embedding_size, options.precision).vectors
     count = write_vectors(as_path(options.output), stored, sample.size, sample.dtype)

@@ -27,13 +27,13 @@ def predict(options: Namespace) -> None:
     if options.template and not options.zero_shot:
         raise BertjaxError("--template is for --zero-shot")
     model = load_model(options, data_keys(options))
-    task = model._answering(options.top_k)
+    task = model.checked_task(options.top_k)
     if options.zero_shot:
         from bertjax.tasks.zero_shot import TEMPLATE, ZeroShot
 
         template, top_k = options.template or TEMPLATE, options.top_k or 0
-        task = ZeroShot.on(model._task_with_heads(), options.zero_shot, template, multi_label=False, top_k=top_k)
-    answers = model._predict([options.file], run.data, task, options.keep)
+        task = ZeroShot.on(model.checked_task(), options.zero_shot, template, multi_label=False, top_k=top_k)
+    answers = model.predict_files([options.file], run.data, task, options.keep)
     if output:
         answer_files.write(answers, output)
         status(f"wrote the answers to {output}")

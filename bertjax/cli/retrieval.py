@@ -4,7 +4,7 @@ import dataclasses
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import bertjax
 from bertjax.base.errors import BertjaxError, about, some
@@ -13,9 +13,6 @@ from bertjax.base.notices import notice, status
 from bertjax.base.storage import as_path
 from bertjax.cli.verbs import data_keys, load_model, print_json, read_settings
 from bertjax.core.data_config import DataConfig
-
-if TYPE_CHECKING:
-    from bertjax.retrieval.encoder import CrossEncoder
 
 
 def add_arguments(search: ArgumentParser, mine: ArgumentParser) -> None:
@@ -160,19 +157,19 @@ def _read_corpus(options: Namespace, data: DataConfig) -> dict[str, str]:
     return read_corpus([options.corpus], keys, options.corpus_id) if options.corpus else {}
 
 
-def _load(options: Namespace) -> tuple["CrossEncoder | None", "bertjax.SearchIndex"]:
+def _load(options: Namespace) -> tuple["bertjax.Model | None", "bertjax.SearchIndex"]:
     """The reranker, which takes the `compute` keys alone, and the index as it is before the corpus is added."""
     model, judge = load_model(options, data_keys(options) - {"data.pack"}), None
     if options.rerank:
-        from bertjax.retrieval.encoder import CrossEncoder
+        from bertjax.retrieval.encoder import as_reranker
 
         keys = {key: value for key, value in options.overrides.items() if key.startswith("compute.")}
         with about(options.rerank):
-            judge = CrossEncoder(bertjax.load(options.rerank, keys))
+            judge = as_reranker(bertjax.load(options.rerank, keys))
     if not options.index:
         return judge, bertjax.SearchIndex(model, similarity=options.similarity)
     index = bertjax.SearchIndex.load(options.index, model)
-    if options.similarity not in (None, built := index._encoder.similarity):
+    if options.similarity not in (None, built := index.similarity):
         raise BertjaxError(f"{options.index} was built for --similarity {built}; build it again for another")
     return judge, index
 
@@ -187,7 +184,7 @@ def _add(index: "bertjax.SearchIndex", corpus: Mapping[str, str], options: Names
         index.save(options.save_index)
     except IndexChanged:
         status(f"another program has saved {options.save_index} meanwhile; adding to what it saved")
-        return _add(bertjax.SearchIndex.load(options.index, index._encoder.model), corpus, options)
+        return _add(bertjax.SearchIndex.load(options.index, index.model), corpus, options)
     status(f"saved {len(index):,} documents in {options.save_index}")
     return index
 
@@ -196,11 +193,11 @@ def _hits(
     index: "bertjax.SearchIndex",
     queries: Mapping[str, str],
     depth: int,
-    judge: "CrossEncoder | None",
+    judge: "bertjax.Model | None",
     options: Namespace,
 ) -> dict[str, list[dict[str, Any]]]:
     ignores = options.ignore_identical_ids
-    reranker, candidates = judge.model if judge else None, options.candidates or 100
+    reranker, candidates = judge, options.candidates or 100
     found = index.search(list(queries.values()), depth + ignores, rerank=reranker, candidates=candidates)
     return {
         query: [{"id": hit["id"], "score": hit["score"]} for hit in hits if not ignores or str(hit["id"]) != query][

@@ -13,6 +13,7 @@ from bertjax.readers.columns import TEXTS, Columns, Row, canonical, is_column_na
 from bertjax.readers.rows import noting_rows
 from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
+from bertjax.tasks.base import Task
 
 _TOGETHER = ("text", "text_pair"), ("label",)
 _ANSWER_KEYS = "label", "labels", "score", "scores", "entities", "words", "tags", "answer", "error", "truncated"
@@ -46,6 +47,13 @@ def _cell(row: Row, name: str) -> Any:
     with suppress(BertjaxError, LookupError, TypeError):
         return row.cells[row.columns.find((), name)]  # type: ignore[index]
     return None
+
+
+@contextmanager
+def reading(task: Task, files: Inputs, data: DataConfig, remembered: Mapping[str, Any]) -> Iterator[Iterator[Record]]:
+    """Give the records that the task predicts for, from the remembered columns if the files have them."""
+    with fitted(files, data, remembered) as (files, data):
+        yield task.read(files, dataclasses.replace(data, corpus=(), queries=()), labelled=False)
 
 
 @contextmanager

@@ -10,9 +10,7 @@ from bertjax.base.notices import one_call
 from bertjax.base.storage import PathName
 from bertjax.core.initialize import fill_missing
 from bertjax.core.run_config import read_run_config
-from bertjax.core.schema import (
-    POOLER,
-)
+from bertjax.core.schema import POOLER
 from bertjax.formats import guard
 from bertjax.formats.detect import read_checkpoint
 from bertjax.inference.model import Model
@@ -46,38 +44,43 @@ def load(
         >>> bertjax.load(folder, {"architecture.max_positions": 8}).config.max_positions
         8
     """
-    run = read_run_config(overrides)
-    devices(run.compute.device)
+    config = read_run_config(overrides)
+    devices(config.compute.device)
+    source = os.fspath(source)
+    base = None if base is None else os.fspath(base)
     checkpoint = read_checkpoint(
-        os.fspath(source),
-        run.architecture,
-        run.tokenizer,
-        revision=revision,
-        subfolder=subfolder,
-        base=None if base is None else os.fspath(base),
+        source, config.architecture, config.tokenizer, revision=revision, subfolder=subfolder, base=base
     )
-    params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), run.train.seed, run.train.init)
-    task, limit = choose_task(checkpoint, run, overrides or {}), run.data.max_length
+    params = checkpoint.params or fill_missing({}, checkpoint.config, (POOLER,), config.train.seed, config.train.init)
+    task = choose_task(checkpoint, config, overrides or {})
+
     used = {"architecture", "tokenizer", "compute", "data.max_length", "data.long_texts", *POOLING_KEYS, *keys_of(task)}
-    run.report_unused(
-        used if checkpoint.params else used | {"train.seed", "train.init"}, f"loading {describe_task(task)}"
-    )
-    data_keys = {key: value for key, value in restore_data_keys(checkpoint).items() if key != "max_length" or not limit}
-    if run.data.long_texts:
-        data_keys["long_texts"] = run.data.long_texts
+    if not checkpoint.params:
+        used |= {"train.seed", "train.init"}
+    config.report_unused(used, f"loading {describe_task(task)}")
+
+    data_keys = restore_data_keys(checkpoint)
+    if config.data.max_length:
+        data_keys.pop("max_length", None)
+    if config.data.long_texts:
+        data_keys["long_texts"] = config.data.long_texts
     model = Model(
         checkpoint.config,
         jax.device_put(params),
         checkpoint.tokenizer,
         task,
-        run.embed.pooling_for(checkpoint),
-        limit or checkpoint.max_length,
-        run.compute,
-        None if task else checkpoint.task,
-        data_keys,
-        checkpoint.adapter,
-        _read_from=(*guard.model(os.fspath(source), subfolder), *(guard.model(os.fspath(base)) if base else ())),
+        pooling=config.embed.pooling_for(checkpoint),
+        max_length=config.data.max_length or checkpoint.max_length,
+        compute=config.compute,
+        unknown_task=None if task else checkpoint.task,
+        data_keys=data_keys,
+        adapter=checkpoint.adapter,
         unrun=checkpoint.unrun,
     )
-    is_changed = any(not key.startswith("compute.") for key in run.given)
-    return model._with_provenance((checkpoint.without_metrics() if is_changed else checkpoint).provenance)
+
+    read_from = list(guard.model(source, subfolder))
+    if base:
+        read_from += guard.model(base)
+    if any(not key.startswith("compute.") for key in config.given):  # it is no longer the model that was scored
+        checkpoint = checkpoint.without_metrics()
+    return model.with_origin(checkpoint.provenance, read_from)

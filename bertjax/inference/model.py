@@ -1,6 +1,5 @@
 """`bertjax.Model`: an encoder with its heads, tokenizer and task, and what can be asked of it."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -11,11 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from bertjax.base.errors import BertjaxError, about
 from bertjax.base.notices import one_call
 from bertjax.base.storage import PathName, as_path
-from bertjax.core import unrun
+from bertjax.core import prompts, unrun
 from bertjax.core.adapter import Adapter
 from bertjax.core.batch import Array, Batch
 from bertjax.core.checkpoint import Checkpoint, check_pooling, length_limit
@@ -30,33 +30,36 @@ from bertjax.core.schema import (
     Params,
     heads_in,
     validate,
-    widths,
     with_heads,
 )
-from bertjax.core.task import Featurizer, Record
+from bertjax.core.task import Dataset, Featurizer, Record
 from bertjax.core.tokenizer import Text, Tokenizer
 from bertjax.data.ragged import round_up
-from bertjax.data.sequences import Sequences
+from bertjax.data.sequences import Sequences, report_truncation
 from bertjax.formats import guard, native
 from bertjax.formats.exports.export import export
-from bertjax.inference import columns, predictor
+from bertjax.inference import columns
 from bertjax.inference.calling import compute_for_call
 from bertjax.inference.forward import forward, read_batch
 from bertjax.inference.overrides import describe_task, report_unused_in_evaluation, tokenizer_for
-from bertjax.inference.runner import Runner
-from bertjax.inference.weights import rounded, without_spare_rows
+from bertjax.inference.predictor import Predictor, round_kernels
 from bertjax.nn.bert import Bert
 from bertjax.nn.inputs import PADDED_KEYS
 from bertjax.nn.outputs import Outputs
+from bertjax.parallel import transfer
 from bertjax.parallel.devices import devices
 from bertjax.parallel.mesh import make_mesh
+from bertjax.readers.decoding import RECORD_LIMIT, is_unicode
 from bertjax.readers.records import records_from
 from bertjax.tasks.base import Task
 from bertjax.tasks.embed import Embed
+from bertjax.tasks.output import Output, is_cross_encoder, projection_width
 from bertjax.tasks.reports.scores import can_report, report_on
 from bertjax.tasks.rerank import relevance
 from bertjax.tasks.stored import check_storable, choose_task, store_task
 from bertjax.tasks.zero_shot import TEMPLATE, ZeroShot
+
+_DEFAULT_DATA = DataConfig()
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,13 +92,13 @@ class Model:
     max_length: int | None = None
     compute: ComputeConfig = ComputeConfig()
     unknown_task: Mapping[str, Any] | None = field(default=None, repr=False)
-    """The stored form of a task that is not registered, so that saving does not lose it"""
+    """The stored form of a task that is not registered, so that saving does not lose it."""
     data_keys: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """The columns that it was trained on, how it reads long texts, and a masked-LM run's row length"""
+    """The columns that it was trained on, how it reads long texts, and a masked-LM run's row length."""
     adapter: Adapter | None = field(default=None, repr=False)
-    """The LoRA adapter that `params` have merged in, for `export` as peft"""
+    """The LoRA adapter that `params` have merged in, for `export` as peft."""
     _read_from: tuple[guard.Input, ...] = field(default=(), repr=False, kw_only=True)
-    """The files that it came from, which an export may not replace"""
+    """The files that it came from, which an export may not replace."""
     provenance: Mapping[str, Any] = field(default_factory=dict, init=False, repr=False)
     """Its base model, data, settings and metrics, for an export's card. A changed copy has none."""
     unrun: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
@@ -105,13 +108,14 @@ class Model:
         check_pooling(self.params or {}, self.pooling)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is cached for this process's devices."""
-        return {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}
+        """Leave out what is cached for this process's devices."""
+        return {member.name: getattr(self, member.name) for member in dataclasses.fields(self)}
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """What each of a classifier's or tagger's logits stands for."""
-        return tuple((self._stored_task or {}).get("labels", ()))
+        """The label that each of a classifier's or tagger's logits stands for."""
+        stored_task = self._as_checkpoint().task or {}
+        return tuple(stored_task.get("labels", ()))
 
     @property
     def embedding_size(self) -> int:
@@ -143,9 +147,13 @@ class Model:
         Returns:
             Every head's outputs. A masked-LM head's logits are computed only when they are read.
         """
-        arrays = input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        wanted = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
-        return self.apply(self._rounded_params, dict(zip(PADDED_KEYS, arrays, strict=True)), **wanted)
+        arrays = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        return self.apply(
+            self._rounded_params,
+            dict(zip(PADDED_KEYS, arrays, strict=True)),
+            output_hidden_states=output_hidden_states,
+            output_attentions=output_attentions,
+        )
 
     def apply(
         self,
@@ -156,7 +164,7 @@ class Model:
         output_hidden_states: bool = False,
         output_attentions: bool = False,
     ) -> Outputs:
-        """The pure function behind a call, to `jit`, `grad`, `vmap` or `pmap`.
+        """Run the model as a pure function, which `jit`, `grad`, `vmap` and `pmap` can take.
 
         Args:
             params: A tree like `self.params`.
@@ -164,16 +172,19 @@ class Model:
             dropout_key: A JAX key turns dropout on.
         """
         batch, replacements = read_batch(self.config, batch, has_choices="choice" in params.get("heads", {}))
-        arrays, is_plain = (params, batch, replacements), dropout_key is None and not output_attentions
+        arrays = (params, batch, replacements)
+        is_plain = dropout_key is None and not output_attentions
         compute = compute_for_call(self.compute, self.config, batch.token_ids.shape[-1], arrays, is_plain)
         bert = Bert(self.config, self._heads_in(params), compute, self.pooling, trace_once=True)
-        wanted = ("hidden_states",) * bool(output_hidden_states) + ("attentions",) * bool(output_attentions)
+        asked = {"hidden_states": output_hidden_states, "attentions": output_attentions}
+        wanted = tuple(name for name in asked if asked[name])
         return forward(bert, params, batch, replacements, dropout_key, wanted)
 
     @one_call()
     def tokenize(self, texts: Iterable[Text], *, max_length: int | None = None) -> dict[str, np.ndarray]:
-        """`input_ids`, `attention_mask` and `token_type_ids` for texts or pairs, padded on the right to the longest."""
-        sequences, tokenizer = self._encode(texts, max_length), self._featurizer(DataConfig()).tokenizer
+        """Return the `input_ids`, `attention_mask` and `token_type_ids` of texts or pairs, padded on the right."""
+        sequences = self._encode(texts, max_length)
+        tokenizer = self.featurizer().tokenizer
         batch = sequences.as_batch(int(sequences.lengths.max()), slots=1)
         pad = np.int32(tokenizer.backend.token_to_id(tokenizer.special.pad) or 0)
         ids = np.where(batch.sequence_ids, batch.token_ids, pad)
@@ -189,13 +200,13 @@ class Model:
         length: int | None = None,
         rows: int | None = None,
     ) -> Batch:
-        """Several texts to a row, in order, so that `outputs.pooler_output[batch.occupied]` has a vector for each.
+        """Put several texts in a row, in order, so that `outputs.pooler_output[batch.occupied]` has a vector for each.
 
         Args:
             texts: Texts or pairs of texts.
             targets: By a loss's name, one entry for each text. They get their slots and weights in the batch.
             max_length: Where a text is cut.
-            length: Of a row; by default the least multiple of 128 that holds the longest text.
+            length: The length of a row; by default the least multiple of 128 that holds the longest text.
             rows: By default as few as will do. Fix it and `length` to compile only once.
         """
         sequences = self._encode(texts, max_length)
@@ -210,18 +221,18 @@ class Model:
     def predict(
         self, texts: Iterable[Any], *, top_k: int | None = None, max_length: int | None = None
     ) -> list[Mapping[str, Any]]:
-        """The task's answer for each text, pair of texts, or dict with the columns that a file would have.
+        """Return the task's prediction for each text, pair of texts, or dict with the columns that a file would have.
 
         With `top_k`, a classifier adds a `ranking` of so many labels, and a mask gets so many tokens. 0 means all.
-        A long single text is read in windows. An answer for an input that had to be cut has `"truncated": True`.
+        A long single text is read in windows. A prediction for an input that had to be cut has `"truncated": True`.
         """
-        return list(self._predict([Listed(texts)], _data_config(max_length), self._answering(top_k)))
+        return list(self.predict_files([Listed(texts)], data_with_limit(max_length), self.checked_task(top_k)))
 
     @one_call()
     def zero_shot(
         self, texts: Iterable[str], labels: Iterable[str], *, template: str = TEMPLATE, multi_label: bool = False
     ) -> list[Mapping[str, Any]]:
-        """Classify by an NLI model: each text's best `label`, its `score`, and the `ranking` of all the labels.
+        """Classify by an NLI model: give each text its best `label`, its `score`, and a `ranking` of all labels.
 
         Args:
             texts: The premises.
@@ -229,33 +240,34 @@ class Model:
             template: The hypothesis, with `{}` for the label.
             multi_label: Score each label by itself, against its contradiction. Otherwise a text's scores add up to 1.
         """
-        task = ZeroShot.on(self._task_with_heads(), labels, template, multi_label, top_k=0)
-        return list(self._predict([Listed(texts)], DataConfig(), task))
+        task = ZeroShot.on(self.checked_task(), labels, template, multi_label, top_k=0)
+        return list(self.predict_files([Listed(texts)], DataConfig(), task))
 
     @one_call()
     def rerank(self, query: str, passages: Iterable[str], *, top_k: int | None = None) -> list[dict[str, Any]]:
-        """The passages' `index`, `text` and `score`, best first, by a cross-encoder with one output or two classes.
+        """Return the passages' `index`, `text` and `score`, best first.
 
-        `top_k` keeps so many, and 0 means all.
+        The model must be a cross-encoder with one output or two classes. `top_k` keeps so many, and 0 means all.
         """
-        if widths(self._task_with_heads().heads).get("classifier") not in (1, 2):
+        task = self.checked_task()
+        if not is_cross_encoder(task):
             raise BertjaxError("rerank needs a cross-encoder: a regressor, or a classifier with two classes")
         is_list = isinstance(passages, Iterable) and not isinstance(passages, str | Mapping)
         if not is_list or getattr(passages, "ndim", 1) != 1 or (top_k is not None and top_k < 0):
             raise BertjaxError("rerank takes a query, a list of passages, and a top_k of 0 or more")
         passages = list(passages)  # a pandas Series would look a position up among its labels
         pairs = records_from((query, passage) for passage in passages)
-        output = predictor.Output("logits", self._task_with_heads().heads)
-        answers = predictor.predict(self._runner, self._placed_params, output, pairs, self._featurizer(DataConfig()))
         hits = []
-        for index, answer in enumerate(map(dict, answers)):
-            score = relevance(self.task, answer.pop("logits")[None]).item()
-            hits.append({"index": index, "text": passages[index], "score": score, **answer})
-        return sorted(hits, key=lambda hit: -hit["score"])[: top_k or None]
+        for index, prediction in enumerate(self.predictor(Output.logits(task)).predict(pairs)):
+            marks = dict(prediction)
+            score = relevance(task, marks.pop("logits")[None]).item()
+            hits.append({"index": index, "text": passages[index], "score": score, **marks})
+        hits.sort(key=lambda hit: -hit["score"])
+        return hits[: top_k or None]
 
     @one_call()
     def embed(self, texts: Iterable[Text], *, prompt: str | None = None, max_length: int | None = None) -> np.ndarray:
-        """One float32 vector a text, pooled as `self.pooling` says.
+        """Return one float32 vector for each text, pooled as `self.pooling` says.
 
         Args:
             texts: Texts or pairs of texts.
@@ -263,34 +275,39 @@ class Model:
                 text. By default it is the model's default prompt, and "" is none.
             max_length: Where a text is cut, with its prompt.
         """
-        blocks = self._embed(records_from(texts), _data_config(max_length), prompt)
-        return np.concatenate([np.zeros((0, self.embedding_size), np.float32), *blocks])
+        return self.embedder(data_with_limit(max_length), prompt).array(_as_records(texts), self.embedding_size)
 
     @one_call()
     def evaluate(
         self, files: PathName | Sequence[Any], overrides: Mapping[str, Any] | None = None, *, report: bool = False
     ) -> dict[str, Any]:
-        """The task's metrics on labelled files, or a list of examples. A model with no task is scored as an embedder.
+        """Return the task's metrics on labelled files, or on a list of examples.
 
+        A model with no task is scored as an embedder.
         `overrides` are config keys, such as `{"data.label": "intent"}` or `{"multilabel.threshold": 0.3}`.
         For a classifier or a tagger, `report` adds `labels`, `confusion`, `mistakes` and `calibration`.
         """
-        run = read_run_config(overrides, {"data.eval": files})
-        if not run.data.eval:
+        config = read_run_config(overrides, {"data.eval": files})
+        if not config.data.eval:
             raise BertjaxError("there is nothing to evaluate on; give a file or a list of examples")
-        own = Checkpoint(self.config, self.params, task=self._stored_task, pooling=self.pooling)
-        task = choose_task(own, run, overrides or {}) or self.task
-        report_unused_in_evaluation(run, task)
-        compute = dataclasses.replace(self.compute, **run.given_in("compute"))
+        checkpoint = self._as_checkpoint()
+        task = choose_task(checkpoint, config, overrides or {}) or self.task
+        report_unused_in_evaluation(config, task)
+        compute = dataclasses.replace(self.compute, **config.given_in("compute"))
         devices(compute.device)
-        changes = {"task": task, "pooling": run.embed.pooling_for(own), "compute": compute}
-        changes |= {"tokenizer": tokenizer_for(run, self.tokenizer, self.config)}
-        is_same = all(getattr(self, name) == value for name, value in changes.items())
-        return (self if is_same else dataclasses.replace(self, **changes))._evaluate(run, report)  # type: ignore[arg-type]
+        changes: dict[str, Any] = {
+            "task": task,
+            "pooling": config.embed.pooling_for(checkpoint),
+            "compute": compute,
+            "tokenizer": tokenizer_for(config, self.tokenizer, self.config),
+        }
+        if all(getattr(self, name) == value for name, value in changes.items()):
+            return self._evaluate(config, report)  # with the weights that are placed already
+        return dataclasses.replace(self, **changes)._evaluate(config, report)
 
     def save(self, folder: PathName) -> None:
         """Write bertjax's own model folder, whole or not at all. It replaces an earlier model and nothing else."""
-        native.write(self._checkpoint(), as_path(folder))
+        native.write(self.checkpoint(), as_path(folder))
 
     @one_call()
     def export(self, folder: PathName, format: str, *, quantize: str | None = None, force: bool = False) -> None:
@@ -300,128 +317,175 @@ class Model:
         one that this model came from.
         """
         guard.check_model_folder(as_path(folder), self._read_from)
-        heads = self._task_with_heads().heads if self.task else None
-        export(self._checkpoint(), heads, as_path(folder), format, quantize, force)
+        heads = self.checked_task().heads if self.task else None
+        export(self.checkpoint(), heads, as_path(folder), format, quantize, force)
 
-    def _heads_in(self, params: Params) -> Heads:
-        """Those that a call runs. A masked-LM head that was left beside a classifier is not among them."""
-        own, found = self.task.heads if self.task else (), params.get("heads", {})
-        is_left_over = MASKED_LM not in own and bool({"classifier", "choice", "tagger"} & found.keys())
-        names = BUILT_IN_HEADS - {"masked_lm"} if is_left_over else BUILT_IN_HEADS
-        flax_heads = (head for head in own if isinstance(head, FlaxHead) and head.name in found)
-        return *(head for head in heads_in(params) if head.name in names), *flax_heads
+    # What the rest of bertjax builds on.
 
-    def _encode(self, texts: Iterable[Text], max_length: int | None) -> Sequences:
-        if not (records := list(records_from(texts))):
-            raise BertjaxError("there are no texts to make a batch of")
-        featurizer = self._featurizer(_data_config(max_length))
-        sequences = Sequences.encode(records, featurizer)
-        predictor.report_truncation(sequences.truncated, "texts", featurizer)
-        return sequences
-
-    def _checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
+        """Return the model as plain data with float32 weights, once it is checked that it can be stored."""
         if self.task:
             check_storable(self.task)
-        params = jax.tree.map(lambda x: np.asarray(x, np.float32), self.params)
-        validate(params, self.config, "the model", self._stored_task)
-        adapter = self.adapter if self.adapter and self.adapter.is_in(params) else None
-        parts = self.config, params, self.tokenizer, self._stored_task, self.pooling, self.max_length
-        return Checkpoint(*parts, adapter=adapter, provenance=self.provenance, unrun=self.unrun)
+        params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), self.params)
+        checkpoint = dataclasses.replace(self._as_checkpoint(), params=params)
+        validate(params, self.config, "the model", checkpoint.task)
+        if self.adapter and self.adapter.is_in(params):
+            return dataclasses.replace(checkpoint, adapter=self.adapter)
+        return checkpoint
 
-    def _evaluate(self, run: RunConfig, report: bool = False) -> dict[str, Any]:
-        task: Task | None = self._task_with_heads() if self._stored_task else None
-        if report and not can_report(task):
-            raise BertjaxError(f"a report is for classify, multilabel and tag, and this is {describe_task(task)}")
-        with contextlib.nullcontext() if task else about("the model has no head, so it is scored as an embedder"):
-            task = task or Embed(projection=dict(heads_in(self.params)).get("projection", 0))
-            featurizer = self._featurizer(run.data, self.data_keys.get("max_length"))
-            with columns.fitted(run.data.eval, run.data, self.data_keys) as (files, data):
-                dataset = task.eval_dataset(files, data.train, dataclasses.replace(run, data=data), featurizer)
-        predictor.report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
-        metrics, readout = predictor.evaluate(self._runner, self._placed_params, task, dataset)
-        return metrics | report_on(task, readout, dataset) if report else metrics
-
-    def _answering(self, top_k: int | None) -> Task:
-        if top_k is None:
-            return self._task_with_heads()
-        if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 0:
-            raise BertjaxError(f"top_k must be a whole number, or 0 for all, not {top_k!r:.60}")
-        return self._task_with_heads().with_top_k(int(top_k))
-
-    def _predict(
-        self, files: Inputs, data: DataConfig, task: Task | None = None, keep: Sequence[str] = ()
-    ) -> Iterator[Mapping[str, Any]]:
-        """`keep` names the columns that are copied into the answers."""
-        task, featurizer, kept = task or self._task_with_heads(), self._featurizer(data), columns.Kept(keep)
-        with self._reading(files, data) as records:
-            params, records = self._predicting_params, kept.watch(records) if keep else records
-            answers = predictor.predict(self._runner, params, task, records, featurizer, data.skip_bad_rows)
-            yield from map(kept.beside, answers) if keep else answers
-
-    def _with_provenance(self, provenance: Mapping[str, Any]) -> "Model":
+    def with_origin(self, provenance: Mapping[str, Any], read_from: Iterable[guard.Input] = ()) -> "Model":
+        """Return a copy with this `provenance`, and with the files that it came from, which no export may replace."""
         model = copy.copy(self)
         object.__setattr__(model, "provenance", provenance)
+        object.__setattr__(model, "_read_from", tuple(read_from) or self._read_from)
         return model
 
-    @contextlib.contextmanager
-    def _reading(self, files: Inputs, data: DataConfig) -> Iterator[Iterator[Record]]:
-        """What there is to predict for."""
-        with columns.fitted(files, data, self.data_keys) as (files, data):
-            yield self._task_with_heads().read(files, dataclasses.replace(data, corpus=(), queries=()), labelled=False)
-
-    def _logits(self, records: Iterable[Record]) -> np.ndarray:
-        """The classifier's, [records, classes]."""
-        heads, featurizer = self._task_with_heads().heads, self._featurizer(DataConfig())
-        blocks = predictor.outputs(
-            self._runner, self._placed_params, predictor.Output("logits", heads), records, featurizer
-        )
-        return np.concatenate([np.zeros((0, widths(heads)["classifier"]), np.float32), *blocks])
-
-    def _embed(self, records: Iterable[Record], data: DataConfig, prompt: str | None = None) -> Iterator[np.ndarray]:
-        return predictor.embed(self._runner, self._placed_params, records, self._featurizer(data), prompt)
-
-    @property
-    def _stored_task(self) -> dict[str, Any] | None:
-        return store_task(self.task, self.data_keys) or (dict(self.unknown_task) if self.unknown_task else None)
-
-    @functools.cached_property
-    def _runner(self) -> Runner:
-        return Runner(self.config, self.compute, make_mesh(jax.local_devices()), self.pooling)
-
-    @functools.cached_property
-    def _rounded_params(self) -> Params:
-        """Every answer is computed with these. `apply`, which is for training, takes its caller's."""
-        unrun.refuse(self.unrun)
-        with jax.ensure_compile_time_eval():  # the first call may be traced, and a tracer must not be kept
-            return rounded(self.params, self.compute, self.config, jax.local_devices()[0])
-
-    @functools.cached_property
-    def _placed_params(self) -> Params:
-        return self._runner.place(self._rounded_params)
-
-    @functools.cached_property
-    def _predicting_params(self) -> Params:
-        return without_spare_rows(self._placed_params, self._featurizer(DataConfig()).tokenizer.vocab_size)
-
-    def _featurizer(self, data: DataConfig, row_length: int | None = None) -> Featurizer:
-        if self.tokenizer is None:
-            raise BertjaxError("the model has no tokenizer; set tokenizer.source to a vocab.txt, folder or Hub name")
-        limit = length_limit(self.config, row_length or self.max_length, data.max_length)
-        long_texts = data.long_texts or self.data_keys.get("long_texts", "windows")
-        return Featurizer(self.tokenizer, self.config, limit, data.pack, self.pooling, long_texts)
-
-    def _task_with_heads(self) -> Task:
+    def checked_task(self, top_k: int | None = None) -> Task:
+        """Return the task to predict with, or refuse if the model has no task or lacks one of its heads."""
+        is_count = isinstance(top_k, Integral) and not isinstance(top_k, bool) and top_k >= 0
+        if top_k is not None and not is_count:
+            raise BertjaxError(f"top_k must be a whole number, or 0 for all, not {top_k!r:.60}")
         unrun.refuse(self.unrun)
         if self.task is None and self.unknown_task:
             remedy = "register it before loading the model, or set task=MODULE:CLASS"
             raise BertjaxError(f"the model's task, {self.unknown_task.get('name')!r}, is not known; {remedy}")
         if self.task is None:
             raise BertjaxError("the model has no head to predict with; train it on a task first, or use embed")
-        found = with_heads(self.params, self.task.heads).get("heads", {})
-        if missing := [head.name for head in self.task.heads if head.name not in found]:
+        held = with_heads(self.params, self.task.heads).get("heads", {})
+        missing = [head.name for head in self.task.heads if head.name not in held]
+        if missing:
             raise BertjaxError(f"the model has no {missing[-1]} head; train it with task={self.task.name} first")
-        return self.task
+        if top_k is None:
+            return self.task
+        return self.task.with_top_k(int(top_k))
+
+    def featurizer(self, data: DataConfig = _DEFAULT_DATA) -> Featurizer:
+        """Return the tokenizer and the limits with which the model reads texts, under these `[data]` keys."""
+        if self.tokenizer is None:
+            raise BertjaxError("the model has no tokenizer; set tokenizer.source to a vocab.txt, folder or Hub name")
+        limit = length_limit(self.config, self.max_length, data.max_length)
+        long_texts = data.long_texts or self.data_keys.get("long_texts", "windows")
+        return Featurizer(self.tokenizer, self.config, limit, data.pack, self.pooling, long_texts)
+
+    def predictor(self, task: Task, data: DataConfig = _DEFAULT_DATA) -> Predictor:
+        """Return what runs the model for a task on this host's devices. The weights are placed only once."""
+        featurizer = self.featurizer(data)
+        return Predictor(task, featurizer, with_heads(self._placed_params, task.heads), self.compute, self._mesh)
+
+    def embedder(self, data: DataConfig = _DEFAULT_DATA, prompt: str | None = None) -> Predictor:
+        """Return the predictor of `embed`'s vectors."""
+        return self.predictor(Output.embedding(self.params, prompts.text_of(self.pooling, prompt)), data)
+
+    def predict_files(
+        self, files: Inputs, data: DataConfig, task: Task, keep: Sequence[str] = ()
+    ) -> Iterator[Mapping[str, Any]]:
+        """Yield a prediction for each row of the files, with the columns that `keep` names copied into it."""
+        predictor = self.predictor(task, data)
+        with columns.reading(self.checked_task(), files, data, self.data_keys) as records:
+            if not keep:
+                yield from predictor.predict(records, data.skip_bad_rows)
+                return
+            kept = columns.Kept(keep)
+            yield from map(kept.beside, predictor.predict(kept.watch(records), data.skip_bad_rows))
+
+    def _as_checkpoint(self) -> Checkpoint:
+        """Return the model as plain data, with its weights as they are and without its adapter."""
+        stored_task = store_task(self.task, self.data_keys)
+        if stored_task is None and self.unknown_task:
+            stored_task = dict(self.unknown_task)
+        return Checkpoint(
+            self.config,
+            self.params,
+            self.tokenizer,
+            stored_task,
+            self.pooling,
+            self.max_length,
+            provenance=self.provenance,
+            unrun=self.unrun,
+        )
+
+    def _heads_in(self, params: Params) -> Heads:
+        """Return the heads that a call runs. A masked-LM head that was left beside a classifier is not among them."""
+        task_heads = self.task.heads if self.task else ()
+        held = params.get("heads", {})
+        names = set(BUILT_IN_HEADS)
+        if MASKED_LM not in task_heads and {"classifier", "choice", "tagger"} & held.keys():
+            names.remove("masked_lm")
+        built_in = [head for head in heads_in(params) if head.name in names]
+        flax_heads = [head for head in task_heads if isinstance(head, FlaxHead) and head.name in held]
+        return *built_in, *flax_heads
+
+    def _encode(self, texts: Iterable[Text], max_length: int | None) -> Sequences:
+        records = list(_as_records(texts))
+        if not records:
+            raise BertjaxError("there are no texts to make a batch of")
+        featurizer = self.featurizer(data_with_limit(max_length))
+        sequences = Sequences.encode(records, featurizer)
+        report_truncation(sequences.truncated, "texts", featurizer)
+        return sequences
+
+    def _evaluate(self, config: RunConfig, report: bool) -> dict[str, Any]:
+        task = self.checked_task() if self.task or self.unknown_task else None
+        if report and not can_report(task):
+            raise BertjaxError(f"a report is for classify, multilabel and tag, and this is {describe_task(task)}")
+        if task is None:
+            task = Embed(projection=projection_width(self.params))
+            with about("the model has no head, so it is scored as an embedder"):
+                dataset = self._eval_dataset(task, config)
+        else:
+            dataset = self._eval_dataset(task, config)
+        metrics, readout = self.predictor(task).evaluate(dataset)
+        if report:
+            metrics |= report_on(task, readout, dataset)
+        return metrics
+
+    def _eval_dataset(self, task: Task, config: RunConfig) -> Dataset:
+        featurizer = self.featurizer(config.data)
+        row_length = self.data_keys.get("max_length")
+        if row_length:  # a masked-LM model is scored on rows as long as those that it was trained on
+            limit = length_limit(self.config, row_length, config.data.max_length)
+            featurizer = dataclasses.replace(featurizer, max_length=limit)
+        with columns.fitted(config.data.eval, config.data, self.data_keys) as (files, data):
+            dataset = task.eval_dataset(files, data.train, dataclasses.replace(config, data=data), featurizer)
+        report_truncation(dataset.summary().get("truncated", 0), "examples", featurizer)
+        return dataset
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        return make_mesh(jax.local_devices())
+
+    @functools.cached_property
+    def _rounded_params(self) -> Params:
+        """Every prediction is computed with these. `apply`, which is for training, takes its caller's."""
+        unrun.refuse(self.unrun)
+        with jax.ensure_compile_time_eval():  # the first call may be traced, and a tracer must not be kept
+            return round_kernels(self.params, self.compute, self.config, jax.local_devices()[0])
+
+    @functools.cached_property
+    def _placed_params(self) -> Params:
+        return transfer.replicate(self._rounded_params, self._mesh)
+
+    _checkpoint = checkpoint
+    _with_provenance = with_origin
+
+    @property
+    def _stored_task(self) -> Any:
+        return self._as_checkpoint().task
 
 
-def _data_config(max_length: int | None) -> DataConfig:
-    return DataConfig() if max_length is None else read_run_config({"data.max_length": max_length}).data
+def data_with_limit(max_length: int | None) -> DataConfig:
+    """Return the default `[data]` keys, with this limit on a text's tokens once it is checked."""
+    if max_length is None:
+        return _DEFAULT_DATA
+    return read_run_config({"data.max_length": max_length}).data
+
+
+def _as_records(texts: Iterable[Text]) -> Iterable[Record]:
+    """Make records of plain strings at once. Anything else goes to the readers, which know what may be wrong."""
+    if isinstance(texts, list | tuple) and all(map(_is_plain_text, texts)):
+        return (Record(text, None, f"texts[{index}]") for index, text in enumerate(texts))
+    return records_from(texts)
+
+
+def _is_plain_text(text: Any) -> bool:
+    return type(text) is str and len(text) <= RECORD_LIMIT and is_unicode(text)

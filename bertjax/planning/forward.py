@@ -15,11 +15,11 @@ from jax.sharding import Mesh
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
 from bertjax.core.run_config import ComputeConfig, RunConfig
-from bertjax.core.schema import Params, heads_in
+from bertjax.core.schema import Params
 from bertjax.core.task import Record
 from bertjax.data.corpus.prepare import is_prepared
 from bertjax.data.sequences import Sequences
-from bertjax.inference.runner import Runner
+from bertjax.inference.predictor import Predictor
 from bertjax.parallel.mesh import describe, first_device, grid_for
 from bertjax.planning import timing, workload
 from bertjax.planning.dry_run import why_not_own_data
@@ -45,27 +45,26 @@ class Forward(NamedTuple):
         start, texts = _start_and_texts(run)
         params, task = start.initial_params(), start.task
         if task.name in _EMBEDDERS:
-            task = Output("sentence_embedding", tuple(head for head in heads_in(params) if head.name == "projection"))
+            task = Output.embedding(params)
         return cls(start, task, params, texts, mesh)
 
     def time(self, compute: ComputeConfig, steps: int, trace: Path | None = None) -> dict[str, Any]:
         """A step is as many real tokens as a call holds by default, so that all settings get the same work."""
         config, mesh = self.start.featurizer.config, self.mesh
         texts = _repeated(self.texts, steps * grid_for(mesh).sweep_tokens)
-        runner = Runner(config, compute, mesh, self.start.checkpoint.pooling)
-        params = runner.place(self.params)
-        runner.sweep(params, self.task, texts)  # compile and warm every shape
+        predictor = Predictor.place(self.task, self.start.featurizer, self.params, compute, mesh)
+        predictor.run(texts)  # compile and warm every shape
         with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
             began = time.perf_counter()
-            runner.sweep(params, self.task, texts)
+            predictor.run(texts)
             seconds = time.perf_counter() - began
 
         device, tokens = first_device(mesh), int(texts.lengths.sum())
-        batches = texts.sweep(grid_for(mesh, tokens_per_call=compute.tokens_per_call))
+        batches = texts.sweep(predictor.grid)
         longest_row = max(batch.token_ids.shape[1] for batch, _ in batches)
         return {
             "devices": describe(mesh),
-            "kernels": runner.forward_pass(self.task, longest_row).kernels(),
+            "kernels": predictor.forward_pass(longest_row).kernels(),
             "workload": {
                 "verb": "embed" if isinstance(self.task, Output) else "predict",
                 "layers": config.num_layers,

@@ -31,7 +31,7 @@ from bertjax.data import vocabulary
 from bertjax.data.corpus.prepare import InputFile, list_files
 from bertjax.data.ragged import digest
 from bertjax.inference.model import Model
-from bertjax.nn.compute import choose_compute
+from bertjax.inference.predictor import compute_dtype
 from bertjax.parallel import hosts
 from bertjax.readers import collection
 from bertjax.readers.columns import EMPTY, REPEATED
@@ -177,7 +177,7 @@ def _embedded(model: Model, records: Iterable[Record], data: DataConfig) -> Iter
         return Record(record.text, None, record.origin)
 
     with progress_bar(unit=" texts", unit_scale=True, disable=not hosts.is_leader()) as bar:
-        for block in map(finite, model._embed(map(remembered, records), data)):
+        for block in map(finite, model.embedder(data).blocks(map(remembered, records))):
             yield from ((*labels.popleft(), vector) for vector in block)
             bar.update(len(block))
 
@@ -195,8 +195,8 @@ def _write(folder: ShardFolder, rows: Iterable[tuple[Place, str, np.ndarray]]) -
 
 def _settings(model: Model, data: DataConfig) -> dict[str, Any]:
     """What a vector depends on, besides its text."""
-    featurizer, prompt = model._featurizer(data), prompts.text_of(model.pooling)
-    compute = choose_compute(replace(model.compute, attention="xla"), model.config, 1, jax.local_devices()[0])
+    featurizer, prompt = model.featurizer(data), prompts.text_of(model.pooling)
+    dtype = compute_dtype(model.compute, model.config, jax.local_devices()[0])
     # Defaults are left out, so that a field which a later version adds does not stop a run from resuming.
     config = {key: value for key, value in vars(model.config).items() if value != getattr(ModelConfig, key, None)}
     weights = {name: digest(np.asarray(leaf, np.float32)) for name, leaf in flatten(model.params).items()}
@@ -206,7 +206,7 @@ def _settings(model: Model, data: DataConfig) -> dict[str, Any]:
         "pooling": fingerprint(replace(model.pooling, prompts=(), prompt="", similarity="cosine").stored()),
         "prompt": prompt,
         "dimensions": model.embedding_size,
-        "compute.dtype": compute.dtype,
+        "compute.dtype": dtype,
         "data.max_length": featurizer.max_length,
         **{f"data.{key}": getattr(data, key) for key in ("text", "text_pair", "encoding")},
     }

@@ -12,14 +12,16 @@ import numpy as np
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.notices import notice, one_call
 from bertjax.base.storage import PathName, as_path
-from bertjax.core.prompts import ROLES
-from bertjax.inference.model import Model
+from bertjax.core import prompts
+from bertjax.inference.model import Model, data_with_limit
+from bertjax.inference.predictor import Predictor
 from bertjax.parallel.top_k import Scanner, best
 from bertjax.readers.decoding import is_unicode
+from bertjax.retrieval import encoder
 from bertjax.retrieval.arguments import as_list, as_texts, check_count
-from bertjax.retrieval.encoder import BiEncoder, CrossEncoder, as_model
 from bertjax.retrieval.index_file import SEARCH_INDEX, Seen, one_save_at_a_time
 from bertjax.retrieval.vectors import check_same_model
+from bertjax.tasks.output import Output
 
 Id = str | int
 Hit = dict[str, Any]
@@ -55,8 +57,9 @@ class SearchIndex:
         similarity: str | None = None,
         max_length: int | None = None,
     ) -> None:
-        self._encoder = BiEncoder(as_model(model), similarity, max_length)
-        self._keep([], [], self._encoder.documents([]), next_id=0)
+        model = encoder.as_model(model)
+        self._configure(model, similarity, max_length, *prompts.for_pairs(model.pooling))
+        self._keep([], [], self.embed_documents([]), next_id=0)
         self._seen: Seen = {}
         self.add(texts, ids)
 
@@ -64,13 +67,23 @@ class SearchIndex:
         return len(self._corpus.ids)
 
     @property
+    def model(self) -> Model:
+        """The model that embeds the texts, which `load` will need."""
+        return self._model
+
+    @property
+    def similarity(self) -> str:
+        """How a query and a document are scored: "cosine" or "dot"."""
+        return self._similarity
+
+    @property
     def ids(self) -> tuple[Id, ...]:
-        """In the order in which they were added."""
+        """The documents' ids, in the order in which they were added."""
         return self._corpus.ids
 
     @property
     def texts(self) -> tuple[str, ...]:
-        """One for each of `ids`."""
+        """The documents, one for each of `ids`."""
         return self._corpus.texts
 
     @property
@@ -80,8 +93,13 @@ class SearchIndex:
 
     @one_call()
     def embed_queries(self, queries: str | Iterable[str]) -> np.ndarray:
-        """The vectors that `search` looks for, to use with another library's index."""
-        return self._encoder.queries(as_texts(queries, "queries"))
+        """Return the vectors that `search` looks for, to use with another library's index."""
+        return self._embed("query", as_texts(queries, "queries"))
+
+    @one_call()
+    def embed_documents(self, texts: str | Iterable[str]) -> np.ndarray:
+        """Return the vectors that `add` would keep for these documents, without adding them."""
+        return self._embed("document", as_texts(texts, "texts"))
 
     @one_call()
     def search(
@@ -105,18 +123,18 @@ class SearchIndex:
         """
         check_count(top_k, "top_k")
         check_count(candidates, "candidates")
-        queries, corpus = as_texts(queries, "queries"), self._corpus
-        judge = None if rerank is None else CrossEncoder(rerank)
-        depth = int(top_k if judge is None else max(top_k, candidates))
-        scores, positions = corpus.scanner.top_k(self._encoder.queries(queries), depth)
-        if judge is not None:
-            logits = judge.scores(queries, [[corpus.texts[at] for at in row] for row in positions])
-            scores, order = best(np.reshape(logits, positions.shape), top_k)
+        queries = as_texts(queries, "queries")
+        corpus = self._corpus
+        if rerank is None:
+            scores, positions = corpus.scanner.top_k(self._embed("query", queries), int(top_k))
+        else:
+            reranker = encoder.as_reranker(rerank)
+            _, positions = corpus.scanner.top_k(self._embed("query", queries), int(max(top_k, candidates)))
+            documents = [[corpus.texts[position] for position in row] for row in positions]
+            rescored = encoder.rerank_scores(reranker, queries, documents)
+            scores, order = best(np.reshape(rescored, positions.shape), top_k)
             positions = np.take_along_axis(positions, order, 1)
-        return [
-            [{"id": corpus.ids[at], "score": score, "text": corpus.texts[at]} for score, at in zip(*row, strict=True)]
-            for row in zip(scores.tolist(), positions.tolist(), strict=True)
-        ]
+        return list(map(corpus.hits, scores.tolist(), positions.tolist()))
 
     @one_call()
     def add(self, texts: str | Iterable[str], ids: Id | Iterable[Id] | None = None) -> None:
@@ -126,15 +144,18 @@ class SearchIndex:
             texts: One document or several.
             ids: New ones. By default they count on from the highest number that was ever an id here.
         """
-        texts, ids = as_texts(texts, "texts"), None if ids is None else _as_ids(ids)
-        self._corpus.new_ids(ids, len(texts))  # before the long part
-        vectors = self._encoder.documents(texts)
+        texts = as_texts(texts, "texts")
+        given = None if ids is None else _as_ids(ids)
+        self._corpus.new_ids(given, len(texts))  # so that a bad id is refused before the long part
+        vectors = self._embed("document", texts)
         with _CHANGING:
             old = self._corpus
-            new = old.new_ids(ids, len(texts))
-            numbers = (int(one) + 1 for one in map(str, new) if one.isdecimal() and len(one) < 19)
-            vectors = np.vstack([old.scanner.vectors, vectors]) if old.ids else vectors
-            self._keep([*old.ids, *new], [*old.texts, *texts], vectors, max([old.next_id, *numbers]))
+            new_ids = old.new_ids(given, len(texts))
+            numbers = [int(name) for name in map(str, new_ids) if name.isdecimal() and len(name) < 19]
+            next_id = max(old.next_id, max(numbers, default=-1) + 1)
+            if old.ids:
+                vectors = np.vstack([old.scanner.vectors, vectors])
+            self._keep([*old.ids, *new_ids], [*old.texts, *texts], vectors, next_id)
 
     def remove(self, ids: Id | Iterable[Id]) -> None:
         """Drop documents. The others keep their ids.
@@ -145,9 +166,10 @@ class SearchIndex:
         unwanted = set(map(str, _as_ids(ids)))
         with _CHANGING:
             old = self._corpus
-            if absent := sorted(unwanted.difference(map(str, old.ids))):
+            absent = sorted(unwanted.difference(map(str, old.ids)))
+            if absent:
                 raise BertjaxError(f"the index has no {some(absent)}, so nothing was removed")
-            is_kept = np.array([str(one) not in unwanted for one in old.ids], bool)
+            is_kept = np.array([str(name) not in unwanted for name in old.ids], bool)
             remaining = itertools.compress(old.ids, is_kept)
             self._keep(remaining, itertools.compress(old.texts, is_kept), old.scanner.vectors[is_kept], old.next_id)
 
@@ -159,13 +181,13 @@ class SearchIndex:
             path: The file, which appears whole or not at all. Only an earlier search index is ever replaced, and
                 not if another program has saved it since this index read or wrote it.
         """
-        corpus, encoder = self._corpus, self._encoder
+        corpus = self._corpus
         manifest = {
             "version": SEARCH_INDEX.version,
-            "similarity": encoder.similarity,
-            "max_length": encoder.featurizer.max_length,
-            "prompts": encoder.prompts,
-            "width": encoder.model.embedding_size,
+            "similarity": self._similarity,
+            "max_length": self._model.featurizer(self._data).max_length,
+            "prompts": self._prompts,
+            "width": self._model.embedding_size,
             "next_id": corpus.next_id,
             "ids": corpus.ids,
             "texts": corpus.texts,
@@ -184,31 +206,54 @@ class SearchIndex:
         Returns:
             The index, with the similarity, length and prompts that it had, but for a query prompt that the model has.
         """
-        path, index = as_path(path), cls.__new__(cls)
+        path = as_path(path)
+        index = cls.__new__(cls)
         index._seen = {}
         with SEARCH_INDEX.reading(path, index._seen) as (manifest, arrays):
-            ids, texts = _as_ids(manifest["ids"]), as_texts(manifest["texts"], "texts")
+            ids = _as_ids(manifest["ids"])
+            texts = as_texts(manifest["texts"], "texts")
             vectors = arrays["vectors"].reshape(len(texts), manifest["width"])
             if len(ids) != len(texts):
                 raise ValueError("it has not one id for each text")
-            query, document = (str(manifest["prompts"][role]) for role in ROLES)
-            similarity, limit, next_id = manifest["similarity"], int(manifest["max_length"]), int(manifest["next_id"])
-        own = BiEncoder(as_model(model), similarity)
-        limit = min(limit, own.model.config.max_positions)
-        index._encoder = BiEncoder(own.model, similarity, limit, (own.prompts["query"] or query, document))
-        check_same_model(path, texts, vectors, index._encoder.documents)
-        if (own.featurizer.max_length, own.prompts["document"]) != (limit, document):
-            notice(f"{path} keeps the length of {limit} tokens and the document prompt {document!r} that built it")
+            query_prompt = str(manifest["prompts"]["query"])
+            document_prompt = str(manifest["prompts"]["document"])
+            similarity = manifest["similarity"]
+            limit = int(manifest["max_length"])
+            next_id = int(manifest["next_id"])
+        model = encoder.as_model(model)
+        models_query_prompt, models_document_prompt = prompts.for_pairs(model.pooling)
+        limit = min(limit, model.config.max_positions)
+        index._configure(model, similarity, limit, models_query_prompt or query_prompt, document_prompt)
+        check_same_model(path, texts, vectors, index.embed_documents)
+        if limit != model.featurizer().max_length or document_prompt != models_document_prompt:
+            kept = f"the length of {limit} tokens and the document prompt {document_prompt!r}"
+            notice(f"{path} keeps {kept} that built it")
         index._keep(ids, texts, vectors, next_id)
         return index
 
+    def _configure(
+        self, model: Model, similarity: str | None, max_length: int | None, query_prompt: str, document_prompt: str
+    ) -> None:
+        self._model = model
+        self._similarity = encoder.choose_similarity(model.pooling, similarity)
+        encoder.report_unused_prompts(model.pooling, query_prompt, document_prompt)
+        self._prompts = {"query": query_prompt, "document": document_prompt}
+        self._data = data_with_limit(max_length)
+
+    def _embedder(self, role: str) -> Predictor:
+        return self._model.predictor(Output.embedding(self._model.params, self._prompts[role]), self._data)
+
+    def _embed(self, role: str, texts: list[str]) -> np.ndarray:
+        return encoder.search_vectors(self._embedder(role), texts, self._model.embedding_size, self._similarity)
+
     def _keep(self, ids: Iterable[Id], texts: Iterable[str], vectors: np.ndarray, next_id: int) -> None:
         vectors.flags.writeable = False  # the devices hold a copy
-        self._corpus = _Corpus(tuple(ids), tuple(texts), Scanner(vectors, self._encoder.model._runner.mesh), next_id)
+        scanner = Scanner(vectors, self._embedder("document").mesh)
+        self._corpus = _Corpus(tuple(ids), tuple(texts), scanner, next_id)
 
 
 class _Corpus(NamedTuple):
-    """Replaced whole by each change, so that a search in another thread sees the old one or the new one."""
+    """The documents. Each change replaces it whole, so a search in another thread sees the old one or the new one."""
 
     ids: tuple[Id, ...]
     texts: tuple[str, ...]
@@ -216,17 +261,33 @@ class _Corpus(NamedTuple):
     next_id: int
 
     def new_ids(self, given: list[Id] | None, count: int) -> list[Id]:
-        ids: list[Id] = [*range(self.next_id, self.next_id + count)] if given is None else given
+        """Return the ids of `count` more documents: those given, once they are checked, or else the next numbers."""
+        ids = given
+        if ids is None:
+            ids = [*range(self.next_id, self.next_id + count)]
         if len(ids) != count:
             raise BertjaxError(f"there are {count} texts and {len(ids)} ids; give one id for each text")
-        if twice := [name for name, times in Counter(map(str, (*self.ids, *ids))).items() if times > 1]:
-            raise BertjaxError(f"two documents would have the id {some(twice)}; to replace one, remove it first")
+        uses = Counter(map(str, (*self.ids, *ids)))
+        repeated = [name for name, times in uses.items() if times > 1]
+        if repeated:
+            raise BertjaxError(f"two documents would have the id {some(repeated)}; to replace one, remove it first")
         return ids
+
+    def hits(self, scores: list[float], positions: list[int]) -> list[Hit]:
+        """Return one query's hits, for the documents at these positions."""
+        return [
+            {"id": self.ids[position], "score": score, "text": self.texts[position]}
+            for score, position in zip(scores, positions, strict=True)
+        ]
 
 
 def _as_ids(values: Any) -> list[Id]:
-    ids = as_list(values, "ids")
-    for at, one in enumerate(ids):
-        if not (is_unicode(one) if isinstance(one, str) else isinstance(one, Integral) and not isinstance(one, bool)):
-            raise BertjaxError(f"ids[{at}] must be a string or a whole number, not {one!r:.60}")
-    return [str(one) if isinstance(one, str) else int(one) for one in ids]
+    ids: list[Id] = []
+    for position, value in enumerate(as_list(values, "ids")):
+        if isinstance(value, str) and is_unicode(value):
+            ids.append(str(value))
+        elif isinstance(value, Integral) and not isinstance(value, bool):
+            ids.append(int(value))
+        else:
+            raise BertjaxError(f"ids[{position}] must be a string or a whole number, not {value!r:.60}")
+    return ids

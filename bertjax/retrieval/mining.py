@@ -11,10 +11,11 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core.data_config import DataConfig, Inputs
+from bertjax.inference.model import Model
 from bertjax.parallel.top_k import best
 from bertjax.readers.records import read_matches
 from bertjax.retrieval.arguments import check_count
-from bertjax.retrieval.encoder import CrossEncoder
+from bertjax.retrieval.encoder import rerank_scores
 from bertjax.retrieval.index import Hit, SearchIndex
 
 Pair = tuple[str, ...]
@@ -51,7 +52,7 @@ def read_pairs(files: Inputs, data: DataConfig) -> list[Pair]:
 
 
 def mine(
-    index: SearchIndex, pairs: Sequence[Pair], how: Mining, judge: CrossEncoder | None = None
+    index: SearchIndex, pairs: Sequence[Pair], how: Mining, judge: Model | None = None
 ) -> Iterator[dict[str, Any]]:
     """Each pair, as `task=embed` reads it. With a judge, ranks and the margin are by its scores."""
     partners = defaultdict[str, set[str]](set)
@@ -70,7 +71,7 @@ def mine(
 
 
 def _candidates(
-    index: SearchIndex, known: Mapping[str, set[str]], rows: Mapping[str, int], count: int, judge: CrossEncoder | None
+    index: SearchIndex, known: Mapping[str, set[str]], rows: Mapping[str, int], count: int, judge: Model | None
 ) -> dict[str, list[tuple[str, float]]]:
     """For each anchor, the best texts that are not known to match it, each once and with its score."""
     ranked = {}
@@ -85,7 +86,7 @@ def _candidates(
         ranked[anchor] = list(itertools.islice(others, count))
     if judge is not None:
         texts = [[text for text, _ in ranked[anchor]] for anchor in known]
-        for anchor, own_texts, logits in zip(known, texts, judge.scores(known, texts), strict=True):
+        for anchor, own_texts, logits in zip(known, texts, rerank_scores(judge, known, texts), strict=True):
             ranked[anchor] = [(own_texts[at], logit) for logit, at in zip(*best(logits, count), strict=True)]
     return ranked
 
@@ -102,12 +103,12 @@ def _search(index: SearchIndex, depths: Mapping[str, int]) -> Iterator[tuple[str
             yield from zip(block, index.search(block, depth), strict=True)
 
 
-def _scores(index: SearchIndex, pairs: Sequence[Pair], rows: Mapping[str, int], judge: CrossEncoder | None) -> Any:
+def _scores(index: SearchIndex, pairs: Sequence[Pair], rows: Mapping[str, int], judge: Model | None) -> Any:
     """Each anchor's, with its positive."""
     anchors, positives = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     if judge is not None:
-        return np.concatenate(judge.scores(anchors, [[text] for text in positives]))
+        return np.concatenate(rerank_scores(judge, anchors, [[text] for text in positives]))
     new = list(dict.fromkeys(text for text in positives if text not in rows))
-    embedded = dict(zip(new, index._encoder.documents(new), strict=True))
+    embedded = dict(zip(new, index.embed_documents(new), strict=True))
     vectors = [index.vectors[rows[text]] if text in rows else embedded[text] for text in positives]
     return np.einsum("pw,pw->p", index.embed_queries(anchors), vectors)

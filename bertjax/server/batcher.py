@@ -12,15 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.core.schema import Params, with_heads
 from bertjax.core.task import Grid, Readout
 from bertjax.data.joining import join
 from bertjax.data.packing import Placement, Shape, pack
 from bertjax.data.ragged import offsets_of
 from bertjax.data.sequences import Sequences
-from bertjax.inference.runner import Call, Runner, concatenate
+from bertjax.inference.predictor import Predictor
+from bertjax.inference.programs import Call, concatenate
 from bertjax.parallel import cpu
-from bertjax.parallel.mesh import grid_for
 from bertjax.server.limits import UNHEALTHY, Refusal
 from bertjax.server.metrics import Metrics, log_failure
 from bertjax.server.scheduling import plan_batch, shapes_for
@@ -31,18 +30,21 @@ from bertjax.tasks.base import Task
 class Program:
     """One readout of the model, compiled for every shape."""
 
-    runner: Runner
-    params: Params
-    task: Task
+    predictor: Predictor
     sample: Sequences
-    """One short sequence, with the arrays that a request's have"""
+    """One short sequence, with the arrays that a request's sequences have."""
+
+    @property
+    def task(self) -> Task:
+        return self.predictor.task
 
     def start(self, sequences: Sequences, placement: Placement, shape: Shape) -> Call:
-        if not self.runner.pooling.include_prompt and sequences.prompt_lengths is None:  # or it would compile again
+        """Give the devices these sequences as one batch, without waiting for it."""
+        masks_prompt = not self.predictor.featurizer.pooling.include_prompt
+        if masks_prompt and sequences.prompt_lengths is None:  # or it would compile again
             sequences = dataclasses.replace(sequences, prompt_lengths=0 * sequences.lengths)
         batch, places = sequences.collate(np.arange(len(sequences.lengths)), placement, shape, Grid())
-        params = with_heads(self.params, self.task.heads)
-        return self.runner.start(params, self.task, batch._replace(weights={}), places, whole=True)
+        return self.predictor.start(batch._replace(weights={}), places, whole=True)
 
 
 class _Job:
@@ -69,9 +71,10 @@ class _Running(NamedTuple):
 
 class Batcher:
     def __init__(self, programs: list[Program], max_length: int, metrics: Metrics) -> None:
-        self._programs, self._metrics, runner = programs, metrics, programs[0].runner
-        self._mesh = runner.mesh
-        self.shapes = shapes_for(max_length, grid_for(runner.mesh, tokens_per_call=runner.settings.tokens_per_call))
+        self._programs = programs
+        self._metrics = metrics
+        self._mesh = programs[0].predictor.mesh
+        self.shapes = shapes_for(max_length, programs[0].predictor.grid)
         self.batch_tokens = max(shape.rows * shape.length for shape in self.shapes)
         self.problem: str | None = "the model is still being compiled"
         self._changed = threading.Condition()

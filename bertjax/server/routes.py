@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from bertjax.core.task import Readout
+from bertjax.retrieval.faq.encoder import tokenize
 from bertjax.server import cohere, openai, tei
 from bertjax.server.limits import BACKEND, EMPTY, Refusal
 from bertjax.server.service import Service, Work, cut_marks
@@ -32,7 +33,7 @@ class Questions(tei.Request, kw_only=True):
             raise Refusal(EMPTY, "there are no inputs")
         service.limits.check_inputs(len(texts))
         program = service.program("faq", "/faq")
-        sequences = index._encoder.tokenize(texts)
+        sequences = tokenize(index._predictor, texts)
 
         def answer(readout: Readout) -> list[dict[str, Any]]:
             (vectors,) = readout.values()

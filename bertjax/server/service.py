@@ -14,15 +14,15 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.storage import as_path, is_remote
 from bertjax.core import prompts
 from bertjax.core.data_config import DataConfig, Listed
-from bertjax.core.schema import heads_in, widths
+from bertjax.core.schema import widths
 from bertjax.core.task import Featurizer, Readout, Record
 from bertjax.core.tokenizer import Side, Text, Tokenizer
 from bertjax.data.sequences import Sequences
 from bertjax.data.windows import Windows
+from bertjax.inference import columns
 from bertjax.inference.model import Model
 from bertjax.inference.overrides import describe_task
-from bertjax.inference.predictor import answers
-from bertjax.retrieval.faq.encoder import FaqEncoder
+from bertjax.retrieval.faq.encoder import faq_task
 from bertjax.retrieval.faq.index import FaqIndex
 from bertjax.retrieval.faq.pipeline import FaqPipeline
 from bertjax.server.batcher import Program
@@ -69,19 +69,19 @@ class Service:
         self.limits = limits
         self.index = index
         self.shows_examples = shows_examples
-        self.featurizer = model._featurizer(DataConfig())
-        self.max_length = max(self.featurizer.max_length, index._encoder.featurizer.max_length if index else 0)
+        self.featurizer = model.featurizer()
+        self.max_length = max(self.featurizer.max_length, index._predictor.featurizer.max_length if index else 0)
         self.programs: dict[str, Program] = {}
         self.pipeline: FaqPipeline | None = None
-        task = model._task_with_heads() if model._stored_task else None
+        task = model.checked_task() if model.task or model.unknown_task else None
         if task is None or task.name in _EMBEDDERS:
-            self._add("embed", self._embedder(), self._sample(), normalize=False)
+            self._add("embed", Output.embedding(self.model.params), self._sample(), normalize=False)
         if task and task.name != "faq":
             self._add("predict", task, self._sample_for(task))
         if task and "classifier" in widths(task.heads):
-            self._add("logits", Output("logits", task.heads), self._sample())
+            self._add("logits", Output.logits(task), self._sample())
         if index or "embed" in self.programs:
-            self._add_faq(FaqEncoder(model))
+            self._add_faq()
 
     def program(self, name: str, route: str) -> Program:
         if name not in self.programs:
@@ -118,14 +118,14 @@ class Service:
         pieces = sum(max(text.count(mask), 1) for record in records for text in strings_in(record.text))
         self.limits.check_inputs(pieces // _TEXTS_AN_INPUT, f"times {_TEXTS_AN_INPUT} options or masks")
         data = self._featurize(records)
-        return Work(program, data, lambda readout: list(answers(program.task, readout, data, self.featurizer)))
+        return Work(program, data, lambda readout: list(program.predictor.decode(readout, data)))
 
     def warm_up(self) -> None:
         """What runs after the encoder: an index's fit, and a trained FAQ head."""
         if self.index:
             self.index._selection(self.index._set)
             self.index._threshold_of(self.index._set)  # its notice is for the operator, and requests are quiet
-        if self.pipeline and self.pipeline.preprocessor._encoder.task.network in ("relation", "mgimn"):
+        if self.pipeline and self.pipeline.preprocessor._task.network in ("relation", "mgimn"):
             keys = self.pipeline.preprocessor._keys
             example = {keys.text_in_support_set: "a", keys.label_in_support_set: "a"}
             self.pipeline({keys.query_set: ["a"], keys.support_set: [example]})
@@ -152,22 +152,22 @@ class Service:
             yield Input(strings, limit)
 
     def _add(self, name: str, task: Task, sample: Sequences, **pooling: Any) -> None:
-        model = self.model
-        runner = dataclasses.replace(model._runner, pooling=dataclasses.replace(model.pooling, **pooling))
-        same = (one for one in self.programs.values() if (one.runner, one.task) == (runner, task))
-        params = runner.place(model._predicting_params)
-        self.programs[name] = next(same, Program(runner, params, task, sample.take(np.arange(1))))
+        """Add a program. Two names for the same readout share one, so that their requests share batches."""
+        predictor = self.model.predictor(task).with_pooling(**pooling).without_spare_tokens()
+        for program in self.programs.values():
+            if program.task == task and program.predictor.featurizer.pooling == predictor.featurizer.pooling:
+                self.programs[name] = program
+                return
+        self.programs[name] = Program(predictor, sample.take(np.arange(1)))
 
-    def _add_faq(self, encoder: FaqEncoder) -> None:
-        self.pipeline, task = FaqPipeline(self.model), encoder.task
+    def _add_faq(self) -> None:
+        self.pipeline = FaqPipeline(self.model)
+        task = faq_task(self.model)
         is_plain = not task.attention_pooling and task.network != "relation"
-        self._add("faq", self._embedder() if is_plain else task, self._sample(), normalize=False)
+        self._add("faq", Output.embedding(self.model.params) if is_plain else task, self._sample(), normalize=False)
         if task.network == "mgimn":
             tokens = dataclasses.replace(self._sample(), reads_tokens=True)
             self._add("tokens", Output("last_hidden_state"), tokens, normalize=False)
-
-    def _embedder(self) -> Output:
-        return Output("sentence_embedding", tuple(x for x in heads_in(self.model.params) if x.name == "projection"))
 
     def _sample(self) -> Sequences:
         return self.encode(["a"])
@@ -180,7 +180,9 @@ class Service:
         raise BertjaxError(f"the task {task.name!r} takes neither a text nor a pair, so it cannot be compiled ahead")
 
     def _records(self, inputs: Sequence[Any]) -> list[Record]:
-        with self.model._reading([Listed(inputs)], DataConfig()) as records:
+        with columns.reading(
+            self.model.checked_task(), [Listed(inputs)], DataConfig(), self.model.data_keys
+        ) as records:
             return list(records)
 
     def _cutting(self, side: Side | None) -> Featurizer:

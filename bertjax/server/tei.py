@@ -1,10 +1,10 @@
 """The routes of Text Embeddings Inference, with its fields and defaults."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Annotated, Any, Literal
 
+import jax
 import msgspec
 import numpy as np
 
@@ -14,8 +14,7 @@ from bertjax.core.similarity import paired_scores
 from bertjax.core.task import Readout
 from bertjax.core.tokenizer import Side, Text, Tokenizer
 from bertjax.data.sequences import Sequences
-from bertjax.nn.compute import choose_compute
-from bertjax.parallel.mesh import first_device
+from bertjax.inference.predictor import compute_dtype
 from bertjax.retrieval.vectors import unit
 from bertjax.server import scores
 from bertjax.server.counting import Input
@@ -217,12 +216,10 @@ def info(service: Service, batch_tokens: int, workers: int) -> dict[str, Any]:
     classes = {"id2label": dict(enumerate(model.labels)), "label2id": {x: at for at, x in enumerate(model.labels)}}
     kind = "reranker" if len(model.labels) == 1 else "classifier"
     is_embedder = "embed" in service.programs
-    any_kernel = dataclasses.replace(model.compute, attention="xla")
-    compute = choose_compute(any_kernel, model.config, 1, first_device(model._runner.mesh))
     return {
         "model_id": service.name,
         "model_sha": None,
-        "model_dtype": compute.dtype,
+        "model_dtype": compute_dtype(model.compute, model.config, jax.local_devices()[0]),
         "model_type": {"embedding": {"pooling": model.pooling.mode}} if is_embedder else {kind: classes},
         "task": model.task and model.task.name,
         "max_concurrent_requests": limits.max_concurrent_requests,

@@ -63,7 +63,7 @@ def test_cutting_is_asked_for_and_remembered(tmp_path, windows):
 def test_evaluation_data_has_the_fingerprint_that_stored_runs_know():
     task = Classify(LABELS)
     records = [Record(LONG, "neutral", ""), Record("my card", "entailment", "")]
-    whole = task.with_targets(task.featurize(records, SHORT._featurizer(DataConfig())))
+    whole = task.with_targets(task.featurize(records, SHORT.featurizer()))
     cut = task.with_targets(task.featurize(records, featurizer(12)))
     assert (len(whole), len(cut), whole.fingerprint()) == (4, 2, cut.fingerprint())
 

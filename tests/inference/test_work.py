@@ -18,10 +18,12 @@ from bertjax.core.task import Grid, Record
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.sequences import Sequences
 from bertjax.data.sweep import plan_sweep
-from bertjax.inference import calling, predictor, runner
+from bertjax.inference import calling, predictor, programs
+from bertjax.inference.predictor import Predictor
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import Compute
 from bertjax.parallel.mesh import BY_ROWS, make_mesh
+from bertjax.tasks.output import Output
 from tests.support.helpers import TINY, TOKENIZER, featurizer, random_params, random_sequences
 
 CONFIG = dataclasses.replace(TINY, num_layers=1, max_positions=256)
@@ -51,25 +53,25 @@ def test_texts_of_every_length_take_few_shapes_and_fill_them():
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, start = [], runner.Runner.start
+    made, start = [], Predictor.start
 
-    def record(self, params, task, batch, places):
-        made.append((batch, start(self, params, task, batch, places)))
+    def record(self, batch, places):
+        made.append((batch, start(self, batch, places)))
         return made[-1][1]
 
-    monkeypatch.setattr(runner.Runner, "start", record)
+    monkeypatch.setattr(Predictor, "start", record)
     return made
 
 
 @pytest.mark.parametrize("reads_tokens", [False, True])
 def test_rows_of_two_lengths_give_each_its_own_result_and_little_else_is_fetched(calls, monkeypatch, reads_tokens):
-    monkeypatch.setattr(runner, "_FETCHED_WHOLE", 0)
+    monkeypatch.setattr(programs, "_FETCHED_WHOLE", 0)
     lengths = np.array([40, 3, 200, *[33, 35] * 22])
     ids = np.random.default_rng(0).integers(5, 37, lengths.sum(), np.int32)
     sequences = Sequences(ids, 0 * ids, lengths, reads_tokens=reads_tokens, packed=not reads_tokens)
-    model = Model(CONFIG, random_params(CONFIG), compute=ComputeConfig(tokens_per_call=256))
+    model = Model(CONFIG, random_params(CONFIG), TOKENIZER, compute=ComputeConfig(tokens_per_call=256))
     field = "last_hidden_state" if reads_tokens else "sentence_embedding"
-    found = model._runner.sweep(model.params, predictor.Output(field), sequences).readout[field]
+    found = model.predictor(Output(field)).run(sequences).readout[field]
 
     alone = sequences.as_batch(200, slots=1)
     expected = np.asarray(getattr(model.apply(model.params, alone), field))
@@ -81,22 +83,22 @@ def test_rows_of_two_lengths_give_each_its_own_result_and_little_else_is_fetched
 
 
 def test_a_readout_as_long_as_its_rows_is_padded_to_the_longest():
-    joined = runner.concatenate([np.ones((1, 3)), np.ones((2, 2))])
+    joined = programs.concatenate([np.ones((1, 3)), np.ones((2, 2))])
     assert joined.tolist() == [[1, 1, 1], [1, 1, 0], [1, 1, 0]]
 
 
 def test_no_call_rounds_a_matrix_and_the_results_are_the_same():
     heads = Head("classifier", 3), MASKED_LM, POOLER
-    model = Model(CONFIG, random_params(CONFIG, heads), compute=ComputeConfig("bfloat16"))
+    model = Model(CONFIG, random_params(CONFIG, heads), TOKENIZER, compute=ComputeConfig("bfloat16"))
     batch, _ = next(random_sequences(3).sweep(Grid()))
     run = jax.jit(lambda params: Bert(CONFIG, heads, Compute("bfloat16")).apply({"params": params}, batch))
 
     def casts(params):
         return re.findall(r"convert %\w+ : \(tensor<(\d+x\d+)xf32>\) -> tensor<\1xbf16>", run.lower(params).as_text())
 
-    placed = model._placed_params
+    placed = model.predictor(Output("logits", heads)).params
     assert len(casts(model.params)) == 11 and sorted(casts(placed)) == ["2x16", "37x16", "64x16"]  # the tables
-    assert jax.tree.all(jax.tree.map(lambda a, b: a is b, model._runner.place(placed), placed))
+    assert jax.tree.all(jax.tree.map(lambda a, b: a is b, model.predictor(Output("logits", heads)).params, placed))
     assert jax.tree.all(jax.tree.map(np.array_equal, run(model._rounded_params), run(model.params)))
 
 
@@ -112,25 +114,25 @@ def test_the_next_chunk_is_tokenized_while_this_one_runs_and_no_more_is_read(mon
     running, tokenized = threading.Semaphore(0), threading.Semaphore(0)
     read = []
 
-    class Waiting(predictor.Output):
+    class Waiting(Output):
         def featurize(self, records, featurizer):
             if records[0].origin:
                 assert running.acquire(timeout=5)
                 tokenized.release()
             return super().featurize(records, featurizer)
 
-    class Device:
-        def sweep(self, params, task, dataset):
+    class Device(Predictor):
+        def run(self, dataset):
             running.release()
             assert dataset.records[0].origin == 3 or tokenized.acquire(timeout=5)
-            return runner.Sweep({"n": dataset.lengths}, {})
+            return predictor.Results({"n": dataset.lengths}, {})
 
     def records():
         for index in range(4):
             read.append(threading.current_thread())
             yield Record("a " * index, None, index)
 
-    answers = predictor.predict(Device(), {}, Waiting("n"), records(), featurizer())
+    answers = Device(Waiting("n"), featurizer(), random_params(CONFIG), None, None).predict(records())
     assert [(answer["n"], len(read)) for answer in answers] == [(2, 2), (3, 3), (4, 4), (5, 4)]
     assert set(read) == {threading.current_thread()}
 
@@ -149,8 +151,8 @@ def test_an_error_comes_after_the_results_before_it(fails_in):
 
 
 def test_the_devices_have_two_more_batches_while_one_is_fetched(calls, monkeypatch):
-    started, result = [], runner.Call.result
-    monkeypatch.setattr(runner.Call, "result", lambda call: started.append(len(calls)) or result(call))
+    started, result = [], programs.Call.result
+    monkeypatch.setattr(programs.Call, "result", lambda call: started.append(len(calls)) or result(call))
     Model(CONFIG, random_params(CONFIG), TOKENIZER, compute=ComputeConfig(tokens_per_call=256)).embed(["a " * 40] * 80)
     assert started == [3, 4, 5, 5, 5]
 

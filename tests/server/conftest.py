@@ -54,8 +54,7 @@ def answered(service, path, **body):
     work = routes.read(service, path, body)
     if not isinstance(work, Work):
         return work
-    program = work.program
-    return work.answer(program.runner.sweep(program.params, program.task, work.sequences).readout)
+    return work.answer(work.program.predictor.run(work.sequences).readout)
 
 
 def metric(client, name):

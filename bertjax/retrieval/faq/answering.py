@@ -10,6 +10,7 @@ from bertjax.base.notices import notice, quiet
 from bertjax.core.task import Record
 from bertjax.formats.modelscope import RequestConfig
 from bertjax.inference.model import Model
+from bertjax.retrieval.faq.encoder import tokenize
 from bertjax.retrieval.faq.index import FaqIndex, answer_from, marked_if_cut
 from bertjax.retrieval.faq.pipeline import FaqPipeline
 from bertjax.retrieval.faq.selection import auroc
@@ -38,7 +39,7 @@ def answer(
         pipeline = FaqPipeline(model, **keys)
         rankings = pipeline({"query_set": asked, "support_set": examples})["output"]
         with quiet():  # the request has counted the texts that were cut
-            sequences = pipeline.preprocessor._encoder.tokenize(asked)
+            sequences = tokenize(pipeline.preprocessor._predictor, asked)
         answers = list(marked_if_cut((answer_from(ranking[:top_k], threshold) for ranking in rankings), sequences))
     else:
         index = FaqIndex(model, texts, labels, method=method, out_of_scope=_texts(out_of_scope), threshold=threshold)

@@ -1,5 +1,6 @@
 """`bertjax.FaqIndex` and its file, which docs/formats.md specifies."""
 
+import functools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,12 +14,15 @@ from bertjax.base.errors import BertjaxError, some, suggest
 from bertjax.base.notices import notice, one_call
 from bertjax.base.prefetch import map_ahead
 from bertjax.base.storage import PathName, as_path
+from bertjax.core import prompts
 from bertjax.data.sequences import Sequences
-from bertjax.inference.model import Model
+from bertjax.inference.model import Model, data_with_limit
+from bertjax.inference.predictor import Predictor
 from bertjax.parallel.top_k import best
 from bertjax.retrieval.arguments import as_texts, check_count
+from bertjax.retrieval.encoder import as_model
 from bertjax.retrieval.faq import support_sets
-from bertjax.retrieval.faq.encoder import FaqEncoder
+from bertjax.retrieval.faq.encoder import faq_task, question_predictor, question_vectors, tokenize
 from bertjax.retrieval.faq.ranking import METHODS, Examples, Method, Ranker
 from bertjax.retrieval.faq.selection import Selection, choose, choose_tuned
 from bertjax.retrieval.faq.support_sets import Label, name_of
@@ -66,7 +70,8 @@ class FaqIndex:
         threshold: float | None = None,
         max_length: int | None = None,
     ) -> None:
-        self._configure(FaqEncoder(model, max_length), method, threshold)
+        self._use(as_model(model), max_length)
+        self._configure(method, threshold)
         texts, labels = _checked(texts, labels)
         if not texts:
             raise BertjaxError("the support set is empty; give at least one example of each label")
@@ -93,7 +98,7 @@ class FaqIndex:
     @property
     def model(self) -> Model:
         """The one that `load` will need."""
-        return self._encoder.model
+        return self._model
 
     @property
     def method(self) -> str:
@@ -107,7 +112,7 @@ class FaqIndex:
 
     @threshold.setter
     def threshold(self, value: float | None) -> None:
-        self._configure(self._encoder, self._method, value)
+        self._configure(self._method, value)
 
     @property
     def validation_accuracy(self) -> float | None:
@@ -130,8 +135,9 @@ class FaqIndex:
         texts = as_texts(texts, "texts")
         blocks = (texts[first : first + _QUERIES_AT_ONCE] for first in range(0, len(texts), _QUERIES_AT_ONCE))
         answers: list[dict[str, Any]] = []
-        for sequences in map(self._encoder.tokenize, blocks):
-            answers += marked_if_cut(self._answers(self._encoder.vectors(sequences), top_k), sequences)
+        for block in blocks:
+            sequences = tokenize(self._predictor, block)
+            answers += marked_if_cut(self._answers(question_vectors(self._predictor, sequences), top_k), sequences)
         return answers
 
     @one_call()
@@ -182,7 +188,7 @@ class FaqIndex:
         """
         from bertjax.retrieval.faq import tuning  # an index that only answers need not import the trainer
 
-        support, limit = self._set, self._encoder.featurizer.max_length
+        support, limit = self._set, self._max_length
         if lost := len(support.outside) - len(support.outside_texts):
             notice(f"the index's file had no texts for {lost} out-of-scope questions; add them to the tuned one")
         if self._threshold is not None:
@@ -191,7 +197,7 @@ class FaqIndex:
         answered = []
         if questions := list(dict.fromkeys(as_texts(unlabelled, "unlabelled"))):
             answered = tuning.pseudo_labelled(questions, self.query(questions, top_k=2), set(support.texts))
-        keys = {"data.max_length": limit, "embed.prompt": self._encoder.prompt or None, **(overrides or {})}
+        keys = {"data.max_length": limit, "embed.prompt": self._prompt or None, **(overrides or {})}
         model = tuning.tuned(self.model, examples, answered, keys)
         return type(self)(model, support.texts, support.labels, method=self._method, out_of_scope=support.outside_texts)
 
@@ -219,11 +225,11 @@ class FaqIndex:
         ranker, threshold, accuracy = self._selection(support)
         manifest = {
             "version": _FILE.version,
-            "prompt": self._encoder.prompt,
+            "prompt": self._prompt,
             "texts": support.texts,
             "labels": support.labels,
             "out_of_scope": support.outside_texts,
-            "max_length": self._encoder.featurizer.max_length,
+            "max_length": self._max_length,
             "asked": {"method": self._method, "threshold": self._threshold},
             "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
         }
@@ -258,26 +264,39 @@ class FaqIndex:
             index._set = support
             asked, limit = (manifest["asked"]["method"], manifest["asked"]["threshold"]), manifest["max_length"]
             prompt = str(manifest.get("prompt", ""))
-        encoder = FaqEncoder(model)
-        index._configure(FaqEncoder(encoder.model, min(limit, encoder.model.config.max_positions), prompt), *asked)
+        model = as_model(model)
+        index._use(model, min(limit, model.config.max_positions), prompt)
+        index._configure(*asked)
         check_same_model(path, texts, support.vectors, index._embed)
         return index
 
-    def _configure(self, encoder: FaqEncoder, method: str, threshold: float | None) -> None:
+    def _use(self, model: Model, max_length: int | None, prompt: str | None = None) -> None:
+        self._model = model
+        self._task = faq_task(model)
+        self._max_length = model.featurizer(data_with_limit(max_length)).max_length
+        self._prompt = prompts.text_of(model.pooling) if prompt is None else prompt
+
+    @property
+    def _predictor(self) -> Predictor:
+        """It is not kept, as its devices could not be pickled."""
+        return question_predictor(self._model, self._max_length, self._prompt)
+
+    def _configure(self, method: str, threshold: float | None) -> None:
         if method not in ("auto", *METHODS):
             raise BertjaxError(f"unknown method {method!r}; {suggest(str(method), ('auto', *METHODS))}")
         if threshold is not None and not (isinstance(threshold, Real) and math.isfinite(threshold)):
             raise BertjaxError(f"threshold must be a number, not {threshold!r}; -1 answers every question")
-        self._encoder, self._method = encoder, method
+        self._method = method
         self._threshold = None if threshold is None else float(threshold)
 
     def _embed(self, texts: list[str]) -> np.ndarray:
         blocks = (texts[first : first + _TEXTS_AT_ONCE] for first in range(0, len(texts), _TEXTS_AT_ONCE))
-        return np.concatenate([self._encoder.vectors(block) for block in map_ahead(self._encoder.tokenize, blocks)])
+        tokenized = map_ahead(functools.partial(tokenize, self._predictor), blocks)
+        return np.concatenate([question_vectors(self._predictor, sequences) for sequences in tokenized])
 
     def _selection(self, support: "_SupportSet") -> Selection:
         if support.selection is None:
-            task, given = self._encoder.task, (support.examples, self._method, support.outside)
+            task, given = self._task, (support.examples, self._method, support.outside)
             support.selection = (
                 choose_tuned(*given, support.texts, task.tuning_record) if task.is_tuned else choose(*given)
             )
@@ -294,7 +313,7 @@ class FaqIndex:
 
     def _doubt(self, support: "_SupportSet", threshold: float | None) -> str | None:
         """Why a chosen threshold has too little to go by."""
-        task, remedy = self._encoder.task, "give some out-of-scope questions, or a threshold"
+        task, remedy = self._task, "give some out-of-scope questions, or a threshold"
         harm = "every question gets an answer" if threshold is None else "the threshold is a guess"
         if len(support.outside):
             return None

@@ -17,10 +17,12 @@ from bertjax.data.packing import bucket_for
 from bertjax.data.ragged import round_up
 from bertjax.data.sequences import Sequences
 from bertjax.formats.modelscope import RequestConfig
-from bertjax.inference.model import Model
+from bertjax.inference.model import Model, data_with_limit
+from bertjax.inference.predictor import Predictor
 from bertjax.retrieval.arguments import as_list, as_text, as_texts
+from bertjax.retrieval.encoder import as_model
 from bertjax.retrieval.faq import support_sets
-from bertjax.retrieval.faq.encoder import FaqEncoder
+from bertjax.retrieval.faq.encoder import faq_task, question_predictor, question_vectors, token_vectors, tokenize
 from bertjax.retrieval.faq.episodes import padded
 from bertjax.retrieval.faq.heads import Relation, Texts, apply_mgimn
 from bertjax.retrieval.faq.ranking import Examples, prototypes
@@ -76,8 +78,10 @@ class FaqPreprocessor:
     """
 
     def __init__(self, model: Model | PathName, *, max_length: int | None = None, **keys: str | bool) -> None:
-        self._encoder = FaqEncoder(model, max_length)
-        own = {field.name: getattr(self._encoder.task, field.name) for field in dataclasses.fields(RequestConfig)}
+        self._model = as_model(model)
+        self._task = faq_task(self._model)
+        self._max_length = self._model.featurizer(data_with_limit(max_length)).max_length
+        own = {field.name: getattr(self._task, field.name) for field in dataclasses.fields(RequestConfig)}
         self._keys = settings.build(RequestConfig, own | keys)
 
     @one_call()
@@ -96,14 +100,19 @@ class FaqPreprocessor:
     @one_call()
     def batch_encode(self, texts: Iterable[str], max_length: int | None = None) -> dict[str, np.ndarray]:
         """Texts padded to the longest, as `model(**batch)` takes them."""
-        encoder = self._encoder if max_length is None else FaqEncoder(self._encoder.model, max_length)
+        predictor = self._predictor if max_length is None else question_predictor(self._model, max_length)
         if not (texts := as_texts(texts, "texts")):
             raise BertjaxError("there are no texts to encode")
-        ids, mask = self._padded(encoder.tokenize(texts))
+        ids, mask = self._padded(tokenize(predictor, texts))
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
+    @property
+    def _predictor(self) -> Predictor:
+        """It is not kept, as its devices could not be pickled."""
+        return question_predictor(self._model, self._max_length)
+
     def _padded(self, sequences: Sequences) -> tuple[np.ndarray, np.ndarray]:
-        tokenizer = self._encoder.featurizer.tokenizer
+        tokenizer = self._model.featurizer().tokenizer
         ids, mask = padded(sequences.token_ids, sequences.lengths, sequences.lengths.max())
         return np.where(mask, ids, np.int32(tokenizer.id_of(tokenizer.special.pad))), mask.astype(np.int32)
 
@@ -113,13 +122,13 @@ class FaqPreprocessor:
         texts, labels = self._support_set(request)
         names, classes = support_sets.number_labels(labels)
         support = np.argsort(classes, kind="stable")
-        if keys.pad_support or self._encoder.task.network == "mgimn":  # which needs equal shots
+        if keys.pad_support or self._task.network == "mgimn":  # which needs equal shots
             counts = np.bincount(classes)
             table, is_own = padded(support, counts, counts.max())
             support = np.where(is_own, table, table[:, :1]).ravel()
         places = {text: place for place, text in enumerate(dict.fromkeys(texts + queries))}
         return ParsedRequest(
-            self._encoder.tokenize(list(places)),
+            tokenize(self._predictor, list(places)),
             np.array([places[text] for text in queries], int),
             np.array([places[text] for text in texts])[support],
             classes[support],
@@ -184,9 +193,9 @@ class FaqPipeline:
 
     @one_call()
     def __call__(self, request: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
-        read, encoder = self.preprocessor._read(request), self.preprocessor._encoder
-        encode = encoder.token_vectors if encoder.task.network == "mgimn" else encoder.vectors
-        return self._respond(read, encode(read.sequences))
+        read = self.preprocessor._read(request)
+        encode = token_vectors if self.preprocessor._task.network == "mgimn" else question_vectors
+        return self._respond(read, encode(self.preprocessor._predictor, read.sequences))
 
     def _respond(self, read: ParsedRequest, vectors: np.ndarray) -> dict[str, list[list[dict[str, Any]]]]:
         """From the vectors of the request's texts, or for MGIMN of their tokens."""
@@ -198,13 +207,14 @@ class FaqPipeline:
         }
 
     def _scores(self, read: ParsedRequest, vectors: np.ndarray) -> np.ndarray:
-        encoder = self.preprocessor._encoder
-        if encoder.task.network == "mgimn":
+        task = self.preprocessor._task
+        heads = {head.name: self.preprocessor._model.params["heads"][head.name] for head in task.heads}
+        if task.network == "mgimn":
             support = read.support.reshape(len(read.labels), -1)
-            return _mgimn_scores(encoder.heads, vectors, read.sequences.lengths, read.queries, support)
+            return _mgimn_scores(heads, vectors, read.sequences.lengths, read.queries, support)
         queries, means = vectors[read.queries], prototypes(Examples(vectors[read.support], read.classes))
-        if encoder.task.network == "relation":
-            return _relation_scores(encoder.heads, queries, means)
+        if task.network == "relation":
+            return _relation_scores(heads, queries, means)
         return unit(queries) @ unit(means).T
 
 

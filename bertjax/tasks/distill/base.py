@@ -1,11 +1,12 @@
 """Distillation by the logits of a whole text, which the other kinds adapt."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 import optax
 
 from bertjax.base.errors import BertjaxError, some
@@ -13,12 +14,13 @@ from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.model_config import Pooling
 from bertjax.core.run_config import DistillConfig, RunConfig
-from bertjax.core.schema import Params
+from bertjax.core.schema import Params, widths
 from bertjax.core.task import Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.tasks.base import OtherLosses, Task
 from bertjax.tasks.labels import folded
+from bertjax.tasks.output import Output
 
 if TYPE_CHECKING:
     from bertjax.inference.model import Model
@@ -80,7 +82,8 @@ class Distillation:
 
     def label(self, task: Task, dataset: Any, teacher: "Model") -> Sequences:
         """Return the data set with what the teacher says of it, as the target `teacher`."""
-        return dataclasses.replace(dataset, targets={**dataset.targets, "teacher": teacher._logits(dataset.records)})
+        logits = classifier_logits(teacher, dataset.records)
+        return dataclasses.replace(dataset, targets={**dataset.targets, "teacher": logits})
 
     def student(self, task: Task, settings: DistillConfig) -> Task:
         """Return the task under a mixture of its own losses and the distance from the teacher."""
@@ -102,6 +105,12 @@ class LogitStudent(OtherLosses):
         has_labels = batch.weights.keys() != {"teacher"}
         own_losses = self.task.losses(outputs, batch, heads) if has_labels else {}
         return mixed(own_losses, distance, self.settings)
+
+
+def classifier_logits(model: "Model", records: Iterable[Record]) -> np.ndarray:
+    """Return the `[records, classes]` logits of the model's classifier."""
+    task = model.checked_task()
+    return model.predictor(Output.logits(task)).array(records, widths(task.heads)["classifier"])
 
 
 def mixed(own_losses: dict[str, Array], distance: Array, settings: DistillConfig) -> dict[str, Array]:

@@ -12,14 +12,14 @@ from bertjax.core.batch import Array, Batch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.model_config import Pooling
 from bertjax.core.run_config import DistillConfig, RunConfig
-from bertjax.core.schema import heads_in, widths
 from bertjax.core.task import Record
 from bertjax.data.sequences import Sequences
 from bertjax.nn.pooling import normalize
 from bertjax.readers.records import read_records
 from bertjax.tasks.base import OtherLosses, Task
 from bertjax.tasks.contrastive import ANCHOR, UNPAIRED, Targets, imitate
-from bertjax.tasks.distill.base import Distillation, in_chunks, mixed, refuse_copies
+from bertjax.tasks.distill.base import Distillation, classifier_logits, in_chunks, mixed, refuse_copies
+from bertjax.tasks.output import is_cross_encoder, projection_width
 from bertjax.tasks.rerank import as_one_logit
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class VectorDistillation(Distillation):
     def adapt_teacher(self, task: Task, teacher: "Model", run: RunConfig) -> "Model":
         refuse_copies(run)
-        if run.distill.match == "vectors" and _is_reranker(teacher):
+        if run.distill.match == "vectors" and is_cross_encoder(teacher.task):
             raise BertjaxError("distill.match=vectors needs task=embed, and an embedder as the teacher")
         return teacher
 
@@ -50,7 +50,7 @@ class VectorDistillation(Distillation):
     def label(self, task: Task, dataset: Sequences, teacher: "Model") -> Sequences:
         if "role" not in dataset.targets:
             dataset = _unpaired(dataset)
-        if _is_reranker(teacher):
+        if is_cross_encoder(teacher.task):
             return _with_reranker_scores(dataset, teacher)
         vectors = _unit_vectors(task, dataset.records, teacher)
         return dataclasses.replace(dataset, targets={**dataset.targets, "teacher": vectors})
@@ -76,10 +76,6 @@ class _VectorStudent(OtherLosses):
         return 1 - (normalize(vectors) * normalize(wanted)).sum(-1)
 
 
-def _is_reranker(teacher: "Model") -> bool:
-    return teacher.task is not None and widths(teacher.task.heads).get("classifier") in (1, 2)
-
-
 def _unpaired(dataset: Sequences) -> Sequences:
     """Mark each text as an example of its own, which has no weight in the contrastive loss."""
     count = len(dataset.lengths)
@@ -94,16 +90,16 @@ def _with_reranker_scores(dataset: Sequences, teacher: "Model") -> Sequences:
         raise BertjaxError("a reranker teaches by ranking a pair's negatives, and these have none; see `bertjax mine`")
     pairs = (record._replace(text=(record.text[0], other)) for record in dataset.records for other in record.text[1:])
     scores = np.zeros(len(dataset.lengths), np.float32)
-    scores[~is_anchor] = as_one_logit(teacher._logits(pairs))[:, 0]
+    scores[~is_anchor] = as_one_logit(classifier_logits(teacher, pairs))[:, 0]
     weights = {**dataset.weights, "teacher": is_anchor & has_negatives}
     return dataclasses.replace(dataset, targets={**dataset.targets, "teacher": scores}, weights=weights)
 
 
 def _unit_vectors(task: Any, records: Sequence[Record], teacher: "Model") -> np.ndarray:
     """Embed the records' texts with the teacher's own projection and prompts."""
-    embedder = type(task)(projection=dict(heads_in(teacher.params)).get("projection", 0))
+    embedder = teacher.predictor(type(task)(projection=projection_width(teacher.params)))
     blocks = []
     for chunk in in_chunks(records):
-        sequences = embedder.featurize(chunk, teacher._featurizer(DataConfig()))
-        blocks.append(teacher._runner.sweep(teacher._placed_params, embedder, sequences).readout["vectors"])
+        sequences = embedder.task.featurize(chunk, embedder.featurizer)
+        blocks.append(embedder.run(sequences).readout["vectors"])
     return np.concatenate(blocks)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bertjax.core.data_config import DataConfig
 from bertjax.core.run_config import DistillConfig, RunConfig
 from bertjax.core.task import Record
 from bertjax.data.sequences import Sequences
@@ -48,10 +47,11 @@ class WordDistillation(Distillation):
 
 def _teachers_words(records: Sequence[Record], teacher: "Model") -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each record, yield where the teacher's words end, and their logits."""
-    task = teacher._task_with_heads()
+    task = teacher.checked_task()
+    predictor = teacher.predictor(Output.logits(task))
     for chunk in in_chunks(records):
-        windows: Any = task.featurize(chunk, teacher._featurizer(DataConfig()))
-        logits = teacher._runner.sweep(teacher._placed_params, Output("logits", task.heads), windows).readout["logits"]
+        windows: Any = task.featurize(chunk, predictor.featurizer)
+        logits = predictor.run(windows).readout["logits"]
         for index, passage in enumerate(windows.passages):
             firsts = first_tokens(passage)
             yield passage.spans[firsts, 1], logits[windows.best_places(index)[firsts]]

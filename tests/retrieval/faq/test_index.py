@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bertjax import BertjaxError, FaqIndex
-from bertjax.retrieval.faq.encoder import FaqEncoder
+from bertjax.inference.predictor import Predictor
 from tests.retrieval.faq.samples import BERT, COSINE, LABELS, RELATION, REQUEST, TEXTS
 from tests.support.helpers import ROOT
 
@@ -58,8 +58,8 @@ def test_a_question_below_the_threshold_is_ranked_but_not_answered(model):
 def test_adding_and_removing_embed_only_what_is_new(model, index, monkeypatch):
     changed, expected = FaqIndex(model, [*TEXTS[:3], "the", "a", "is"], [*LABELS[:3], 7, 7, 8]), index.query(QUERIES)
     assert changed.query("the")[0]["ranking"][0]["label"] == 7
-    embedded, vectors = [], FaqEncoder.vectors
-    monkeypatch.setattr(FaqEncoder, "vectors", lambda self, texts: embedded.append(len(texts)) or vectors(self, texts))
+    embedded, run = [], Predictor.run
+    monkeypatch.setattr(Predictor, "run", lambda self, texts: embedded.append(len(texts)) or run(self, texts))
     changed.add(TEXTS[3:], LABELS[3:])
     changed.remove("is", labels="7")
     assert changed.threshold == pytest.approx(index.threshold, abs=1e-4) and embedded == [3]
