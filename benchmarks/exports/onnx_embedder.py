@@ -26,7 +26,7 @@ def export_with_jax2onnx(name: str, folder: Path) -> None:
     import bertjax
     from bertjax.formats.exports import signature
 
-    checkpoint, arange = bertjax.load(name)._checkpoint(), jnp.arange
+    checkpoint, arange = bertjax.load(name).checkpoint(), jnp.arange
     serve, weights = signature.function(checkpoint).__wrapped__, jax.tree.map(jnp.asarray, checkpoint.tensors)
 
     def embed(*inputs: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ def cores(name: str, file: str, scratch: Path) -> None:
     with stage("reading"):
         records = list(read_documents(file, DataConfig()))
     with stage("tokenizing"):
-        sequences = Sequences.encode(records, model._featurizer(DataConfig()))
+        sequences = Sequences.encode(records, model.featurizer())
     with stage("packing"):
         for _ in sequences.sweep(TPU_HOST):
             pass

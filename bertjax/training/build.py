@@ -14,8 +14,7 @@ from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import Params
 from bertjax.core.task import Dataset, Readout
 from bertjax.inference.model import Model
-from bertjax.inference.predictor import Evaluation, evaluate
-from bertjax.inference.runner import Runner
+from bertjax.inference.predictor import Evaluation, Predictor
 from bertjax.parallel.mesh import grid_for
 from bertjax.tasks.base import Task
 from bertjax.training.datasets import HeldOut, read_train_data
@@ -77,20 +76,19 @@ class Run:
 
     def evaluate(self, params: Params, held_out: HeldOut) -> Evaluation:
         """Score the model that these parameters of the training state would be saved as."""
-        task = self.start.task
-        runner = self._runner()
-        params = self.start.merged(params)
-        metrics, readout = evaluate(runner, params, task, held_out.dataset)
+        predictor = self._predictor(params)
+        metrics, readout = predictor.evaluate(held_out.dataset)
         if held_out.corpus:
-            metrics |= held_out.corpus.evaluate(lambda dataset: runner.sweep(params, task, dataset).readout)
+            metrics |= held_out.corpus.evaluate(lambda dataset: predictor.run(dataset).readout)
         return Evaluation(metrics, readout)
 
     def predict(self, params: Params, dataset: Dataset) -> Readout:
         """Return the task's readout of the data set, by the same model."""
-        return self._runner().sweep(self.start.merged(params), self.start.task, dataset).readout
+        return self._predictor(params).run(dataset).readout
 
-    def _runner(self) -> Runner:
-        return Runner(self.start.featurizer.config, self.config.compute, self.mesh, self.start.checkpoint.pooling)
+    def _predictor(self, params: Params) -> Predictor:
+        start = self.start
+        return Predictor.place(start.task, start.featurizer, start.merged(params), self.config.compute, self.mesh)
 
 
 def build_run(

@@ -35,7 +35,7 @@ def read_initial_checkpoint(
     elif corpus := corpus_with_vocabulary(config):
         tokenizer = dataclasses.replace(tokenizer, source=str(corpus))
 
-    checkpoint = read_checkpoint(given._checkpoint() if given else config.model, architecture, tokenizer)
+    checkpoint = read_checkpoint(given.checkpoint() if given else config.model, architecture, tokenizer)
     if checkpoint.unrun:
         notice(f"training starts without what bertjax does not run: {unrun.describe(checkpoint.unrun)}")
     checkpoint = kind.adapt_checkpoint(dataclasses.replace(checkpoint, unrun=()))

@@ -1,6 +1,5 @@
 """What a finished run leaves in its folder."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ def save(
         record = Written(output)
         record.check()  # the user may have put a file there while the run went on
         with record.writing(MANIFEST, RESULTS):
-            model._with_provenance(provenance).save(str(folder))
+            model.with_origin(provenance).save(str(folder))
             write_json(output / RESULTS, results)
         page = render(title, read_log(output), results["eval"], report)
         with record.writing(REPORT):
@@ -40,5 +39,4 @@ def save(
         return results
 
     agreed = hosts.from_leader("writing the model", write)
-    saved = dataclasses.replace(model, _read_from=tuple(guard.model(str(folder))))
-    return Trained(saved._with_provenance(provenance), folder, agreed)
+    return Trained(model.with_origin(provenance, guard.model(str(folder))), folder, agreed)
