@@ -37,7 +37,8 @@ import bertjax
 from bertjax.base.storage import as_path
 from bertjax.core.data_config import DataConfig
 
-assert len(list(bertjax.load(sys.argv[1])._predict([sys.argv[2]], DataConfig(long_texts="cut")))) == 1
+model = bertjax.load(sys.argv[1])
+assert len(list(model.predict_files([sys.argv[2]], DataConfig(long_texts="cut"), model.task))) == 1
 bertjax.FaqPipeline(sys.argv[3])({"query_set": ["a"], "support_set": [{"text": "my card", "label": 1}]})
 assert as_path("gs://bucket/model").storage_options["use_listings_cache"] is False
 check(before)

@@ -45,6 +45,8 @@ _INHERITED = ("network", "attention_pooling", "projection", *vars(RequestConfig(
 @dataclass(frozen=True)
 class Faq(FaqConfig, Task):
     name: ClassVar[str] = "faq"
+    is_embedder: ClassVar[bool] = True
+    needs_support_set: ClassVar[bool] = True
     shares_heads: ClassVar[bool] = True
     draws_own_batches: ClassVar[bool] = True
     drops_sep: bool = False
