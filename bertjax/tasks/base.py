@@ -88,6 +88,12 @@ class Task(ABC):
     """Whether its data set chooses each batch itself, so that it cannot be prepared as examples or drawn by source."""
     reads_running_text: ClassVar[bool] = False
     """Whether its data has no examples, so that `data.max_length` is a row's length and no limit on a text."""
+    is_embedder: ClassVar[bool] = False
+    """Whether its model is used for its vectors, which the server then gives and `bench` then times."""
+    needs_support_set: ClassVar[bool] = False
+    """Whether it answers only against labelled examples: evaluation reads `data.train`, and `predict` is not served."""
+    reads_out_tokens: ClassVar[bool] = False
+    """Whether its readout has an entry for each token, and not one for each sequence."""
     takes_fields_from_data: ClassVar[bool] = True
     """Whether `for_run` reads the examples. If so, prepared examples or a teacher give the fields in its place."""
     fields_after_tokenizing: ClassVar[tuple[str, ...]] = ()
@@ -147,6 +153,10 @@ class Task(ABC):
     def split_key(self, record: Record) -> Sequence[str]:
         """Return the texts by which `data.eval_share` groups records. A group stays on one side of the split."""
         return self.example_texts(record)
+
+    def sequence_texts(self, record: Record) -> Sequence[Sequence[str]]:
+        """Return the texts of each sequence that `featurize` makes, by which the server sizes a request beforehand."""
+        return [list(strings_in(record.text))]
 
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         """Tokenize the records."""

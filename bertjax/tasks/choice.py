@@ -39,6 +39,9 @@ class Choice(Task):
     def read(self, files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
         return read_choices(files, data, labelled=labelled)
 
+    def sequence_texts(self, record: Record) -> Sequence[Sequence[str]]:
+        return [(record.text.context, option) for option in record.text.options]
+
     def featurize(self, records: Sequence[Record], featurizer: Featurizer) -> Sequences:
         return Sequences.encode(records, featurizer, lambda text: [(text.context, option) for option in text.options])
 

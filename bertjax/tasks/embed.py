@@ -55,6 +55,7 @@ class _Matches(Sequences):
 @dataclass(frozen=True)
 class Embed(Task):
     name: ClassVar[str] = "embed"
+    is_embedder: ClassVar[bool] = True
     shares_heads: ClassVar[bool] = True
     searches_corpus: ClassVar[bool] = True
     takes_fields_from_data: ClassVar[bool] = False

@@ -32,6 +32,7 @@ from bertjax.tasks.losses import cross_entropy
 @dataclass(frozen=True)
 class Pretrain(PretrainConfig, Task):
     name: ClassVar[str] = "pretrain"
+    is_embedder: ClassVar[bool] = True
     shares_heads: ClassVar[bool] = True
     draws_own_batches: ClassVar[bool] = True
     reads_running_text: ClassVar[bool] = True

@@ -28,6 +28,7 @@ from bertjax.tasks.losses import IMPOSSIBLE, cross_entropy
 @dataclass(frozen=True)
 class Span(SpanConfig, Task):
     name: ClassVar[str] = "span"
+    reads_out_tokens: ClassVar[bool] = True
     shares_heads: ClassVar[bool] = True
     fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("max_answer", "no_answer", "no_answer_margin")
 

@@ -47,6 +47,7 @@ class Guess(NamedTuple):
 @dataclass(frozen=True)
 class Tag(TagConfig, Task):
     name: ClassVar[str] = "tag"
+    reads_out_tokens: ClassVar[bool] = True
     shares_heads: ClassVar[bool] = True
     fields_after_tokenizing: ClassVar[tuple[str, ...]] = ("alphabetical",)
     labels: tuple[str, ...] = ()
