@@ -272,7 +272,3 @@ def _chunks(records: Iterable[Record]) -> Iterator[_Chunk]:
 
 def _without_skipped(chunk: _Chunk) -> list[Record]:
     return [row for row in chunk if not isinstance(row, Skipped)]
-
-
-def evaluate(runner: Any, params: Params, task: Task, dataset: Dataset) -> Evaluation:
-    return runner.predictor(params, task).evaluate(dataset)
