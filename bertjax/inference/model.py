@@ -43,7 +43,7 @@ from bertjax.inference.calling import compute_for_call
 from bertjax.inference.forward import forward, read_batch
 from bertjax.inference.overrides import describe_task, report_unused_in_evaluation, tokenizer_for
 from bertjax.inference.predictor import Predictor, round_kernels
-from bertjax.nn.bert import Bert
+from bertjax.nn.bert import Bert, heads_with_params
 from bertjax.nn.inputs import PADDED_KEYS
 from bertjax.nn.outputs import Outputs
 from bertjax.parallel import transfer
@@ -351,8 +351,7 @@ class Model:
             raise BertjaxError(f"the model's task, {self.unknown_task.get('name')!r}, is not known; {remedy}")
         if self.task is None:
             raise BertjaxError("the model has no head to predict with; train it on a task first, or use embed")
-        held = with_heads(self.params, self.task.heads).get("heads", {})
-        missing = [head.name for head in self.task.heads if head.name not in held]
+        missing = self._missing_heads(self.task, self.params)
         if missing:
             raise BertjaxError(f"the model has no {missing[-1]} head; train it with task={self.task.name} first")
         if top_k is None:
@@ -412,8 +411,18 @@ class Model:
         if MASKED_LM not in task_heads and {"classifier", "choice", "tagger"} & held.keys():
             names.remove("masked_lm")
         built_in = [head for head in heads_in(params) if head.name in names]
-        flax_heads = [head for head in task_heads if isinstance(head, FlaxHead) and head.name in held]
+        flax_heads = [head for head in task_heads if isinstance(head, FlaxHead)]
+        if self.task and flax_heads and self._missing_heads(self.task, params):
+            # One that has no parameters might read a head that is missing.
+            flax_heads = [head for head in flax_heads if head.name in held]
         return *built_in, *flax_heads
+
+    def _missing_heads(self, task: Task, params: Params) -> list[str]:
+        """Return the names of the task's heads that need parameters, and have none in this tree."""
+        held = with_heads(params, task.heads).get("heads", {})
+        if all(head.name in held for head in task.heads):  # so that the usual model traces nothing
+            return []
+        return [head.name for head in heads_with_params(self.config, tuple(task.heads)) if head.name not in held]
 
     def _encode(self, texts: Iterable[Text], max_length: int | None) -> Sequences:
         records = list(_as_records(texts))

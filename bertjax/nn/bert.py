@@ -52,7 +52,7 @@ def bert_for(
 
 
 def init_flax_heads(config: ModelConfig, heads: Heads, seed: int) -> Params:
-    """Fresh parameters for each `FlaxHead`. They depend only on the seed and the head's name."""
+    """Return fresh parameters for each `FlaxHead` that has any. They depend only on the seed and the head's name."""
     own = [head for head in heads if isinstance(head, FlaxHead)]
     if not own:
         return {}
@@ -65,8 +65,15 @@ def init_flax_heads(config: ModelConfig, heads: Heads, seed: int) -> Params:
     for head in own:
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(head.name.encode()))
         variables = nn.unbox(head.module.init(key, outputs, batch))
-        if variables.keys() != {"params"}:
-            has = some(variables) or "none"
-            raise BertjaxError(f"a FlaxHead must have params and no other collection; {head.name!r} has {has}")
-        params[head.name] = jax.tree.map(lambda x: x.astype(jnp.float32), variables["params"])
+        if variables.keys() - {"params"}:
+            raise BertjaxError(f"a FlaxHead may have no collection but params; {head.name!r} has {some(variables)}")
+        if variables:
+            params[head.name] = jax.tree.map(lambda x: x.astype(jnp.float32), variables["params"])
     return params
+
+
+@functools.lru_cache(maxsize=64)
+def heads_with_params(config: ModelConfig, heads: Heads) -> Heads:
+    """Return the heads that a parameter tree must hold, which are all but the `FlaxHead`s that have no parameters."""
+    shapes = jax.eval_shape(lambda: init_flax_heads(config, heads, 0))
+    return tuple(head for head in heads if not isinstance(head, FlaxHead) or head.name in shapes)
