@@ -16,17 +16,17 @@ pytestmark = pytest.mark.cluster
 # A host whose disk stalls in the middle of any shard after the first four.
 STALLING = """
 import sys, time
-from bertjax.base import storage
+from bertjax.base import drafts
 from bertjax.cli.main import main
 from bertjax.retrieval.shards import ShardFolder
 
-def stall(path, content):
-    path.write_bytes(content[:99])
+def stall(path):
+    path.write_bytes(path.read_bytes()[:99])
     time.sleep(300)
 
 def write(folder, place, *rest, write=ShardFolder.write):
     if place.number >= 4:
-        storage.write_bytes = stall
+        drafts.flush = stall
     write(folder, place, *rest)
 
 ShardFolder.write = write
