@@ -81,6 +81,10 @@ class Outputs(_Fields):
     def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
         return type(self)(**dict(zip(self._fields, super().__iter__(), strict=True)) | vars(self) | changes)
 
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with these attributes changed."""
+        return self._replace(**changes)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._fields + _BY_NAME_ONLY], None
 
