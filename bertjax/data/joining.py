@@ -8,20 +8,22 @@ from bertjax.data.sequences import Sequences
 
 
 def join(parts: Sequence[Sequences]) -> Sequences:
-    """Their sequences, end to end. One that lacks a target has no weight in that loss."""
-    sequences, tokens = [len(part.lengths) for part in parts], [len(part.token_ids) for part in parts]
+    """Lay their sequences end to end. A part that lacks a target has no weight in that loss."""
+    sequences = [len(part.lengths) for part in parts]
+    tokens = [len(part.token_ids) for part in parts]
     weights = [
         dict.fromkeys(part.targets, np.ones(count, bool)) | dict(part.weights)
         for part, count in zip(parts, sequences, strict=True)
     ]
     owners = np.cumsum(np.concatenate([_starts_a_record(part) for part in parts])) - 1
-    targets, first = _joined([part.targets for part in parts], sequences), parts[0]
+    targets = _joined([part.targets for part in parts], sequences)
+    first = parts[0]
     if first.grouped and "example" in targets:  # by which a loss finds the sequences of a group
         targets["example"] = (owners + 1).astype(np.int32)
-    optional = [
-        {name: values for name in ("masked_offsets", "prompt_lengths") if (values := getattr(part, name)) is not None}
-        for part in parts
-    ]
+    optional = []
+    for part in parts:
+        arrays = {"masked_offsets": part.masked_offsets, "prompt_lengths": part.prompt_lengths}
+        optional.append({name: values for name, values in arrays.items() if values is not None})
     by_sequence = _joined(optional, sequences)
     return Sequences(
         np.concatenate([part.token_ids for part in parts]),

@@ -10,9 +10,11 @@ from bertjax.core.batch import Batch
 from bertjax.data.ragged import ranges, round_up
 
 # Each bucket is one more compilation, so it has to save this share of all rows.
-_MAX_BUCKETS, _WORTH_A_BUCKET = 3, 0.06
+_MAX_BUCKETS = 3
+_WORTH_A_BUCKET = 0.06
 # Other rows also mean other dropout masks, so a run keeps to one length unless a second saves this share of the work.
-_MAX_LENGTHS, _WORTH_A_SECOND_LENGTH = 3, 0.15
+_MAX_LENGTHS = 3
+_WORTH_A_SECOND_LENGTH = 0.15
 _ATTENTION_DOUBLES_AT = 2048  # roughly the row length at which attention costs as much as the rest of a layer
 
 
@@ -35,7 +37,7 @@ class Placement(NamedTuple):
 
     @classmethod
     def interleave(cls, parts: Sequence["Placement"], run: int) -> "Placement":
-        """One placement in which the parts take turns, `run` rows at a time."""
+        """Return one placement in which the parts take turns, `run` rows at a time."""
         moved = [
             part._replace(row=(part.row // run * len(parts) + turn) * run + part.row % run)
             for turn, part in enumerate(parts)
@@ -44,18 +46,20 @@ class Placement(NamedTuple):
 
 
 def pack(lengths: np.ndarray, length: int, slots: int) -> Placement:
-    """Best fit, longest first: each sequence goes to the fullest row that still has room and a free slot."""
+    """Pack by best fit, longest first: each sequence goes to the fullest row that still has room and a free slot."""
     placed = np.zeros((len(lengths), 3), np.int64)
     open_rows: list[tuple[int, int, int]] = []  # (room, row, slots taken), sorted
     rows = 0
     order = np.argsort(-lengths, kind="stable")
     shortest = int(lengths.min(initial=length))
     for index, size in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        at = bisect.bisect_left(open_rows, (size,))
-        if at < len(open_rows):
-            room, row, slot = open_rows.pop(at)
+        fullest = bisect.bisect_left(open_rows, (size,))
+        if fullest < len(open_rows):
+            room, row, slot = open_rows.pop(fullest)
         else:
-            room, row, slot = length, rows, 0
+            room = length
+            row = rows
+            slot = 0
             rows += 1
         placed[index] = row, slot, length - room
         if slot + 1 < slots and room - size >= shortest:
@@ -64,13 +68,19 @@ def pack(lengths: np.ndarray, length: int, slots: int) -> Placement:
 
 
 def pack_in_order(lengths: np.ndarray, length: int, slots: int) -> Placement:
-    """Next fit: looser than `pack`, but reading the slots row by row gives the sequences in their order."""
-    placed, row, slot, start = [], 0, 0, 0
+    """Pack by next fit. It is looser than `pack`, but reading the slots row by row gives the sequences in order."""
+    placed = []
+    row = 0
+    slot = 0
+    start = 0
     for size in lengths.tolist():
         if slot == slots or start + size > length:
-            row, slot, start = row + 1, 0, 0
+            row += 1
+            slot = 0
+            start = 0
         placed.append((row, slot, start))
-        slot, start = slot + 1, start + size
+        slot += 1
+        start += size
     return Placement(*np.array(placed).T)
 
 
@@ -81,7 +91,7 @@ def lay_out(
     placement: Placement,
     shape: Shape,
 ) -> Batch:
-    """Sequences, given end to end, as a batch. Padding is id 0: nothing reads it."""
+    """Lay sequences, which are given end to end, out as a batch. Padding is id 0: nothing reads it."""
     scatter = token_scatter(lengths, placement, shape)
     return Batch(
         token_ids=scatter(token_ids),
@@ -95,27 +105,27 @@ def lay_out(
 def token_scatter(
     lengths: np.ndarray, placement: Placement, shape: Shape, empty: int = 0
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from one integer or vector a token to `[rows, length, ...]`."""
+    """Return a function from one integer or vector a token to `[rows, length, ...]`."""
     cells = ranges(placement.row * shape.length + placement.start, lengths)
 
     def scatter(values: np.ndarray) -> np.ndarray:
-        each = values.shape[1:]
-        grid = np.full((shape.rows * shape.length, *each), empty, values.dtype if each else np.int32)
+        trailing = values.shape[1:]
+        grid = np.full((shape.rows * shape.length, *trailing), empty, values.dtype if trailing else np.int32)
         grid[cells] = values
-        return grid.reshape(shape.rows, shape.length, *each)
+        return grid.reshape(shape.rows, shape.length, *trailing)
 
     return scatter
 
 
 def by_slot(values: np.ndarray, placement: Placement, shape: Shape, empty: int = 0) -> np.ndarray:
-    """One value a sequence, as `[rows, slots, ...]`."""
+    """Arrange one value a sequence as `[rows, slots, ...]`."""
     grid = np.full((shape.rows, shape.slots, *values.shape[1:]), empty, values.dtype)
     grid[placement.row, placement.slot] = values
     return grid
 
 
 def choose_lengths(ladder: Sequence[int], needs: Sequence[Sequence[float]]) -> list[int]:
-    """The ladder's last row length, and the few others that save most, ascending.
+    """Return the ladder's last row length, and the few others that save most, ascending.
 
     `needs` has the rows that each batch takes at each length, and infinity where it does not fit.
     """
@@ -125,17 +135,19 @@ def choose_lengths(ladder: Sequence[int], needs: Sequence[Sequence[float]]) -> l
         options = work[:, rungs]
         return options[np.arange(len(work)), np.isfinite(options).argmax(1)].sum()
 
-    rungs, worth = [len(ladder) - 1], _WORTH_A_SECOND_LENGTH
+    rungs = [len(ladder) - 1]
+    worth = _WORTH_A_SECOND_LENGTH
     while len(rungs) < _MAX_LENGTHS:
         best = min((sorted({*rungs, rung}) for rung in range(len(ladder))), key=spent)
         if spent(best) > (1 - worth) * spent(rungs):
             break
-        rungs, worth = best, _WORTH_A_BUCKET
+        rungs = best
+        worth = _WORTH_A_BUCKET
     return [ladder[rung] for rung in rungs]
 
 
 def choose_buckets(needs: Sequence[int], multiple: int, share: float = 1.0) -> list[int]:
-    """A few row counts, ascending, that waste few rows on batches with these needs, which are `share` of the run."""
+    """Return a few row counts, ascending, that waste little on batches with these needs, a `share` of the run."""
     needed = np.array([round_up(need, multiple) for need in needs])
 
     def spent(buckets: list[int]) -> int:
@@ -151,7 +163,7 @@ def choose_buckets(needs: Sequence[int], multiple: int, share: float = 1.0) -> l
 
 
 def bucket_for(need: int, buckets: Sequence[int]) -> int:
-    """The smallest bucket that will do. A batch beyond them all doubles the largest."""
+    """Return the smallest bucket that will do. A batch beyond them all doubles the largest."""
     size = next((bucket for bucket in buckets if bucket >= need), buckets[-1])
     while size < need:
         size *= 2

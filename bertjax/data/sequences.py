@@ -25,7 +25,7 @@ from bertjax.data.packing import (
     pack_in_order,
     token_scatter,
 )
-from bertjax.data.ragged import digest, offsets_of, ranges
+from bertjax.data.ragged import digest, in_chunks, offsets_of, ranges
 from bertjax.data.stream import Extent, Lengths, stream_of
 from bertjax.data.sweep import plan_sweep
 
@@ -44,35 +44,35 @@ class Sequences:
     """
 
     token_ids: np.ndarray
-    """Every sequence, end to end"""
+    """The tokens of every sequence, end to end."""
     type_ids: np.ndarray
     lengths: np.ndarray
     targets: Mapping[str, np.ndarray] = field(default_factory=dict)
     """One entry a sequence. The loss of the same name counts each once, unless `weights` says otherwise."""
     weights: Mapping[str, np.ndarray] = field(default_factory=dict)
     token_targets: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """One integer a token, negative where there is nothing to learn"""
+    """One integer a token, negative where there is nothing to learn."""
     masked_offsets: np.ndarray | None = None
-    """The one position in each sequence that the masked-LM head predicts"""
+    """The one position in each sequence that the masked-LM head predicts."""
     records: Sequence[Record] = ()
     owners: np.ndarray | None = None
-    """Each sequence's record, ascending; None where every record has just one"""
+    """Each sequence's record, ascending; None where every record has just one."""
     grouped: bool = False
     """Whether a record's sequences make one example, as its loss compares them. Evaluation then leaves that loss
     to the task's metrics, so that it does not depend on how batches are cut."""
     reads_tokens: bool = False
-    """Whether the readout has an entry for each token, and not for each sequence"""
+    """Whether the readout has an entry for each token, and not for each sequence."""
     truncated: int = 0
-    """How many records lost some of their text"""
+    """How many records lost some of their text."""
     packed: bool = True
     prompt_lengths: np.ndarray | None = None
-    """How many of each sequence's first tokens are not pooled"""
+    """How many of each sequence's first tokens are not pooled."""
     token_vectors: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
     """One vector a token, such as a teacher's logits. No loss is named after them."""
     sources: np.ndarray | None = field(default=None, kw_only=True)
-    """Each example's, where a batch is to be of one source"""
+    """The number of each example's source, where a batch is to be of one source."""
     was_cut: np.ndarray | None = field(default=None, kw_only=True)
-    """For each record, whether it is one of the `truncated`"""
+    """For each record, whether it is one of the `truncated`."""
 
     @classmethod
     def encode(
@@ -83,29 +83,39 @@ class Sequences:
         prompts: Sequence[str] = (),
         keep_second: bool = False,
     ) -> Self:
-        """A sequence for each record's text, or a group of them for the texts that `split` makes of it.
+        """Make a sequence for each record's text, or a group of them for the texts that `split` makes of it.
 
         Each of the `prompts` goes before the text at its place in a group, and the last before all later ones.
         With `keep_second`, only the first text of a pair is cut.
         """
-        groups = [split(record.text) for record in records] if split else None
-        texts = [text for group in groups for text in group] if groups else [record.text for record in records]
+        texts = [record.text for record in records]
+        owners = None
+        ranks = np.zeros(len(texts), int)
+        if split:
+            groups = list(map(split, texts))
+            sizes = np.array([len(group) for group in groups])
+            texts = [text for group in groups for text in group]
+            owners = np.arange(len(groups)).repeat(sizes)
+            ranks = ranges(0, sizes)
         if not any(prompts):
             prompts = [for_classifier(featurizer.pooling)]
+        prompt_of_text = np.minimum(ranks, len(prompts) - 1)
         if any(prompts):
-            ranks = ranges(0, np.array([len(group) for group in groups])) if groups else np.zeros(len(texts), int)
-            chosen = np.minimum(ranks, len(prompts) - 1)
-            texts = [prompted(text, prompts[index]) for text, index in zip(texts, chosen, strict=True)]
-        tokens, types, lengths, overflows = [], [], [], []
-        sizes = [min(characters(text) + 2, featurizer.max_length) for text in texts]
-        firsts = np.unique(np.cumsum(sizes) // _TOKENS_AT_ONCE, return_index=True)[1]
-        for first, stop in itertools.pairwise([*firsts, len(texts)]):
-            encodings = featurizer.tokenizer.encode_batch(texts[first:stop], featurizer.max_length, keep_second)
+            texts = [prompted(text, prompts[index]) for text, index in zip(texts, prompt_of_text, strict=True)]
+
+        def most_tokens(text: Text) -> int:
+            return min(characters(text) + 2, featurizer.max_length)
+
+        tokens = []
+        types = []
+        lengths = []
+        overflows = []
+        for chunk in in_chunks(texts, most_tokens, _TOKENS_AT_ONCE):
+            encodings = featurizer.tokenizer.encode_batch(chunk, featurizer.max_length, keep_second)
             tokens.append(_joined(encodings, "ids", np.int32))
             types.append(_joined(encodings, "type_ids", np.int8))
-            lengths.append(np.array([len(one) for one in encodings]))
-            overflows += [bool(one.overflowing) for one in encodings]
-        owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups]) if groups else None
+            lengths.append(np.array([len(encoding) for encoding in encodings]))
+            overflows += [bool(encoding.overflowing) for encoding in encodings]
         was_cut = np.array(overflows) if owners is None else np.bincount(owners, overflows, len(records)) > 0
         sequences = cls(
             np.concatenate(tokens),
@@ -113,14 +123,14 @@ class Sequences:
             np.concatenate(lengths),
             records=records,
             owners=owners,
-            grouped=bool(groups),
+            grouped=owners is not None,
             truncated=int(was_cut.sum()),
             was_cut=was_cut,
             packed=featurizer.pack,
         )
         if featurizer.pooling.include_prompt or not any(prompts):
             return sequences
-        hidden = np.array([featurizer.tokenizer.prompt_length(prompt) for prompt in prompts])[chosen]
+        hidden = np.array([featurizer.tokenizer.prompt_length(prompt) for prompt in prompts])[prompt_of_text]
         return dataclasses.replace(sequences, prompt_lengths=np.minimum(hidden, sequences.lengths - 1))
 
     @functools.cached_property
@@ -139,7 +149,7 @@ class Sequences:
         return ranges(0, np.diff(self.record_offsets))
 
     def by_record(self) -> Iterator[slice]:
-        """Each record's part of the readout."""
+        """Yield each record's part of the readout."""
         edges = self.offsets[self.record_offsets] if self.reads_tokens else self.record_offsets
         return itertools.starmap(slice, itertools.pairwise(edges.tolist()))
 
@@ -164,40 +174,30 @@ class Sequences:
 
     def summary(self) -> dict[str, float]:
         records = len(self.record_offsets) - 1
-        return {
-            "examples": records,
-            **({"windows": len(self)} if len(self) > records else {}),
-            "truncated": self.truncated,
-        }
+        counts: dict[str, float] = {"examples": records}
+        if len(self) > records:
+            counts["windows"] = len(self)
+        return counts | {"truncated": self.truncated}
 
     def fingerprint(self) -> str:
-        labels = self.targets, self.weights, self.token_targets
-        return digest(self.token_ids, self.type_ids, self.lengths, *(one for kind in labels for one in kind.values()))
+        labels = [*self.targets.values(), *self.weights.values(), *self.token_targets.values()]
+        return digest(self.token_ids, self.type_ids, self.lengths, *labels)
 
     def steps_in(self, epochs: float, batch_size: int) -> int:
         return self._order.steps_in(epochs, batch_size)
 
     def stream(self, seed: int, batch_size: int, steps: int, grid: Grid) -> Callable[[int], Batch]:
-        """`batch_size` examples a step, shuffled each epoch. An epoch's last batch is smaller, as in other trainers."""
-        if self.sources is not None:
-            members, within = self.sources.argsort(kind="stable"), self._order.chooser(seed, batch_size)
-            return self.stream_of(lambda step: members[within(step)], batch_size, steps, grid)
-        steps_per_epoch = self.steps_in(1, batch_size)
-
-        @functools.lru_cache(maxsize=2)  # this epoch, and the one that the loop looks ahead into
-        def order(epoch: int) -> np.ndarray:
-            return np.random.default_rng([seed, epoch]).permutation(len(self))
-
-        def choose(step: int) -> np.ndarray:
-            epoch, index = divmod(step, steps_per_epoch)
-            return order(epoch)[index * batch_size : (index + 1) * batch_size]
-
-        return self.stream_of(choose, batch_size, steps, grid)
+        """Return `batch_size` examples a step, shuffled each epoch. An epoch's last batch is smaller."""
+        choose = self._order.chooser(seed, batch_size)
+        if self.sources is None:
+            return self.stream_of(choose, batch_size, steps, grid)
+        by_source = self.sources.argsort(kind="stable")
+        return self.stream_of(lambda step: by_source[choose(step)], batch_size, steps, grid)
 
     def stream_of(
         self, choose: Callable[[int], np.ndarray], batch_size: int, steps: int, grid: Grid
     ) -> Callable[[int], Batch]:
-        """Batches of the examples, `batch_size` at most, that `choose` gives for each step."""
+        """Return batches of the examples, `batch_size` at most, that `choose` gives for each step."""
         return stream_of(self, choose, batch_size, steps, grid)
 
     def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
@@ -206,7 +206,7 @@ class Sequences:
             yield batch._replace(weights={}) if self.grouped else batch, places
 
     def as_batch(self, length: int, slots: int, rows: int | None = None) -> Batch:
-        """Everything in one batch, in order."""
+        """Put everything in one batch, in order."""
         if self.lengths.max() > length:
             raise BertjaxError(f"a text has {self.lengths.max()} tokens and a row {length}; lower max_length")
         placement = pack_in_order(self.lengths, length, slots)
@@ -243,30 +243,31 @@ class Sequences:
         return Order([[size] for size in sizes], by_source=True)
 
     def collate(self, indices: np.ndarray, placement: Placement, shape: Shape, grid: Grid) -> tuple[Batch, np.ndarray]:
-        """This host's rows of the batch with these sequences, and where its slots or tokens belong in a readout."""
+        """Return this host's rows of these sequences' batch, and where its slots or tokens belong in a readout."""
         rows = grid.own_rows(shape.rows)
-        is_own = (placement.row >= rows.start) & (placement.row < rows.stop)
-        placement = Placement(placement.row[is_own] - rows.start, placement.slot[is_own], placement.start[is_own])
-        indices, shape = indices[is_own], shape._replace(rows=len(rows))
-        own = self.take(indices)
+        is_local = (placement.row >= rows.start) & (placement.row < rows.stop)
+        placement = Placement(placement.row[is_local] - rows.start, placement.slot[is_local], placement.start[is_local])
+        indices = indices[is_local]
+        shape = shape._replace(rows=len(rows))
+        local = self.take(indices)
         in_slots = functools.partial(by_slot, placement=placement, shape=shape)
-        in_tokens = token_scatter(own.lengths, placement, shape, empty=-1)
+        in_tokens = token_scatter(local.lengths, placement, shape, empty=-1)
 
-        batch = lay_out(own.token_ids, own.type_ids, own.lengths, placement, shape)
-        if own.masked_offsets is not None:
-            batch = batch._replace(masked_positions=in_slots((placement.start + own.masked_offsets).astype(np.int32)))
-        if own.prompt_lengths is not None:
-            batch = batch._replace(prompt_lengths=in_slots(own.prompt_lengths.astype(np.int32)))
-        token_targets = {name: in_tokens(values) for name, values in own.token_targets.items()}
-        token_vectors = {name: in_tokens(values) for name, values in own.token_vectors.items()}
-        weights = dict.fromkeys(own.targets, np.ones(len(indices))) | dict(own.weights)
+        batch = lay_out(local.token_ids, local.type_ids, local.lengths, placement, shape)
+        if local.masked_offsets is not None:
+            batch = batch._replace(masked_positions=in_slots((placement.start + local.masked_offsets).astype(np.int32)))
+        if local.prompt_lengths is not None:
+            batch = batch._replace(prompt_lengths=in_slots(local.prompt_lengths.astype(np.int32)))
+        token_targets = {name: in_tokens(values) for name, values in local.token_targets.items()}
+        token_vectors = {name: in_tokens(values) for name, values in local.token_vectors.items()}
+        weights = dict.fromkeys(local.targets, np.ones(len(indices))) | dict(local.weights)
         batch = batch._replace(
-            targets={name: in_slots(values) for name, values in own.targets.items()} | token_targets | token_vectors,
+            targets={name: in_slots(values) for name, values in local.targets.items()} | token_targets | token_vectors,
             weights={name: in_slots(values.astype(np.float32)) for name, values in weights.items()}
             | {name: (values >= 0).astype(np.float32) for name, values in token_targets.items()},
         )
         if self.reads_tokens:
-            return batch, in_tokens(ranges(self.offsets[indices], own.lengths))
+            return batch, in_tokens(ranges(self.offsets[indices], local.lengths))
         return batch, in_slots(indices, empty=-1)
 
 
@@ -278,7 +279,7 @@ def report_truncation(count: float, what: str, featurizer: Featurizer) -> None:
 
 
 def _joined(encodings: Sequence[Encoding], field: str, dtype: type) -> np.ndarray:
-    return np.fromiter(itertools.chain.from_iterable(getattr(one, field) for one in encodings), dtype)
+    return np.fromiter(itertools.chain.from_iterable(getattr(encoding, field) for encoding in encodings), dtype)
 
 
 def model_types(type_ids: np.ndarray, featurizer: Featurizer) -> np.ndarray:

@@ -15,8 +15,11 @@ from bertjax.data.ragged import offsets_of, round_up
 from bertjax.data.sweep import SHORTEST_ROW
 
 # The first steps choose the shapes, so those are the same on every host and after a resume.
-_STEPS_FOR_ROWS, _STEPS_FOR_LENGTHS = 1000, 200
-_FULL_ENOUGH, _FILLING_TRIALS, _EXAMPLES_SAMPLED = 0.8, 20, 2**16
+_STEPS_FOR_ROWS = 1000
+_STEPS_FOR_LENGTHS = 200
+_FULL_ENOUGH = 0.8
+_FILLING_TRIALS = 20
+_EXAMPLES_SAMPLED = 2**16
 
 
 class Extent(NamedTuple):
@@ -25,7 +28,7 @@ class Extent(NamedTuple):
     shortest: int
     longest: int
     largest_group: int
-    """The most sequences in an example"""
+    """The most sequences in an example."""
     grouped: bool
     packed: bool
 
@@ -34,13 +37,13 @@ class Lengths(NamedTuple):
     """All that planning needs of some examples."""
 
     tokens: np.ndarray
-    """In each sequence"""
+    """How many tokens each sequence has."""
     sizes: np.ndarray
-    """How many sequences each example has"""
+    """How many sequences each example has."""
 
 
 class Examples(Protocol):
-    """In memory, or in shards. They are asked for by their numbers."""
+    """Examples in memory or in shards, which are asked for by their numbers."""
 
     @property
     def extent(self) -> Extent: ...
@@ -59,9 +62,9 @@ class Shortfall(NamedTuple):
 
     examples: int
     room: int
-    """How many examples the smallest shape holds"""
+    """How many examples the smallest shape holds."""
     setting: str | None
-    """What would fill it, unless there is too little data"""
+    """What would fill it, unless there is too little data."""
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,14 @@ class Stream:
     shape_at: Callable[[int], Shape]
     shortfall: Shortfall | None
     most_sequences: int | None = None
-    """In a batch that repeats no example"""
+    """The most sequences in a batch that repeats no example."""
 
     def __call__(self, step: int) -> Batch:
         return self.batch_at(step)
 
 
 def first_steps(batch_at: Callable[[int], Batch], steps: range) -> dict[Shape | None, int]:
-    """Where each shape first comes. A plain function, such as pretraining's, is taken to have a single one."""
+    """Return the step at which each shape first comes. A plain function, such as pretraining's, has one shape."""
     if isinstance(batch_at, Stream):
         return {batch_at.shape_at(step): step for step in reversed(steps)}
     return {None: steps.start}
@@ -129,7 +132,9 @@ class _Packer:
 
     def __init__(self, data: Examples, batch_size: int, grid: Grid) -> None:
         extent = data.extent
-        self._data, self._multiple, self._shortest = data, grid.row_multiple, extent.shortest
+        self._data = data
+        self._multiple = grid.row_multiple
+        self._shortest = extent.shortest
         self._most_slots = batch_size * extent.largest_group if extent.packed else 1
         self._pieces = grid.microbatches if extent.grouped else 1  # a group must not straddle two microbatches
 
@@ -150,15 +155,16 @@ class _Packer:
         return round_up(self._pieces * max(placement.rows for placement in placements), self._multiple)
 
     def needs(self, parts: list[np.ndarray], lengths: Sequence[int]) -> list[float]:
-        """The rows of each length that the batch takes, or infinity where they are too short."""
+        """Return the rows of each length that the batch takes, or infinity where they are too short."""
         longest = self.longest(parts)
         return [self.rows(self.place(parts, length)) if length >= longest else math.inf for length in lengths]
 
 
 def _ladder(extent: Extent, multiple: int) -> list[int]:
-    """The row lengths to choose from, ascending: 16, 24, 32, 48 and so on, up to one that holds any sequence."""
+    """Return the row lengths to choose from: 16, 24, 32, 48 and so on, up to one that holds any sequence."""
     floor = SHORTEST_ROW if extent.packed else 0
-    least, most = max(extent.shortest, floor), round_up(max(extent.longest, floor), multiple)
+    least = max(extent.shortest, floor)
+    most = round_up(max(extent.longest, floor), multiple)
     rungs = {round_up(base << power, multiple) for base in (16, 24) for power in range(most.bit_length())}
     return [*sorted(rung for rung in rungs if least <= rung < most), most]
 
@@ -166,7 +172,8 @@ def _ladder(extent: Extent, multiple: int) -> list[int]:
 def _shortfall(data: Examples, batch_size: int, length: int, grid: Grid) -> Shortfall | None:
     """The room is the largest batch that fits the fewest rows nine times in ten, as one that overflows doubles them."""
     most = grid.row_multiple * (length // data.extent.shortest)
-    packer, rng = _Packer(data, most, grid), np.random.default_rng(0)
+    packer = _Packer(data, most, grid)
+    rng = np.random.default_rng(0)
 
     def room_for(examples: np.ndarray) -> int:
         def rows(count: int) -> int:
@@ -175,7 +182,9 @@ def _shortfall(data: Examples, batch_size: int, length: int, grid: Grid) -> Shor
         return bisect.bisect_right(range(1, most + 1), grid.row_multiple, key=rows)
 
     tokens, sizes = data.lengths_of(np.arange(min(len(data), _EXAMPLES_SAMPLED)))
-    if not (fitting := np.flatnonzero(np.maximum.reduceat(tokens, offsets_of(sizes)[:-1]) <= length)).size:
+    longest = np.maximum.reduceat(tokens, offsets_of(sizes)[:-1])
+    fitting = np.flatnonzero(longest <= length)
+    if not fitting.size:
         return None
     room = sorted(room_for(rng.choice(fitting, most)) for _ in range(_FILLING_TRIALS))[_FILLING_TRIALS // 10]
     examples = min(batch_size, len(data))

@@ -14,25 +14,29 @@ _STEP = 4  # from one row length, or count of rows, to the next: each is one mor
 
 
 def plan_sweep(lengths: np.ndarray, packed: bool, grid: Grid) -> Iterator[tuple[np.ndarray, Placement, Shape]]:
-    """Each batch's sequences, their places and its shape, from the longest rows to the shortest.
+    """Yield each batch's sequences, their places and its shape, from the longest rows to the shortest.
 
     The sequences that need long rows get them. Short ones fill those batches up, and the rest go on to shorter rows.
     Shapes come from short ladders, so that calls of any size share a few compiled programs.
     """
-    shortest, left = round_up(SHORTEST_ROW, grid.length_multiple), np.arange(len(lengths))
+    shortest = round_up(SHORTEST_ROW, grid.length_multiple)
+    left = np.arange(len(lengths))
     while left.size:
-        own = lengths[left]
-        length = round_up(bucket_for(int(own.max()), [SHORTEST_ROW if packed else 16]), grid.length_multiple)
+        waiting = lengths[left]
+        least = SHORTEST_ROW if packed else 16
+        length = round_up(bucket_for(int(waiting.max()), [least]), grid.length_multiple)
         slots = slots_in(length) if packed else 1
-        placement = pack(own, length, slots)  # longest first, so the long ones are in the first rows
-        is_long = own > (max(length // _STEP, shortest) if length > shortest else -1)
-        needed = int(placement.row[is_long].max()) + 1
+        placement = pack(waiting, length, slots)  # longest first, so the long ones are in the first rows
+        needed = placement.rows
+        if length > shortest:
+            is_long = waiting > max(length // _STEP, shortest)
+            needed = int(placement.row[is_long].max()) + 1
         rows = _rows_for(needed, length, grid)
         by_row = np.argsort(placement.row, kind="stable")
         *batches, rest = np.split(by_row, np.searchsorted(placement.row[by_row], np.arange(0, needed, rows) + rows))
-        for at in batches:
-            part = Placement(placement.row[at] % rows, placement.slot[at], placement.start[at])
-            yield left[at], part, Shape(rows, length, slots)
+        for members in batches:
+            part = Placement(placement.row[members] % rows, placement.slot[members], placement.start[members])
+            yield left[members], part, Shape(rows, length, slots)
         left = left[rest]
 
 
@@ -41,7 +45,8 @@ def slots_in(length: int) -> int:
 
 
 def _rows_for(needed: int, length: int, grid: Grid) -> int:
-    rows, most = grid.row_multiple, round_up(max(grid.sweep_tokens // length, 1), grid.row_multiple)
+    rows = grid.row_multiple
+    most = round_up(max(grid.sweep_tokens // length, 1), grid.row_multiple)
     while rows < min(needed, most):
         rows = min(_STEP * rows, most)
     return rows

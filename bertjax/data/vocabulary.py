@@ -23,7 +23,7 @@ _PROBE = "Mixed CASE, café naïve ＡＢ 中文 한국어"  # noqa: RUF001
 
 
 class NewVocabulary(NamedTuple):
-    """How to train one. WordPiece lower-cases unless told, as BERT does, and BPE keeps case, as ModernBERT does."""
+    """How to train a vocabulary. By default WordPiece lower-cases, as BERT does, and BPE keeps case."""
 
     size: int
     lowercase: bool
@@ -32,8 +32,10 @@ class NewVocabulary(NamedTuple):
 
     @classmethod
     def of(cls, model: str, size: int, given: TokenizerConfig) -> Self:
-        is_bpe = given.kind == "bpe" if given.kind else model in PRESETS and model.startswith("modernbert")
-        return cls(size, not is_bpe if given.lowercase is None else given.lowercase, given.strip_accents, is_bpe)
+        is_modern_preset = model in PRESETS and model.startswith("modernbert")
+        is_bpe = given.kind == "bpe" if given.kind else is_modern_preset
+        lowercase = not is_bpe if given.lowercase is None else given.lowercase
+        return cls(size, lowercase, given.strip_accents, is_bpe)
 
     def __str__(self) -> str:
         return f"{'lower-case' if self.lowercase else 'cased'} {'byte-level BPE' if self.is_bpe else 'WordPiece'}"
@@ -46,14 +48,20 @@ class NewVocabulary(NamedTuple):
 def train_byte_pairs(
     texts: Callable[[], Iterable[str]], size: int, lowercase: bool, strip_accents: bool | None = None
 ) -> Tokenizer:
-    """A byte-level tokenizer of at most `size` tokens, to which no text is unknown."""
-    special, alphabet = SpecialTokens(), pre_tokenizers.ByteLevel.alphabet()
+    """Train a byte-level tokenizer of at most `size` tokens, to which no text is unknown."""
+    special = SpecialTokens()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     # A mask stands for a word together with the space before it.
-    first = [tokenizers.AddedToken(one, lstrip=one == special.mask, special=True) for one in vars(special).values()]
-    if (needed := len(first) + len(alphabet)) > size:
+    names = vars(special).values()
+    first = [tokenizers.AddedToken(name, lstrip=name == special.mask, special=True) for name in names]
+    needed = len(first) + len(alphabet)
+    if needed > size:
         raise BertjaxError(f"the bytes alone take {needed} tokens; raise architecture.vocab_size ({size})")
-    steps: list[normalizers.Normalizer] = [normalizers.NFD(), normalizers.StripAccents()] if strip_accents else []
-    steps += [normalizers.Lowercase()] if lowercase else []
+    steps: list[normalizers.Normalizer] = []
+    if strip_accents:
+        steps += [normalizers.NFD(), normalizers.StripAccents()]
+    if lowercase:
+        steps.append(normalizers.Lowercase())
     backend = tokenizers.Tokenizer(models.BPE())
     backend.normalizer = normalizers.Sequence([*steps, normalizers.NFC()])
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -69,7 +77,7 @@ def train_byte_pairs(
 def train_wordpiece(
     texts: Callable[[], Iterable[str]], size: int, lowercase: bool, strip_accents: bool | None = None
 ) -> Tokenizer:
-    """A tokenizer of at most `size` tokens. The same text always gives the same vocabulary."""
+    """Train a tokenizer of at most `size` tokens. The same text always gives the same vocabulary."""
     special = list(vars(SpecialTokens()).values())
     build = functools.partial(wordpiece, lowercase=lowercase, strip_accents=strip_accents)
 
@@ -82,22 +90,23 @@ def train_wordpiece(
     # The trainer numbers "##" letters in hash-map order and breaks ties between merges by those numbers. A first pass
     # finds the letters, so that the second starts with them in a fixed order.
     letters = sorted(set(train(0, special)) - set(special))
-    if (needed := len(special) + len(letters)) > size:
+    needed = len(special) + len(letters)
+    if needed > size:
         raise BertjaxError(f"the text's characters alone take {needed} tokens; raise architecture.vocab_size ({size})")
     return build(train(size, special + letters))
 
 
 def identify(tokenizer: Tokenizer) -> str:
-    """Equal for tokenizers with the same tokens and the same handling of case and accents, however they were saved."""
+    """Return a digest of the tokens and of the handling of case and accents, however the tokenizer was saved."""
     normalizer = tokenizer.backend.normalizer
     facts = sorted(tokenizer.backend.get_vocab().items()), normalizer.normalize_str(_PROBE) if normalizer else _PROBE
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
 def write(folder: Path, tokenizer: Tokenizer) -> None:
-    """In Hugging Face's layout, so that the folder will do as a `tokenizer.source`."""
+    """Save the tokenizer in Hugging Face's layout, so that the folder will do as a `tokenizer.source`."""
     write_json(
-        folder / "special_tokens_map.json", {f"{role}_token": one for role, one in vars(tokenizer.special).items()}
+        folder / "special_tokens_map.json", {f"{role}_token": token for role, token in vars(tokenizer.special).items()}
     )
     with staged(folder / _FILE) as draft:
         draft.write_text(tokenizer.backend.to_str(), encoding="utf-8")
@@ -114,7 +123,7 @@ def is_in(folder: Path) -> bool:
 
 
 def read(folder: Path) -> Tokenizer:
-    """To tokenize or compare with; its special tokens are not read."""
+    """Read a saved tokenizer, to tokenize or compare with. Its special tokens are not read."""
     text = read_text(folder / _FILE)
     try:
         return Tokenizer(tokenizers.Tokenizer.from_str(text))

@@ -9,6 +9,7 @@ import numpy as np
 from bertjax.base.errors import BertjaxError
 from bertjax.core.task import Featurizer, Record
 from bertjax.core.tokenizer import Text, characters
+from bertjax.data.ragged import in_chunks
 from bertjax.data.sequences import Sequences, model_types
 
 _USUAL_OVERLAP = 128
@@ -22,30 +23,33 @@ class Passage(NamedTuple):
     body: np.ndarray
     after: np.ndarray
     spans: np.ndarray
-    """[tokens, 2], the characters of each token of the body"""
+    """The first and last character of each token of the body, as [tokens, 2]"""
     words: np.ndarray
-    """For each token of the body, a number that changes where a word starts"""
+    """For each token of the body, a number that changes where a word starts."""
     was_cut: bool
 
 
 class Window(NamedTuple):
     tokens: slice
-    """Among all the data set's tokens"""
+    """Where the window lies among all the data set's tokens."""
     body: slice
-    """The same, without the tokens around the body"""
+    """Where its body lies there, without the tokens around it."""
     part: slice
-    """Which tokens of the passage's body those are"""
+    """Which tokens of the passage's body those are."""
 
 
 def tokenize(texts: Iterable[Text], featurizer: Featurizer) -> Iterator[Passage]:
-    """The body is the text, or a pair's second text. The first is cut if it would take over half of a window."""
-    for chunk in _chunks(texts):
+    """Yield a passage for each text. A pair's body is its second text, and its first is cut at half a window."""
+    for chunk in in_chunks(texts, characters, _CHARACTERS_AT_ONCE):
         for text, encoding in zip(chunk, featurizer.tokenizer.encode_whole(chunk), strict=True):
             is_pair = not isinstance(text, str)
             tokens = np.array([encoding.ids, encoding.type_ids], np.int32).T
             sides = np.array([-1 if side is None else side for side in encoding.sequence_ids])
             inside = np.flatnonzero(sides == is_pair)
-            first, end = (inside[0], inside[-1] + 1) if inside.size else (len(tokens) - 1,) * 2
+            first = end = len(tokens) - 1  # an empty body lies before the last special token
+            if inside.size:
+                first = inside[0]
+                end = inside[-1] + 1
             excess = np.flatnonzero(sides[:first] == 0)[featurizer.max_length // 2 :]
             spans = np.array(encoding.offsets[first:end], np.int32).reshape(-1, 2)
             words = np.array(encoding.word_ids[first:end], np.int32)
@@ -53,18 +57,8 @@ def tokenize(texts: Iterable[Text], featurizer: Featurizer) -> Iterator[Passage]
             yield Passage(before, tokens[first:end].copy(), tokens[end:].copy(), spans, words, bool(excess.size))
 
 
-def _chunks(texts: Iterable[Text]) -> Iterator[list[Text]]:
-    chunk, size = [], 0
-    for text in texts:
-        chunk.append(text)
-        if (size := size + characters(text)) >= _CHARACTERS_AT_ONCE:
-            yield chunk
-            chunk, size = [], 0
-    yield chunk
-
-
 def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """Without the white space that some tokenizers count into a token."""
+    """Narrow a span past the white space that some tokenizers count into a token."""
     inner = text[start:end]
     start += len(inner) - len(inner.lstrip())
     return start, start + len(inner.strip())
@@ -74,14 +68,16 @@ def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
 class Windows(Sequences):
     passages: Sequence[Passage] = ()
     parts: Sequence[slice] = ()
-    """For each window, the part of its passage's body"""
+    """For each window, the part of its passage's body."""
 
     @classmethod
     def cut(
         cls, records: Sequence[Record], passages: Sequence[Passage], featurizer: Featurizer, overlap: int | None
     ) -> Self:
-        """Every token of each body is in some window."""
-        windows, owners, parts = [], [], []
+        """Cut the passages so that every token of each body is in some window."""
+        windows = []
+        owners = []
+        parts = []
         for owner, (record, passage) in enumerate(zip(records, passages, strict=True)):
             room = featurizer.max_length - len(passage.before) - len(passage.after)
             shared = min(_USUAL_OVERLAP, room // 2) if overlap is None else overlap
@@ -90,7 +86,10 @@ class Windows(Sequences):
                     f"{record.origin}: a window has room for {max(room, 0)} tokens of the text, and windows overlap by "
                     f"{shared}; raise data.max_length or lower the task's overlap"
                 )
-            for first in range(0, len(passage.body) - shared, room - shared) if len(passage.body) > room else [0]:
+            firsts = range(1)
+            if len(passage.body) > room:
+                firsts = range(0, len(passage.body) - shared, room - shared)
+            for first in firsts:
                 parts.append(slice(first, min(first + room, len(passage.body))))
                 windows.append(np.concatenate([passage.before, passage.body[parts[-1]], passage.after]))
                 owners.append(owner)
@@ -112,17 +111,19 @@ class Windows(Sequences):
     def windows_of(self, record: int) -> Iterator[Window]:
         before = len(self.passages[record].before)
         for index in range(*self.record_offsets[record : record + 2]):
-            (start, end), part = self.offsets[index : index + 2].tolist(), self.parts[index]
+            (start, end) = self.offsets[index : index + 2].tolist()
+            part = self.parts[index]
             yield Window(slice(start, end), slice(start + before, start + before + part.stop - part.start), part)
 
     def best_places(self, record: int) -> np.ndarray:
-        """For each token of the passage's body, its copy that has the most context on its poorer side."""
+        """Return for each token of the passage's body its copy that has the most context on its poorer side."""
         count = len(self.passages[record].body)
-        places, context = np.zeros(count, np.int64), np.full(count, -1)
+        places = np.zeros(count, np.int64)
+        context = np.full(count, -1)
         for window in self.windows_of(record):
-            at = np.arange(window.part.stop - window.part.start)
-            own = np.minimum(at, at[::-1])
-            is_better = own > context[window.part]
-            context[window.part][is_better] = own[is_better]
-            places[window.part][is_better] = window.body.start + at[is_better]
+            positions = np.arange(window.part.stop - window.part.start)
+            margins = np.minimum(positions, positions[::-1])
+            is_better = margins > context[window.part]
+            context[window.part][is_better] = margins[is_better]
+            places[window.part][is_better] = window.body.start + positions[is_better]
         return places

@@ -16,20 +16,23 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.prefetch import prefetch
 from bertjax.core.data_config import DataConfig, Inputs
 from bertjax.core.tokenizer import Tokenizer
+from bertjax.data import ragged
 from bertjax.data.ragged import offsets_of
 from bertjax.readers.records import is_plain_text, records_in
 from bertjax.readers.sources import Source, find_sources
 
 GAP = 2
 # The tokenizer takes some fifty bytes of memory a character, and gives each line to one core.
-_CHUNK_CHARACTERS, _LONGEST_LINE = 2**20, 2**15
+_CHUNK_CHARACTERS = 2**20
+_LONGEST_LINE = 2**15
+_COST_OF_A_LINE = 16  # characters; a short line costs more than its text
 
 
 class Line(NamedTuple):
     starts_document: bool
     text: str
     follows_break: bool = False
-    """Not so at the start of a document, or in the rest of a very long line"""
+    """Whether a line break came before it. None does at the start of a document, or inside a very long line."""
 
 
 class Counts(NamedTuple):
@@ -59,32 +62,25 @@ def read_lines(files: Inputs, data: DataConfig, document_start: str | None, line
         raise BertjaxError(f"pretrain.document_start is not a regular expression: {error}") from None
     for source in find_sources(files, data.encoding):
         is_new = True
-        for begins, text in (
-            _text_lines(source, pattern) if is_plain_text(source, data) else _record_lines(source, data)
-        ):
+        lines = _text_lines(source, pattern) if is_plain_text(source, data) else _record_lines(source, data)
+        for begins, text in lines:
             is_new |= begins
             if text and not text.isspace():
                 follows_break = line_breaks and not is_new
-                for part in (text,) if len(text) <= _LONGEST_LINE else _wrap(text):
+                parts = (text,) if len(text) <= _LONGEST_LINE else _wrap(text)
+                for part in parts:
                     yield Line(is_new, part, follows_break)
                     is_new = follows_break = False
 
 
 def in_chunks(lines: Iterable[Line]) -> Iterator[list[Line]]:
-    chunk, characters = [], 0
-    for line in lines:
-        chunk.append(line)
-        characters += len(line.text) + 16  # a short line costs more than its text
-        if characters >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, characters = [], 0
-    if chunk:
-        yield chunk
+    return ragged.in_chunks(lines, lambda line: len(line.text) + _COST_OF_A_LINE, _CHUNK_CHARACTERS)
 
 
 def tokenize(chunks: Iterable[list[Line]], tokenizer: Tokenizer) -> np.ndarray:
-    """The cells of these lines. The tokenizer works on all cores, while this thread unpacks the chunk before."""
-    encode, dtype = tokenizer.backend.encode_batch_fast, cell_type(tokenizer)
+    """Return the cells of these lines. The tokenizer works on all cores, while this thread unpacks the chunk before."""
+    encode = tokenizer.backend.encode_batch_fast
+    dtype = cell_type(tokenizer)
     cells = [np.zeros(0, dtype)]
     line_break = line_break_for(tokenizer)
 
@@ -94,9 +90,10 @@ def tokenize(chunks: Iterable[list[Line]], tokenizer: Tokenizer) -> np.ndarray:
 
     for chunk, encodings in prefetch(map(encoded, chunks)):
         ids = array.array("I")
-        for one in encodings:
-            ids.fromlist(one.ids)
-        tokens, lengths = np.asarray(ids).astype(dtype), np.fromiter(map(len, encodings), np.int64)
+        for encoding in encodings:
+            ids.fromlist(encoding.ids)
+        tokens = np.asarray(ids).astype(dtype)
+        lengths = np.fromiter(map(len, encodings), np.int64)
         cells.append(to_cells(tokens, lengths, np.array([line.starts_document for line in chunk])))
     return np.concatenate(cells)
 
@@ -106,7 +103,8 @@ def cell_type(tokenizer: Tokenizer) -> np.dtype:
 
 
 def to_cells(tokens: np.ndarray, line_lengths: np.ndarray, starts_document: np.ndarray) -> np.ndarray:
-    cells, starts = 2 * (tokens + 1), offsets_of(line_lengths)[:-1]
+    cells = 2 * (tokens + 1)
+    starts = offsets_of(line_lengths)[:-1]
     cells[starts[line_lengths > 0]] += 1
     return np.insert(cells, np.repeat(starts[starts_document], GAP), 0)
 
@@ -116,7 +114,7 @@ def token_ids(cells: np.ndarray) -> np.ndarray:
 
 
 def line_break_for(tokenizer: Tokenizer) -> str:
-    """What goes before each later line of a document, so that its first word does not run into the line above."""
+    """Return what goes before each later line of a document, to keep its first word from the line above."""
     if isinstance(tokenizer.backend.decoder, decoders.ByteLevel):
         return "\n"
 
@@ -130,10 +128,9 @@ def line_break_for(tokenizer: Tokenizer) -> str:
 
 
 def ran_lines_together(tokenizer: Tokenizer) -> bool:
-    """Whether it is one of those, such as RoBERTa's, that got no line break while corpora had version 1."""
-    got_breaks = isinstance(tokenizer.backend.decoder, decoders.ByteLevel) and tokenizer.encode("").tokens[:1] != [
-        "<s>"
-    ]
+    """Say whether the tokenizer, as RoBERTa's, got no line breaks in a corpus of version 1."""
+    is_like_roberta = tokenizer.encode("").tokens[:1] == ["<s>"]
+    got_breaks = isinstance(tokenizer.backend.decoder, decoders.ByteLevel) and not is_like_roberta
     return bool(line_break_for(tokenizer)) and not got_breaks
 
 
@@ -150,7 +147,10 @@ def _wrap(text: str) -> Iterator[str]:
 def _text_lines(source: Source, pattern: re.Pattern[str] | None) -> Iterator[tuple[bool, str]]:
     for line in source.lines():
         text = line.removesuffix("\n")
-        yield bool(pattern.search(text)) if pattern else not text or text.isspace(), text
+        if pattern:
+            yield bool(pattern.search(text)), text
+        else:
+            yield not text or text.isspace(), text
 
 
 def _record_lines(source: Source, data: DataConfig) -> Iterator[tuple[bool, str]]:

@@ -15,7 +15,7 @@ from bertjax.data.ragged import round_up
 
 
 def predictions_per_row(length: int, rate: float) -> int:
-    """Room for the targets: at 15%, 20 in a row of 128 and 80 in a row of 512, as in Google's recipes."""
+    """Return the room for targets: at 15%, 20 in a row of 128 and 80 in a row of 512, as in Google's recipes."""
     return min(round_up(math.ceil(length * rate), 4), length)
 
 
@@ -23,9 +23,11 @@ class WordEdges:
     """Where words begin, from the ids alone. As in BERT, a mark of punctuation or an ideograph is a word."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        backend, size = tokenizer.backend, tokenizer.vocab_size
+        backend = tokenizer.backend
+        size = tokenizer.vocab_size
         if isinstance(backend.model, models.WordPiece):
-            self._opens, self._closes = ~tokenizer.continues_word, np.zeros(size, bool)
+            self._opens = ~tokenizer.continues_word
+            self._closes = np.zeros(size, bool)
             return
         if backend.decoder is None:
             raise BertjaxError("whole-word masking needs a tokenizer with a decoder; set pretrain.masking=token")
@@ -35,7 +37,7 @@ class WordEdges:
         self._closes = np.array([text != " " and not _is_inside_word(text[-1]) for text in texts])
 
     def number(self, token_ids: np.ndarray) -> np.ndarray:
-        """For each token, a number that the rest of its word shares, and no other token of its row."""
+        """Give each token a number that the rest of its word shares, and no other token of its row."""
         begins = self._opens[token_ids]
         begins[:, 1:] |= self._closes[token_ids[:, :-1]]
         return np.cumsum(begins, axis=1)
@@ -56,7 +58,7 @@ class Masker:
         self._words = WordEdges(tokenizer) if settings.masking == "whole_word" else None
 
     def __call__(self, batch: Batch, keys: np.ndarray) -> Batch:
-        """The batch with `masked_lm` targets. Each row's draw depends on its key alone."""
+        """Return the batch with `masked_lm` targets. Each row's draw depends on its key alone."""
         keys = keys[:, None]
         positions, is_target = self._choose(batch, prng.derive(keys, 0))
         originals = np.take_along_axis(batch.token_ids, positions, 1)
@@ -73,7 +75,7 @@ class Masker:
         )
 
     def _choose(self, batch: Batch, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Positions in a random order of words, and which of them are within the row's budget."""
+        """Return positions in a random order of words, and which of them are within the row's budget."""
         length = batch.token_ids.shape[1]
         room = predictions_per_row(length, self._rate)
         eligible = self._is_ordinary[batch.token_ids] & (batch.sequence_ids > 0)

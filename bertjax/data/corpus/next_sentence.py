@@ -13,7 +13,8 @@ from bertjax.data.corpus.ring import Excerpt
 
 # A row draws its random texts from one stretch elsewhere in the corpus, this many rows wide. Of the draws, the one
 # that comes nearest the wanted length wins, so that rows stay full and length is no cue.
-ROWS_ELSEWHERE, _CANDIDATES = 4, 16
+ROWS_ELSEWHERE = 4
+_CANDIDATES = 16
 
 
 class Ranges(NamedTuple):
@@ -33,26 +34,27 @@ def check_corpus(counts: Counts, config: ModelConfig) -> None:
         )
     if counts.documents >= counts.lines:
         notice(
-            "every line is a document of its own, so next-sentence pairs are halves of one line; "
+            "every line is a document of its here, so next-sentence pairs are halves of one line; "
             "if blank lines do not end documents here, set pretrain.document_start"
         )
 
 
 def make_pairs(
-    own: Excerpt, elsewhere: Excerpt, piece: Ranges, keys: np.ndarray, has_breaks: bool
+    here: Excerpt, elsewhere: Excerpt, piece: Ranges, keys: np.ndarray, has_breaks: bool
 ) -> tuple[Ranges, Ranges, np.ndarray]:
-    """Each piece's first and second text, and whether the second is random. A one-token piece has no second.
+    """Return each piece's first and second text, and whether the second is random. A one-token piece has no second.
 
-    A random text's start is counted on from the end of `own`. `has_breaks` says that a document's later lines
+    A random text's start is counted on from the end of `here`. `has_breaks` says that a document's later lines
     begin with a line break.
     """
     end = piece.start + piece.length
-    split, at_line = _draw_start(own, piece.start + 1, end, True, keys, 0)
+    split, at_line = _draw_start(here, piece.start + 1, end, True, keys, 0)
     true = Ranges(split, end - split)
-    row, document = piece.start // own.cells.shape[1], own.documents.take(piece.start)
+    row = piece.start // here.cells.shape[1]
+    document = here.documents.take(piece.start)
     other = _random_text(elsewhere, row, document, true.length, at_line, prng.derive(keys, 1), has_breaks)
     is_random = (prng.uniform(keys, 2) < 0.5) & (other.length > 0)
-    second = np.where(is_random, other._replace(start=other.start + own.cells.size), true)
+    second = np.where(is_random, other._replace(start=other.start + here.cells.size), true)
     return Ranges(piece.start, split - piece.start), Ranges(*second), is_random
 
 
@@ -64,7 +66,7 @@ def _draw_start(
     keys: np.ndarray,
     draws: np.ndarray | int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A cell from `low` to before `high`, and whether it was drawn among the starts of lines."""
+    """Return a cell from `low` to before `high`, and whether it was drawn among the starts of lines."""
     lines = np.append(np.flatnonzero((text.cells & 1).astype(bool)), text.cells.size)
     first = np.searchsorted(lines, low)
     count = np.searchsorted(lines, high) - first
@@ -82,7 +84,7 @@ def _random_text(
     keys: np.ndarray,
     has_breaks: bool,
 ) -> Ranges:
-    """Text from another document, if any. It starts at a line just where the true one does, so that is no cue."""
+    """Draw text from another document, if any. It starts a line just where the true one does, so that is no cue."""
     width = text.cells.shape[1]
     low = row[:, None] * width
     starts, _ = _draw_start(text, low, low + width, at_line[:, None], keys[:, None], np.arange(_CANDIDATES))

@@ -8,7 +8,7 @@ _ROUNDS = 3
 
 
 def derive(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
-    """An unrelated key for each key and counter (SplitMix64). They broadcast."""
+    """Return an unrelated key for each key and counter (SplitMix64). They broadcast."""
     x = keys + (np.atleast_1d(counters).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -16,23 +16,24 @@ def derive(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
 
 
 def uniform(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
-    """Floats in [0, 1)."""
+    """Return floats in [0, 1)."""
     return (derive(keys, counters) >> np.uint64(11)) * 2.0**-53
 
 
 def below(limits: np.ndarray | int, keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
-    """Integers in [0, limit)."""
+    """Return integers in [0, limit)."""
     return (uniform(keys, counters) * limits).astype(np.int64)
 
 
 def shuffled(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """Where each index goes in its key's permutation of `range(size)`, without making the permutation.
+    """Return where each index goes in its key's permutation of `range(size)`, without making the permutation.
 
     A Feistel network permutes a rectangle just over `size`, and whatever lands outside goes through it again.
     """
     width = math.isqrt(size - 1) + 1
     height = -(-size // width)
-    places, pending = indices.copy(), np.arange(len(indices))
+    places = indices.copy()
+    pending = np.arange(len(indices))
     while pending.size:
         y, x = np.divmod(places[pending], width)
         for turn in range(_ROUNDS):

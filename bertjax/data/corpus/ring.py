@@ -18,8 +18,10 @@ class InMemory:
     readers = 1
 
     def __init__(self, cells: np.ndarray) -> None:
-        self.counts, self.fingerprint = Counts.of(cells), digest(cells)
-        self._cells, self._gaps = cells, np.flatnonzero(cells == 0)
+        self.counts = Counts.of(cells)
+        self.fingerprint = digest(cells)
+        self._cells = cells
+        self._gaps = np.flatnonzero(cells == 0)
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, int]:
         return self._cells[start:stop], int(self._gaps.searchsorted(start))
@@ -33,10 +35,10 @@ class Excerpt(NamedTuple):
 
     cells: np.ndarray
     documents: np.ndarray
-    """A number that the tokens of one document share, and no others on their ring"""
+    """A number that the tokens of one document share, and no others on their ring."""
 
     def narrow(self, starts: np.ndarray, width: int) -> Self:
-        """`width` columns of each row, from its own start."""
+        """Keep `width` columns of each row, from its own start."""
         if width == self.cells.shape[1]:
             return self
         columns = starts[:, None] + np.arange(width)
@@ -55,12 +57,15 @@ class Ring:
         return self.counts.cells
 
     def read(self, starts: np.ndarray, width: int) -> Excerpt:
-        """`width` cells from each start, going round as often as it takes."""
-        starts, edges = starts % len(self), offsets_of(np.tile(self._sizes, width // len(self) + 2))
+        """Read `width` cells from each start, going round as often as it takes."""
+        starts = starts % len(self)
+        edges = offsets_of(np.tile(self._sizes, width // len(self) + 2))
         first = np.searchsorted(edges, starts, "right") - 1
         counts = np.searchsorted(edges, starts + width) - first
-        on_ring, low = ranges(first, counts), np.repeat(starts, counts)
-        begin, end = np.maximum(low, edges[on_ring]), np.minimum(low + width, edges[on_ring + 1])
+        on_ring = ranges(first, counts)
+        low = np.repeat(starts, counts)
+        begin = np.maximum(low, edges[on_ring])
+        end = np.minimum(low + width, edges[on_ring + 1])
         requests = np.stack([on_ring % len(self.shards), begin - edges[on_ring], end - edges[on_ring]], 1)
 
         groups = np.array_split(requests, self._readers)

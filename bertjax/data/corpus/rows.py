@@ -37,13 +37,17 @@ class MaskedRows:
         if not featurizer.pack:
             raise BertjaxError("pretraining always packs its rows; remove data.pack=false")
         self._whole = Ring([shard for corpus in corpora for shard in corpus.shards])
-        self._rings, self._weights = (corpora, order.weights) if order.weights else ([self._whole], (1.0,))
+        self._rings = corpora if order.weights else [self._whole]
+        self._weights = order.weights or (1.0,)
         self._rows_per_read = order.rows_per_read
-        for ring in self._rings if settings.next_sentence else ():
-            check_corpus(ring.counts, featurizer.config)
+        if settings.next_sentence:
+            for ring in self._rings:
+                check_corpus(ring.counts, featurizer.config)
         tokenizer = featurizer.tokenizer
-        self._length, self._has_pairs = featurizer.max_length, settings.next_sentence
-        self._cls, self._sep = tokenizer.id_of(tokenizer.special.cls), tokenizer.id_of(tokenizer.special.sep)
+        self._length = featurizer.max_length
+        self._has_pairs = settings.next_sentence
+        self._cls = tokenizer.id_of(tokenizer.special.cls)
+        self._sep = tokenizer.id_of(tokenizer.special.sep)
         self._mask = Masker(tokenizer, settings)
         self._has_breaks = order.line_breaks and bool(line_break_for(tokenizer))
         self._specials = 3 if self._has_pairs else 2
@@ -73,7 +77,7 @@ class MaskedRows:
         return math.ceil(round(epochs * len(self) / batch_size, 6))
 
     def stream(self, seed: int, batch_size: int, steps: int, grid: Grid) -> Callable[[int], Batch]:
-        """`batch_size` rows a step. A batch may span two epochs, so none is ever short.
+        """Return `batch_size` rows a step. A batch may span two epochs, so none is ever short.
 
         Each place in the batch reads one stretch of `rows_per_read` windows, and uses it up in as many steps.
         """
@@ -82,7 +86,9 @@ class MaskedRows:
                 f"train.batch_size is {batch_size} rows, which is not a multiple of the devices times "
                 f"train.accumulation ({grid.row_multiple}); try {round_up(batch_size, grid.row_multiple)}"
             )
-        root, places, rows = np.array([seed], np.uint64), np.array(grid.own_rows(batch_size)), self._rows_per_read
+        root = np.array([seed], np.uint64)
+        places = np.array(grid.own_rows(batch_size))
+        rows = self._rows_per_read
         for_order, for_stretches, for_rows = (prng.derive(prng.derive(root, 0), use) for use in range(3))
 
         reader = ThreadPoolExecutor(1, "bertjax-read-ahead")
@@ -93,19 +99,20 @@ class MaskedRows:
 
         def batch_at(step: int) -> Batch:
             turn, phase = divmod(step, rows)
-            own, *others = stretches(turn).result()
+            here, *others = stretches(turn).result()
             if phase:  # the next reads have the rest of this turn to arrive
                 stretches(turn + 1)
             in_stretch = prng.derive(for_stretches, turn * batch_size + places)
             window = prng.shuffled(np.full(len(places), phase), rows, in_stretch)
-            keys, wide = prng.derive(for_rows, step * batch_size + places), ROWS_ELSEWHERE * self._window
-            others = [one.narrow(prng.below(one.cells.shape[1] - wide, keys, 2), wide) for one in others]
-            return self._build(keys, own.narrow(window * self._window, self._window), *others)
+            keys = prng.derive(for_rows, step * batch_size + places)
+            wide = ROWS_ELSEWHERE * self._window
+            others = [other.narrow(prng.below(other.cells.shape[1] - wide, keys, 2), wide) for other in others]
+            return self._build(keys, here.narrow(window * self._window, self._window), *others)
 
         return batch_at
 
     def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Every row once, with masks that are the same in every run."""
+        """Yield every row once, with masks that are the same in every run."""
         rows = round_up(min(max(grid.sweep_tokens // self._length, 1), len(self)), grid.row_multiple)
         for first in range(0, len(self), rows):
             indices = first + np.array(grid.own_rows(rows))
@@ -116,17 +123,20 @@ class MaskedRows:
         return self._build(keys, *self._read(self._whole, indices, 1, 0, prng.derive(keys, 2)))
 
     def _read_stretches(self, serials: np.ndarray, key: np.ndarray) -> list[Excerpt]:
-        """What `_read` gives for these turns in the whole run's order, each from the corpus whose turn it is."""
-        owners, parts = [], []
-        for index, (own, turns) in enumerate(_take_turns(serials, self._weights)):
-            if own.size:
-                ring, rows = self._rings[index], self._rows_per_read
+        """Read the stretches of these turns in the whole run's order, each from the corpus whose turn it is."""
+        owners = []
+        parts = []
+        for index, (entries, turns) in enumerate(_take_turns(serials, self._weights)):
+            if entries.size:
+                ring = self._rings[index]
+                rows = self._rows_per_read
                 count = math.ceil(len(ring) / (rows * self._window))
                 epochs, nth = np.divmod(turns, count)
                 keys = prng.derive(prng.derive(key, index), epochs)
-                chosen, turned = prng.shuffled(nth, count, prng.derive(keys, 0)), prng.below(len(ring), keys, 1)
+                chosen = prng.shuffled(nth, count, prng.derive(keys, 0))
+                turned = prng.below(len(ring), keys, 1)
                 parts.append(self._read(ring, chosen, rows, turned, prng.derive(prng.derive(keys, 2), nth)))
-                owners.append(own)
+                owners.append(entries)
         if len(parts) == 1:
             return parts[0]
         order = np.argsort(np.concatenate(owners))
@@ -138,18 +148,20 @@ class MaskedRows:
     def _read(
         self, ring: Ring, indices: np.ndarray, rows: int, turned: np.ndarray | int, keys: np.ndarray
     ) -> list[Excerpt]:
-        """These stretches of `rows` windows, empty past the end of the lap; and for pairs, others at random."""
+        """Read these stretches of `rows` windows, empty past the end of the lap, and for pairs others at random."""
         width = rows * self._window
-        own = ring.read(indices * width + turned, width)
-        own.cells[np.arange(width) >= len(ring) - indices[:, None] * width] = 0
+        here = ring.read(indices * width + turned, width)
+        here.cells[np.arange(width) >= len(ring) - indices[:, None] * width] = 0
         if not self._has_pairs:
-            return [own]
-        return [own, ring.read(prng.below(len(ring), keys, 0), max(rows, ROWS_ELSEWHERE) * self._window)]
+            return [here]
+        return [here, ring.read(prng.below(len(ring), keys, 0), max(rows, ROWS_ELSEWHERE) * self._window)]
 
     def _cut(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, Ranges]:
-        """The row, slot and cells of each part of a document."""
+        """Return the row, slot and cells of each part of a document."""
         row, column = np.nonzero(np.diff(cells > 0, axis=1, prepend=False, append=False))
-        row, begin, end = row[::2], column[::2], column[1::2]
+        row = row[::2]
+        begin = column[::2]
+        end = column[1::2]
         slot = ranges(0, np.bincount(row))
         # A pair has one special token more than a gap has cells, which the row's last text makes room for.
         before = offsets_of(end - begin + self._specials)[:-1]
@@ -157,25 +169,28 @@ class MaskedRows:
         fits = length > 0
         return row[fits], slot[fits], Ranges((row * self._window + begin)[fits], length[fits])
 
-    def _build(self, keys: np.ndarray, own: Excerpt, elsewhere: Excerpt | None = None) -> Batch:
-        row, slot, first = self._cut(own.cells)
-        cells, second = own.cells.ravel(), Ranges(first.start, np.zeros_like(first.length))
+    def _build(self, keys: np.ndarray, here: Excerpt, elsewhere: Excerpt | None = None) -> Batch:
+        row, slot, first = self._cut(here.cells)
+        cells = here.cells.ravel()
+        second = Ranges(first.start, np.zeros_like(first.length))
         if elsewhere is not None:
             pair_keys = prng.derive(prng.derive(keys[row], 0), slot)
-            first, second, is_random = make_pairs(own, elsewhere, first, pair_keys, self._has_breaks)
+            first, second, is_random = make_pairs(here, elsewhere, first, pair_keys, self._has_breaks)
             cells = np.concatenate([cells, elsewhere.cells.ravel()])
 
         # [CLS] first [SEP], and then second [SEP] where there is one.
         lengths = first.length + 2 + np.where(second.length > 0, second.length + 1, 0)
         offsets = offsets_of(lengths)
-        at, second_at = offsets[:-1], offsets[:-1] + first.length + 2
-        tokens, types = np.full(offsets[-1], self._sep, np.int32), np.zeros(offsets[-1], np.int32)
-        tokens[at] = self._cls
-        tokens[ranges(at + 1, first.length)] = token_ids(cells[ranges(*first)])
-        tokens[ranges(second_at, second.length)] = token_ids(cells[ranges(*second)])
-        types[ranges(second_at, offsets[1:] - second_at)] = 1
+        starts = offsets[:-1]
+        second_starts = offsets[:-1] + first.length + 2
+        tokens = np.full(offsets[-1], self._sep, np.int32)
+        types = np.zeros(offsets[-1], np.int32)
+        tokens[starts] = self._cls
+        tokens[ranges(starts + 1, first.length)] = token_ids(cells[ranges(*first)])
+        tokens[ranges(second_starts, second.length)] = token_ids(cells[ranges(*second)])
+        types[ranges(second_starts, offsets[1:] - second_starts)] = 1
 
-        placement = Placement(row, slot, at - at[np.arange(len(at)) - slot])
+        placement = Placement(row, slot, starts - starts[np.arange(len(starts)) - slot])
         shape = Shape(len(keys), self._length, self._length // (self._specials + 1))
         batch = lay_out(tokens, types, lengths, placement, shape)
         if elsewhere is not None:
@@ -187,7 +202,7 @@ class MaskedRows:
 
 
 def _take_turns(serials: np.ndarray, weights: Sequence[float]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each corpus: which entries of `serials` are its turns, and how many turns it had before each.
+    """Yield for each corpus which entries of `serials` are its turns, and how many turns it had before each.
 
     Each corpus takes its share, evenly spaced, of the turns that those before it have left.
     """
@@ -195,6 +210,7 @@ def _take_turns(serials: np.ndarray, weights: Sequence[float]) -> Iterator[tuple
     for index, weight in enumerate(weights):
         share = round(weight / sum(weights[index:]) * 2**_SHARE_BITS)
         taken = serials * share >> _SHARE_BITS
-        is_own = (serials + 1) * share >> _SHARE_BITS > taken
-        yield left[is_own], taken[is_own]
-        left, serials = left[~is_own], (serials - taken)[~is_own]
+        is_its_turn = (serials + 1) * share >> _SHARE_BITS > taken
+        yield left[is_its_turn], taken[is_its_turn]
+        left = left[~is_its_turn]
+        serials = (serials - taken)[~is_its_turn]
