@@ -53,6 +53,9 @@ class Tag(TagConfig, Task):
     labels: tuple[str, ...] = ()
     alphabetical: bool = field(default=False, kw_only=True, compare=False)
     """Whether only the alphabet gave the labels their order, so that a file's numbers cannot mean it."""
+    skips_lone_space: bool = field(default=False, kw_only=True)
+    """Whether a word that opens with a lone space token is tagged at the token after it, as earlier RoBERTa taggers
+    have learnt."""
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
@@ -91,7 +94,7 @@ class Tag(TagConfig, Task):
         passages = tokenize((record.text.text for record in records), featurizer)
         aligned = []
         for passage, record in zip(passages, records, strict=True):
-            aligned.append(align(passage, record.text, featurizer.tokenizer))
+            aligned.append(align(passage, record.text, featurizer.tokenizer, self.skips_lone_space))
         return Windows.cut(records, aligned, featurizer, self.overlap)
 
     def with_targets(self, dataset: Windows) -> Windows:

@@ -8,7 +8,6 @@ import numpy as np
 
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.windows import Passage, trimmed
-from bertjax.formats.vocabularies import ROBERTA_TOKENS
 from bertjax.readers.tag_records import Words
 
 # Scripts, by how Unicode's names for their letters begin, in which one run of letters may hold several words.
@@ -21,7 +20,7 @@ _UNSPACED = (
 _WITH_CLITICS = "ARABIC", "HEBREW", "SYRIAC", "ETHIOPIC", "HANGUL"
 
 
-def align(passage: Passage, words: Words, tokenizer: Tokenizer) -> Passage:
+def align(passage: Passage, words: Words, tokenizer: Tokenizer, skips_lone_space: bool = False) -> Passage:
     """Number the passage's tokens by word, from 0, and -1 outside any. Each token then spans its whole word."""
     spans = _words_by_tokenizer(passage, words.text) if words.spans is None else words.spans
     bounds = np.array(spans, np.int32).reshape(-1, 2)
@@ -29,7 +28,7 @@ def align(passage: Passage, words: Words, tokenizer: Tokenizer) -> Passage:
     numbers = np.asarray(np.searchsorted(bounds[:, 0], ends)) - 1
     bounds = np.concatenate([bounds, [[0, 0]]])  # for the number -1
     numbers = np.where(starts < bounds[numbers, 1], numbers, -1)
-    if tokenizer.special != ROBERTA_TOKENS:  # whose stored taggers have learnt the token after it
+    if not skips_lone_space:
         # A lone space that opens a word is its first token, as in Transformers.
         opens = (numbers[:-1] < 0) & (passage.words[:-1] == passage.words[1:]) & (ends[:-1] == bounds[numbers[1:], 0])
         numbers[:-1][opens] = numbers[1:][opens]

@@ -74,7 +74,7 @@ def test_entities_that_do_not_fit_words(capsys):
 
 
 def test_a_word_is_tagged_by_the_window_that_sees_most_around_it():
-    dataset = dataset_of(Tag(4, TAG.labels), [{"tokens": ["my"] * 12, "tags": ["O"] * 12}], limit=10)
+    dataset = dataset_of(Tag(overlap=4, labels=TAG.labels), [{"tokens": ["my"] * 12, "tags": ["O"] * 12}], limit=10)
     assert dataset.best_places(0).tolist() == [1, 2, 3, 4, 5, 6, 13, 14, 15, 16, 17, 18]
 
 
