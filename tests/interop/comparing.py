@@ -26,7 +26,7 @@ def random_inputs(types=2, pad=0, choices=False):
 def errors(model, inputs, theirs):
     """For each of their outputs, the largest difference from ours on real tokens, and the largest value."""
     ours, is_real, found = model(**inputs), inputs["attention_mask"] == 1, {}
-    for name in theirs.keys() & set(ours._fields):
+    for name in [name for name in theirs if hasattr(ours, name)]:
         real = is_real if theirs[name].shape[:2] == is_real.shape else ...
         assert getattr(ours, name).shape == theirs[name].shape, name
         found[name] = np.abs(getattr(ours, name) - theirs[name])[real].max(), np.abs(theirs[name][real]).max()
