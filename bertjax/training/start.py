@@ -121,7 +121,9 @@ class Start:
             return means_the_same and jax.tree.map(np.shape, saved) == jax.tree.map(np.shape, flax_heads.get(head.name))
 
         kept = with_heads(checkpoint.params, tuple(filter(fits, task.heads)))
-        if fresh := [head.name for head in task.heads if head.name not in kept.get("heads", {})]:
+        with_params = [head.name for head in task.heads if isinstance(head, Head) or head.name in flax_heads]
+        fresh = [name for name in with_params if name not in kept.get("heads", {})]
+        if fresh:
             notice(f"these heads start with fresh weights, as {self.config.model} has none that fit: {some(fresh)}")
         return kept
 
