@@ -90,7 +90,7 @@ def test_training_has_the_loss_that_evaluation_reports(start):
     data = read_train_data(setup)
     vectors = np.random.default_rng(0).normal(size=(len(data.lengths), 16)).astype(np.float32)
     batch = bertjax.Batch(*[vectors[:, :1]] * 5, targets={name: x[:, None] for name, x in data.targets.items()})
-    losses = np.asarray(jax.jit(setup.task.compare)(vectors[:, None], batch)["example"])
+    losses = np.asarray(jax.jit(setup.task.compare)(vectors[:, None], batch, None)["example"])
     assert losses[data.weights["example"]].mean() == pytest.approx(
         setup.task.metrics({"vectors": vectors}, data)["loss"]
     )
@@ -111,8 +111,8 @@ def test_judgements_make_pairs_of_a_corpus_and_its_queries(start, tmp_path):
     (qrels := tmp_path / "train.tsv").write_text("query-id\tcorpus-id\tscore\nq\t1\t2\nq\t2\t0\nr\t2\t1\nr\t3\t1\n")
     corpus = [{"_id": 1, "title": "my", "text": "card"}, {"_id": 2, "text": "refund"}]
     keys = {"data.train": qrels, "data.corpus": corpus, "data.queries": [("q", "where"), ("r", "how"), ("s", "what")]}
-    records = setup_for(start, keys).training_data().records
+    records = read_train_data(setup_for(start, keys)).records
     assert [record.text for record in records] == [("where", "my card"), ("how", "refund")]
     for more, problem in ({"data.queries": []}, "need both"), ({"task": "classify"}, "are for task=embed"):
         with pytest.raises(BertjaxError, match=problem):
-            setup_for(start, keys | more).training_data()
+            read_train_data(setup_for(start, keys | more))

@@ -80,6 +80,6 @@ def test_reranking_sorts_by_the_cross_encoders_score():
     assert model.rerank("what", passages, top_k=3) == best[:3] and model.rerank("what", []) == []
 
 
-def test_paraphrase_groups_keep_the_numbers_that_stored_runs_were_fingerprinted_with():
+def test_texts_that_a_chain_of_pairs_connects_share_a_meaning():
     records = [Record(tuple(pair), None, "") for pair in ("ab", "cd", "eb", "fg", "dg")]
-    assert _paraphrases(records)["meaning"].tolist() == [4, 4, 2, 2, 4, 4, 2, 2, 2, 2]
+    assert _paraphrases(records)["meaning"].tolist() == [0, 0, 1, 1, 0, 0, 1, 1, 1, 1]

@@ -78,7 +78,7 @@ def test_sequences_that_compete_find_each_other(kind, keys):
 
 @pytest.mark.parametrize("kind", ["choice", "tag", "embed"])
 def test_the_hosts_rows_make_up_the_whole_batch(kind):
-    data, whole = setup_for(kind, {}).training_data(), Grid(8, sweep_tokens=512, microbatches=2)
+    data, whole = read_train_data(setup_for(kind, {})), Grid(8, sweep_tokens=512, microbatches=2)
 
     def batches(grid):
         return [data.stream(0, 5, 2, grid)(1), *data.sweep(grid)]

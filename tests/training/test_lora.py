@@ -10,6 +10,7 @@ from bertjax import BertjaxError
 from bertjax.core.schema import flatten
 from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.planning.workload import useful_flops
+from bertjax.training.datasets import read_train_data
 from bertjax.training.stored_state import to_arrays
 from tests.support.adapters import BASES, as_if_trained, lora_run, lora_setup
 from tests.support.helpers import assert_trees_close, logged

@@ -16,6 +16,7 @@ from bertjax.core.run_config import read_run_config
 from bertjax.retrieval.faq.task import Faq
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.regress import Regress
+from bertjax.training.datasets import read_train_data
 from bertjax.training.start import read_start
 from tests.support.helpers import REFERENCE, assert_trees_close
 
@@ -71,7 +72,7 @@ def test_rerank_folds_two_classes_into_their_log_odds(tmp_path):
     [("classify", 0, True), ("regress", 0, True), ("regress", 4, False), ("rerank", 0, False)],
 )
 def test_other_tasks_say_that_they_would_spoil_a_reranker(reranker, capsys, task, label, is_named):
-    setup_of(task, reranker, [*PAIRS, ("a", "b", label)]).training_data()
+    read_train_data(setup_of(task, reranker, [*PAIRS, ("a", "b", label)]))
     assert ("use task=rerank" in capsys.readouterr().err) == is_named
 
 

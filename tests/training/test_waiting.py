@@ -24,10 +24,11 @@ RUN = NO_LAYERS | {"task": "classify", "train.batch_size": 8, "train.log_every":
 RUN |= {"data.train": [("my card", "card"), ("a refund", "refund")] * 32}
 
 
-def send_logs_through(monkeypatch, write_bytes):
+def send_logs_through(monkeypatch, write_file):
     """As if the output were in a bucket."""
-    bucket = SimpleNamespace(**vars(storage) | {"is_remote": lambda _: True, "write_bytes": write_bytes})
+    bucket = SimpleNamespace(**vars(storage) | {"is_remote": lambda _: True})
     monkeypatch.setattr(reporting, "storage", bucket)
+    monkeypatch.setattr(reporting, "write_file", write_file)
 
 
 @pytest.mark.parametrize("parallel", ["shard_map", pytest.param("pmap", marks=pytest.mark.slow)])
@@ -99,7 +100,7 @@ def test_steps_go_on_through_two_checkpoints_while_the_bucket_answers_nothing(tm
     send_logs_through(monkeypatch, stalled(put))
     monkeypatch.setattr(reporting, "_UPLOAD_SECONDS", 0)
     monkeypatch.setattr(output, "_ask_the_kernel", lambda *_: False)
-    monkeypatch.setattr(output._Lease, "check", stalled(output._Lease.check))
+    monkeypatch.setattr(output.Lease, "check", stalled(output.Lease.check))
     monkeypatch.setattr(CheckpointFolder, "begin", stalled(CheckpointFolder.begin))
     monkeypatch.setattr(CheckpointFolder, "commit", note_logs)
     monkeypatch.setattr(Step, "__call__", step)

@@ -13,7 +13,7 @@ from bertjax.core.schema import flatten
 from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.retrieval.faq.episodes import Episodes, EpisodeShape
 from bertjax.retrieval.vectors import unit
-from bertjax.training.datasets import read_train_data
+from bertjax.training.datasets import HeldOut, read_train_data
 from bertjax.training.start import read_start, synthetic_start
 from tests.retrieval.faq.samples import BERT, LABELS, MGIMN, RELATION, REQUEST, TEXTS
 from tests.support.helpers import assert_trees_close, logged, random_sequences, results, write_labelled
@@ -134,8 +134,9 @@ def test_keep_start_blends_the_encoder_that_is_evaluated_and_saved(tuning):
     start = plain.initial_params()
     trained, expected = (jax.tree.map(lambda x, factor=factor: factor * x, start) for factor in (2, 1.75))
     assert_trees_close(blending.model(trained).params["encoder"], expected["encoder"], atol=1e-6)
-    data, mesh = plain.training_data(), make_mesh()
-    assert blending.evaluate(trained, data, mesh) == pytest.approx(plain.evaluate(expected, data, mesh), abs=1e-4)
+    held_out = HeldOut(read_train_data(plain), None)
+    blended = one_step_run(blending, make_mesh()).evaluate(trained, held_out).metrics
+    assert blended == pytest.approx(one_step_run(plain, make_mesh()).evaluate(expected, held_out).metrics, abs=1e-4)
 
 
 def test_a_run_can_be_planned_without_data():
