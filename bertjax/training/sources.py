@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bertjax.base.errors import BertjaxError
+from bertjax.core import registry
 from bertjax.core.data_config import Inputs, Listed
 from bertjax.core.run_config import RunConfig
 from bertjax.data.example_shards import ExampleFolder
@@ -32,8 +33,8 @@ def check_data_keys(config: RunConfig, task: Task) -> None:
         if any(name == "-" or Path(name).is_fifo() for name in map(str, getattr(data, key))):
             raise BertjaxError(f"data.{key} cannot be a pipe: training reads it more than once")
     if (data.corpus or data.queries) and not task.searches_corpus:
-        problem = "data.corpus and data.queries are for a task that searches"
-        raise BertjaxError(f"{problem}; task={task.name} reads only data.train")
+        searching = " or ".join(f"task={name}" for name in registry.TASKS if registry.find_task(name).searches_corpus)
+        raise BertjaxError(f"data.corpus and data.queries are for {searching}; task={task.name} reads only data.train")
     if data.eval_share and task.reads_running_text:
         raise BertjaxError(f"data.eval_share splits examples, and task={task.name} reads running text; set data.eval")
     if config.train.batch_by_source and task.draws_own_batches:
