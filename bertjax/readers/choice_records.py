@@ -1,4 +1,4 @@
-"""A context with options, of which one is right."""
+"""Read multiple-choice questions: a context and its options, of which one is right."""
 
 import contextlib
 import functools
@@ -20,49 +20,58 @@ _LETTER = re.compile("([a-h])")
 
 
 class Choices(NamedTuple):
+    """The model chooses the option that best follows the context."""
+
     context: str
     options: tuple[str, ...]
 
 
 def read_choices(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    """Each label is the index of the right option."""
+    """Yield records whose label is the index of the right option."""
     for source in find_sources(files, data.encoding):
         yield from _choices_in(source, data, labelled)
 
 
 def _choices_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
-    sample, rows = sample_of(map(_flat, read_rows(source, data, labelled, _name_parts)))
-    first = int(labelled and _counts_from_one(sample))
-    if first:
+    sample, rows = sample_of(map(_flattened, read_rows(source, data, labelled, _name_parts)))
+    first_index = 0
+    if labelled and _counts_from_one(sample):
+        first_index = 1
         notice_once(f"{source.name}: the labels run from 1 to the number of options, so 1 is taken for the first")
 
     def convert(row: Row) -> tuple[Choices, int | None]:
         options, keys = _options(row)
-        context = " ".join(filter(None, map(row.text, _context_columns(row.columns))))
-        return Choices(context, options), _index(row.label(CORRECT), options, keys, first) if labelled else None
+        parts = [row.text(index) for index in _context_columns(row.columns)]
+        choices = Choices(" ".join(filter(None, parts)), options)
+        if not labelled:
+            return choices, None
+        return choices, _correct_index(row.label(CORRECT), options, keys, first_index)
 
     return to_records(source, rows, data, labelled, convert)
 
 
-def _flat(row: Row) -> Row:
-    """ARC and CommonsenseQA put a `stem` and the `choices` inside the `question`."""
-    fields = dict(row.fields)
-    if not isinstance(inner := fields.get("question"), dict):
+def _flattened(row: Row) -> Row:
+    """Make columns of the `stem` and the `choices` that ARC and CommonsenseQA put inside the `question`."""
+    fields = row.fields
+    question = fields.get("question")
+    if not isinstance(question, dict):
         return row
-    fields |= inner | {"question": inner.get("stem")}
-    return row_of(row.origin, fields, row.columns.data)
+    return row_of(row.origin, {**fields, **question, "question": question.get("stem")}, row.columns.data)
 
 
 def _counts_from_one(sample: list[Row]) -> bool:
-    """As WinoGrande does: no label is 0, and both 1 and the number of options occur."""
-    found = set()
+    """Say whether the labels count from 1, as WinoGrande's do: none is 0, and 1 and the number of options occur."""
+    numbers = set()
+    has_last = False
     for row in sample:
-        with contextlib.suppress(BertjaxError):  # the row's own turn will come
+        with contextlib.suppress(BertjaxError):  # a bad row is reported when it is read
             options, keys = _options(row)
-            number = None if keys else cells.whole_number(label := row.label(CORRECT))
-            if number is not None and label not in options:
-                found.add("last" if number == len(options) else number)
-    return 0 not in found and found >= {1, "last"}
+            label = row.label(CORRECT)
+            number = cells.whole_number(label)
+            if not keys and number is not None and label not in options:
+                numbers.add(number)
+                has_last |= number == len(options)
+    return 0 not in numbers and 1 in numbers and has_last
 
 
 def _name_parts(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
@@ -75,60 +84,82 @@ def _name_parts(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
 def _context_columns(columns: Columns) -> Sequence[int]:
     if columns.data.text or columns.data.text_pair:
         return columns.texts
-    found = [index for name in PROMPTS if (index := columns.find((name,))) is not None]
-    return found or [columns.need("text", ("startphrase", "ctx", "prompt", *TEXTS), "context")]
+    candidates = [columns.find((name,)) for name in PROMPTS]
+    indices = [index for index in candidates if index is not None]
+    return indices or [columns.need("text", ("startphrase", "ctx", "prompt", *TEXTS), "context")]
 
 
 @functools.lru_cache
 def _option_columns(columns: Columns) -> list[int]:
-    if found := columns.numbered(OPTION) or columns.numbered(_LETTER):
-        return found
-    raise columns.missing("options", "give a list called choices, or columns called choice1, choice2 and so on")
+    indices = columns.numbered(OPTION) or columns.numbered(_LETTER)
+    if not indices:
+        raise columns.missing("options", "give a list called choices, or columns called choice1, choice2 and so on")
+    return indices
 
 
 def _options(row: Row) -> tuple[tuple[str, ...], list[str]]:
-    """Their texts, and what the row calls them, if it does."""
-    keys: Any = None
-    if (index := row.columns.find(OPTIONS)) is None:
+    """Return the options' texts, and their keys, such as A and B, if the row gives them any."""
+    list_index = row.columns.find(OPTIONS)
+    if list_index is None:
+        keys = None
         options = [row.cells[index] for index in _option_columns(row.columns)]
         while options and cells.is_empty(options[-1]):
             options.pop()
     else:
-        options = listed = cells.nested(row.cells[index])
-        if isinstance(listed, dict) and "text" in listed:
-            options, keys = cells.nested(listed["text"]), cells.nested(listed.get("label"))
-        elif isinstance(listed, dict):
-            options, keys = list(listed.values()), list(listed)
-        elif isinstance(listed, list) and all(isinstance(option, dict) for option in listed):
-            options, keys = ([option.get(key) for option in listed] for key in ("text", "label"))
-        if not isinstance(options, list):
-            raise BertjaxError(f"the options are {cells.shown(listed)}, not a list of texts")
+        options, keys = _listed_options(row.cells[list_index])
     if len(options) < 2:
         raise BertjaxError(f"a choice needs two options or more, and this has {len(options)}")
-    has_keys = isinstance(keys, list) and len(keys) == len(options) and not any(map(cells.is_empty, keys))
-    return tuple(cells.text(option, "option") for option in options), list(map(cells.label, keys)) if has_keys else []
+    texts = tuple(cells.text(option, "option") for option in options)
+    if isinstance(keys, list) and len(keys) == len(options) and not any(map(cells.is_empty, keys)):
+        return texts, [cells.label(key) for key in keys]
+    return texts, []
 
 
-def _index(cell: Any, options: tuple[str, ...], keys: list[str], first: int) -> int:
+def _listed_options(cell: Any) -> tuple[list[Any], Any]:
+    """Return the options that one cell holds, and whatever it gives as their keys."""
+    listed = cells.nested(cell)
+    options = listed
+    keys = None
+    if isinstance(listed, dict) and "text" in listed:
+        options = cells.nested(listed["text"])
+        keys = cells.nested(listed.get("label"))
+    elif isinstance(listed, dict):
+        options = list(listed.values())
+        keys = list(listed)
+    elif isinstance(listed, list) and all(isinstance(option, dict) for option in listed):
+        options = [option.get("text") for option in listed]
+        keys = [option.get("label") for option in listed]
+    if not isinstance(options, list):
+        raise BertjaxError(f"the options are {cells.shown(listed)}, not a list of texts")
+    return options, keys
+
+
+def _correct_index(cell: Any, options: tuple[str, ...], keys: list[str], first_index: int) -> int:
+    """Return the index of the option that a label names: by its key, its letter, its number or its text."""
     label = cells.label(cell)
     if keys.count(label) == 1:
         return keys.index(label)
     if label.isdecimal() and any(map(str.isdecimal, keys)) and label not in options:
         raise BertjaxError(f"the label {label!r} is not among the options' labels, {some(keys, 8)}")
-    places = range(len(options))
+
     letter = re.fullmatch(r"\(?([a-z])[.)]?", label.lower())
     number = cells.whole_number(label)
-    place = ord(letter[1]) - ord("a") if letter else None if number is None else number - first
-    meanings = {at for at in places if at == place}
+    by_place = -1
+    if letter:
+        by_place = ord(letter[1]) - ord("a")
+    elif number is not None:
+        by_place = number - first_index
+    by_text = []
     if isinstance(cell, str):
-        named = [at for at in places if options[at].strip() == cell.strip()]
-        meanings |= set() if meanings.intersection(named) else set(named[:1])
-    if len(meanings) > 1:
-        raise BertjaxError(
-            f"the label {label!r} is the text of one option and the place of another; "
-            f"give {'indices from 0' if letter else 'letters'} as labels"
-        )
-    if not meanings:
-        indices = f"an index from {first} to {places[-1] + first}"
-        raise BertjaxError(f"the label {label!r} is not {indices}, or an option's letter or text")
-    return meanings.pop()
+        by_text = [index for index, option in enumerate(options) if option.strip() == cell.strip()]
+
+    if 0 <= by_place < len(options):
+        if by_text and by_place not in by_text:
+            unambiguous = "indices from 0" if letter else "letters"
+            cause = f"the label {label!r} is the text of one option and the place of another"
+            raise BertjaxError(f"{cause}; give {unambiguous} as labels")
+        return by_place
+    if by_text:
+        return by_text[0]
+    indices = f"an index from {first_index} to {len(options) - 1 + first_index}"
+    raise BertjaxError(f"the label {label!r} is not {indices}, or an option's letter or text")

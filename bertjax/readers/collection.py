@@ -1,4 +1,4 @@
-"""A test collection's files: documents, queries and judgements, as BEIR, TREC or any table has them."""
+"""Read a test collection's documents, queries and judgements, as BEIR, TREC or any table has them."""
 
 import functools
 import itertools
@@ -19,31 +19,42 @@ from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 
 Qrels = Mapping[str, Mapping[str, int]]
-"""For each query's id, the grades of the documents that were judged"""
+"""This maps each query's id to the grades of the documents that were judged for it."""
 
-_DOCUMENTS = ("text", "contents", "content", "passage", "document", "body", "abstract", "context", "answer", *TEXTS)
+_DOCUMENTS: Sequence[str] = (
+    "text",
+    "contents",
+    "content",
+    "passage",
+    "document",
+    "body",
+    "abstract",
+    "context",
+    "answer",
+    *TEXTS,
+)
 _QUERIES = ("query", "question", *TEXTS, "query_text", "title")
 _PAIRS = (*itertools.product(ANCHORS, POSITIVES), ("question", "answer"))
 _GRADES = ("score", "relevance", "rel", "grade", "label", "rating", "judgement", "judgment")
 
 
 def read_corpus(files: Inputs, data: DataConfig = DataConfig(), id_column: str | None = None) -> dict[str, str]:
-    """Texts by their ids. A title goes before its text, as in BEIR, unless `data.text` names the column to read."""
+    """Return the documents by their ids. As in BEIR a title goes before its text, unless `data.text` is set."""
     return _read_texts(files, data, id_column, is_corpus=True)
 
 
 def read_queries(files: Inputs, data: DataConfig = DataConfig(), id_column: str | None = None) -> dict[str, str]:
-    """Texts by their ids."""
+    """Return the queries by their ids."""
     return _read_texts(files, data, id_column, is_corpus=False)
 
 
 def read_qrels(files: Inputs, data: DataConfig = DataConfig()) -> dict[str, dict[str, int]]:
-    """For each query's id, the grades of its documents. Where there is no column of grades, all are 1."""
+    """Return the grades of each query's documents. If there is no column of grades, all are 1."""
     return _qrels(_read_judgements(files, data), files)
 
 
 def _read_judgements(files: Inputs, data: DataConfig) -> Iterator[Record]:
-    """Each has the ids of a query, a document and any hard negatives, and the document's grade."""
+    """Yield records of the ids of a query, a document and any hard negatives, labelled with the document's grade."""
     data = DataConfig(skip_bad_rows=data.skip_bad_rows, encoding=data.encoding)
     for source in find_sources(files, data.encoding):
         yield from to_records(source, judgement_rows(source, data), data, False, _judgement)
@@ -52,30 +63,35 @@ def _read_judgements(files: Inputs, data: DataConfig) -> Iterator[Record]:
 def _qrels(judgements: Iterable[Record], files: Inputs) -> dict[str, dict[str, int]]:
     qrels: dict[str, dict[str, int]] = {}
     for (query, document, *_), grade, origin in judgements:
-        if (other := qrels.setdefault(query, {}).setdefault(document, grade)) != grade:
-            raise BertjaxError(f"{origin}: {document!r} has the grades {other} and {grade} for the query {query!r}")
+        earlier = qrels.setdefault(query, {}).setdefault(document, grade)
+        if earlier != grade:
+            raise BertjaxError(f"{origin}: {document!r} has the grades {earlier} and {grade} for the query {query!r}")
     if not qrels:
         raise BertjaxError(f"there are no judgements in {some(map(str, files))}")
     return qrels
 
 
 def check_judged(qrels: Qrels, queries: Sequence[str], documents: Sequence[str]) -> None:
-    """Ids that do not meet would only show as a low score."""
-    if not (judged := [query for query in queries if query in qrels]):
+    """Check that the judgements' ids are those of the queries and documents. A mismatch would only lower the score."""
+    judged = [query for query in queries if query in qrels]
+    if not judged:
         raise BertjaxError(f"no query is judged: their ids are {some(queries)}, and the judgements' {some(qrels)}")
-    if absent := sorted(qrels.keys() - judged):
+    absent = sorted(qrels.keys() - judged)
+    if absent:
         notice(f"{len(absent)} judged queries are not among the queries, and do not count: {some(absent)}")
+
     named = {document for query in judged for document in qrels[query]}
     if named.isdisjoint(documents):
         ids = f"their ids are {some(documents[:5])}, and the judgements' {some(sorted(named))}"
         raise BertjaxError(f"no document is judged: {ids}")
     relevant = {document for query in judged for document, grade in qrels[query].items() if grade > 0}
-    if absent := sorted(relevant.difference(documents)):
+    absent = sorted(relevant.difference(documents))
+    if absent:
         notice(f"{len(absent)} relevant documents are not in the corpus, so they are never found: {some(absent)}")
 
 
 def judged_pairs(queries: Mapping[str, str], corpus: Mapping[str, str], qrels: Qrels) -> list[tuple[str, ...]]:
-    """Each query with each of its relevant documents."""
+    """Pair each query with each of its relevant documents."""
     return [
         (text, corpus[document])
         for query, text in queries.items()
@@ -85,19 +101,21 @@ def judged_pairs(queries: Mapping[str, str], corpus: Mapping[str, str], qrels: Q
 
 
 def holds_pairs(name: str | Listed, data: DataConfig) -> bool:
-    """Whether it has texts under the usual names, as mined pairs do, and not judgements."""
+    """Say whether the file has texts under the usual names, as mined pairs do, and not judgements."""
     if name == "-" or Path(str(name)).is_fifo():  # which can be read only once
         return False
     with closing(find_sources([name], data.encoding)) as sources, suppress(BertjaxError):  # type: ignore[type-var]
         rows = read_rows(next(sources), DataConfig(), False, lambda item, _: {}, "positives")
-        names = next((row.columns for row in rows if row.cells), None)
-        if names and (names._first_row is None or "anchor" in names.names) and names.find(DOCUMENT_IDS) is None:
-            return any(set(map(canonical, pair)) <= set(names.canonical) for pair in _PAIRS)
+        columns = next((row.columns for row in rows if row.cells), None)
+        if columns is None or columns.find(DOCUMENT_IDS) is not None:
+            return False
+        if columns.has_header or "anchor" in columns.names:
+            return any(set(map(canonical, pair)) <= set(columns.canonical) for pair in _PAIRS)
     return False
 
 
 def read_judged(files: Inputs, data: DataConfig) -> Iterator[Record]:
-    """The pairs that these judgements make of `data.queries` and `data.corpus`."""
+    """Return the training pairs that these judgements make of `data.queries` and `data.corpus`."""
     if not (data.corpus and data.queries):
         raise BertjaxError("judgements hold only ids, so they need both data.corpus and data.queries")
     if data.label:
@@ -108,42 +126,50 @@ def read_judged(files: Inputs, data: DataConfig) -> Iterator[Record]:
     corpus = read_corpus(data.corpus, data)
     check_judged(qrels, list(queries), list(corpus))
     origin = some(map(str, files))
-    if irrelevant := sum(grade <= 0 for grades in qrels.values() for grade in grades.values()):
+    irrelevant = sum(grade <= 0 for grades in qrels.values() for grade in grades.values())
+    if irrelevant:
         notice_once(f"{origin}: {irrelevant} judgements have a grade below 1, and make neither pairs nor negatives")
-    triples = [one for one in judgements if len(one.text) > 2]
-    for query, document, *_ in (one.text for one in triples):
-        qrels[query].pop(document, None)
+    triples = [judgement for judgement in judgements if len(judgement.text) > 2]
+    for triple in triples:
+        query, document = triple.text[:2]
+        qrels[query].pop(document, None)  # so that it does not make a pair as well
     pairs = (Record(pair, None, origin) for pair in judged_pairs(queries, corpus, qrels))
     return itertools.chain(pairs, _triples(triples, queries, corpus))
 
 
 def _triples(judgements: Iterable[Record], queries: Mapping[str, str], corpus: Mapping[str, str]) -> Iterator[Record]:
-    """One whose query or positive is absent has been named already, as a pair's is."""
+    """Yield each triple's texts. `check_judged` has already named any query or positive that is absent."""
     for (query, positive, *negatives), _, origin in judgements:
-        if absent := [negative for negative in negatives if negative not in corpus]:
+        absent = [negative for negative in negatives if negative not in corpus]
+        if absent:
             cause = f"{origin}: the negative {absent[0]!r} is not in the corpus"
             raise BertjaxError(f"{cause}; if it is a grade, add the header query-id, corpus-id, score")
         if query in queries and positive in corpus:
-            yield Record((queries[query], *(corpus[name] for name in (positive, *negatives))), None, origin)
+            documents = [corpus[name] for name in (positive, *negatives)]
+            yield Record((queries[query], *documents), None, origin)
 
 
 def _read_texts(files: Inputs, data: DataConfig, id_column: str | None, is_corpus: bool) -> dict[str, str]:
-    """A row with no id is known by its number, from 0."""
-    what, texts, repeats = "documents" if is_corpus else "queries", dict[str, str](), list[str]()
+    """Return the texts by their ids. A row with no id is known by its number, from 0."""
+    what = "documents" if is_corpus else "queries"
+    texts: dict[str, str] = {}
+    repeats = []
     sources = find_sources(files, data.encoding)
     records = (record for source in sources for record in read_entries(source, data, id_column, is_corpus))
     for number, record in enumerate(with_skipped(records)):
         if isinstance(record, Skipped):
             continue
-        given, text = record.text
-        if (name := given or str(number)) in texts:
+        given_id, text = record.text
+        name = given_id or str(number)
+        if name in texts:
             if texts[name] != text:
                 raise BertjaxError(f"{record.origin}: two different {what} have the id {name!r}")
             repeats.append(name)
         texts[name] = text
     if repeats:
         notice(f"{len(repeats)} {what} come again with the same id and text, and count once: {some(repeats)}")
-    if empty := [name for name, text in texts.items() if not text.strip()]:
+    empty = [name for name, text in texts.items() if not text.strip()]
+    if empty:
         notice(f"{len(empty)} {what} have no text: {some(empty)}")
     if not texts:
         raise BertjaxError(f"there are no {what} in {some(map(str, files))}")
@@ -151,46 +177,68 @@ def _read_texts(files: Inputs, data: DataConfig, id_column: str | None, is_corpu
 
 
 def read_entries(source: Source, data: DataConfig, id_column: str | None, is_corpus: bool) -> Iterator[Record]:
-    """Each one's text is an id, which may be empty, and the text itself."""
-    names, ids = (_DOCUMENTS, ("id", *DOCUMENT_IDS)) if is_corpus else (_QUERIES, (*QUERY_IDS, "id"))
-    say = functools.cache(notice_once)  # which would speak for each row, outside a call
+    """Return a record for each document or query. Its text is a pair of an id, which may be empty, and the text."""
+    if is_corpus:
+        text_names = _DOCUMENTS
+        id_names: Sequence[str] = ("id", *DOCUMENT_IDS)
+        option = "--corpus-text"
+    else:
+        text_names = _QUERIES
+        id_names = (*QUERY_IDS, "id")
+        option = "--query-text"
+    say = functools.cache(notice_once)  # outside a call, notice_once would repeat itself for each row
 
     def convert(row: Row) -> tuple[tuple[str, str], None]:
         columns = row.columns
-        if (text_at := columns.find(names, data.text)) is None:
-            option = "--corpus-text" if is_corpus else "--query-text"
+        text_index = columns.find(text_names, data.text)
+        if text_index is None:
             raise columns.missing("text column", f"call it text, or in `bertjax search` name it with {option}")
-        parts = [row.text(text_at)]
+        parts = [row.text(text_index)]
         if data.text_pair is not None:
             parts.append(row.text(columns.need("text_pair", ())))
-        if is_corpus and data.text is None and not cells.is_empty(title := row.get("title")):
-            parts.insert(0, cells.text(title, "title"))
-        if (at := columns.find(ids, id_column)) is None and len(columns.names) > 1:
-            say(f"{source.name} has no id column among {some(columns.names, 12)}, so rows are numbered from 0")
-        return ("" if at is None else _id(row.cells[at], columns.names[at]), " ".join(filter(None, parts))), None
+        if is_corpus and data.text is None:
+            title = row.get("title")
+            if not cells.is_empty(title):
+                parts.insert(0, cells.text(title, "title"))
+        text = " ".join(filter(None, parts))
 
-    return to_records(source, text_rows(source, data, names, ids, id_column), data, False, convert)
+        id_index = columns.find(id_names, id_column)
+        if id_index is not None:
+            return (_id(row.cells[id_index], columns.names[id_index]), text), None
+        if len(columns.names) > 1:
+            say(f"{source.name} has no id column among {some(columns.names, 12)}, so rows are numbered from 0")
+        return ("", text), None
+
+    return to_records(source, text_rows(source, data, text_names, id_names, id_column), data, False, convert)
 
 
 def _judgement(row: Row) -> tuple[tuple[str, ...], int]:
-    found = [at for names in (QUERY_IDS, DOCUMENT_IDS) if (at := row.columns.find(names)) is not None]
-    if len(found) < 2:
-        raise row.columns.missing("query's and document's ids", "call the columns query-id, corpus-id and score")
-    ids = tuple(_id(row.cells[at], row.columns.names[at]) for at in found)
-    if (negatives := row.get(NEGATIVE_IDS)) is not None:
-        return (
-            *ids,
-            *(_id(one, NEGATIVE_IDS) for one in (negatives if isinstance(negatives, list) else [negatives])),
-        ), 1
-    if (at := row.columns.find(_GRADES)) is None and len(row.cells) > 2:
-        raise row.columns.missing("grades", "call their column score, or leave only the two columns of ids")
-    return ids, 1 if at is None else cells.offset(row.cells[at], "the grade")
+    """Return the ids of a row's query, document and any hard negatives, and the document's grade."""
+    columns = row.columns
+    query_index = columns.find(QUERY_IDS)
+    document_index = columns.find(DOCUMENT_IDS)
+    if query_index is None or document_index is None:
+        raise columns.missing("query's and document's ids", "call the columns query-id, corpus-id and score")
+    ids = tuple(_id(row.cells[index], columns.names[index]) for index in (query_index, document_index))
+
+    negatives = row.get(NEGATIVE_IDS)
+    if negatives is not None:
+        if not isinstance(negatives, list):
+            negatives = [negatives]
+        return ids + tuple(_id(negative, NEGATIVE_IDS) for negative in negatives), 1
+    grade_index = columns.find(_GRADES)
+    if grade_index is not None:
+        return ids, cells.integer(row.cells[grade_index], "the grade")
+    if len(row.cells) > 2:
+        raise columns.missing("grades", "call their column score, or leave only the two columns of ids")
+    return ids, 1
 
 
 def _id(cell: Any, column: str) -> str:
-    """Written text stays as it is, so 007 is not 7. A table of numbers may have made 7.0 of 7."""
-    is_whole = isinstance(cell, float) and cell.is_integer()
-    name = str(int(cell)) if is_whole else cells.text(cell, column).strip()
+    """Return the cell as an id. Text stays as it is, so 007 is not 7."""
+    if isinstance(cell, float) and cell.is_integer():  # a table of numbers may have made 7.0 of 7
+        return str(int(cell))
+    name = cells.text(cell, column).strip()
     if not name:
         raise BertjaxError(f"{column!r} is empty")
     return name

@@ -1,4 +1,4 @@
-"""Rows of cells, and which column holds what."""
+"""A row has cells, and its `Columns` say which cell holds what. The columns' usual names are listed here."""
 
 import functools
 import re
@@ -44,23 +44,23 @@ TAGS = ("ner_tags", "tags", "labels", "label", "entities", "spans")
 CONTEXTS = ("context", "passage", "paragraph", "context_text")
 ANSWERS = ("answers", "answer", "answer_text")
 
-# Problems that are no errors.
+# A row with one of these problems is left out, and is not an error.
 EMPTY = "the row is empty"
 REPEATED = "the row repeats the header"
 REJECTED = "the task was rejected or ignored"
 NO_POSITIVE = "the query has no positive passage"
 
 Fields = Mapping[str, Any]
-"""A row's cells by their names"""
+"""These are a row's cells by their columns' names."""
 Wanted = Literal["label", "score", "labels", "entities", "positives", "id"]
-"""What goes with a text: one class, a number, any number of classes, parts of it, texts that match it, or its id"""
+"""A task wants one of these with a text: a class, a number, several classes, spans, matching texts, or its id."""
 
 OPTION = re.compile(r"(?:choice|option|ending|answer)(\d+|[a-h])")
 NEGATIVE = re.compile(r"(?:hard)?(?:negatives?|neg$)(\d*)")
 
 
 def canonical(name: str) -> str:
-    """`Sentence 1`, `sentence_1` and `sentence1` are one name."""
+    """Normalize a column's name, so that `Sentence 1`, `sentence_1` and `sentence1` are the same."""
     return re.sub(r"[\s_\ufeff-]", "", name.casefold())
 
 
@@ -72,37 +72,43 @@ _USUAL = frozenset(
 
 
 def given_columns(data: DataConfig) -> list[str]:
+    """Return the columns that the user has named."""
     return [column for column in (data.text, data.text_pair, data.label) if column is not None]
 
 
 def is_column_name(cell: str, data: DataConfig) -> bool:
-    """Whether this looks like a header's cell. No task enters into it, so all of them see the same rows."""
+    """Say whether this looks like a header's cell. It does not depend on the task, so all tasks see the same rows."""
     name = canonical(cell[:200])
     is_given = not name.isdecimal() and name in map(canonical, given_columns(data))
     return is_given or name in _USUAL or bool(OPTION.fullmatch(name))
 
 
 class MissingColumn(BertjaxError):
-    """Which is the fault of the settings and not of a row, if no row has the column."""
+    """A column is missing. If no row has it, the settings are at fault, and skipping rows is no remedy."""
 
 
 class Columns:
-    """The names that many rows share, with the user's choices among them."""
+    """The rows of a table share these column names, and the user's choices among them in `data`."""
 
     def __init__(self, names: Sequence[str], data: DataConfig, first_row: Sequence[str] | None = None) -> None:
-        """`first_row` is given for a table that has no header."""
-        self.names, self.data, self._first_row = names, data, first_row
+        """`first_row` is given for a table that has no header, so that messages can show it."""
+        self.names = names
+        self.data = data
+        self.has_header = first_row is None
+        self._first_row = first_row
         self.canonical = [canonical(name) for name in names]
         self.find = functools.cache(self._find)
 
     def _find(self, usual: Sequence[str], given: str | None = None) -> int | None:
+        """Return the index of the `given` column, or else of the first with a `usual` name, or else None."""
         if given is not None and self.names.count(given) == 1:
             return self.names.index(given)
-        for wanted in map(canonical, usual if given is None else [given]):
-            if self.canonical.count(wanted) > 1:
-                raise MissingColumn(f"more than one column is called {wanted!r}")
-            if wanted in self.canonical:
-                return self.canonical.index(wanted)
+        candidates = usual if given is None else [given]
+        for name in map(canonical, candidates):
+            if self.canonical.count(name) > 1:
+                raise MissingColumn(f"more than one column is called {name!r}")
+            if name in self.canonical:
+                return self.canonical.index(name)
         if given is None:
             return None
         if given.isdecimal() and 1 <= int(given) <= len(self.names):
@@ -110,62 +116,73 @@ class Columns:
         raise self.missing(f"column {given!r}", "check the column's name, number or path")
 
     def need(self, key: str, usual: Sequence[str], what: str | None = None) -> int:
-        """The column that `data.KEY` names, or else the first with a usual name."""
+        """Return the index of the column that `data.KEY` names, or else of the first with a usual name."""
         index = self.find(usual, getattr(self.data, key))
         if index is None:
-            way = "name" if self._first_row is None else "number"
+            way = "name" if self.has_header else "number"
             raise self.missing(f"{what or key} column", f"set data.{key} to its {way}")
         return index
 
     def missing(self, what: str, remedy: str) -> BertjaxError:
+        """Return the error for a missing column, which shows the columns that there are."""
         if self._first_row is None:
             return MissingColumn(f"no {what} among {some(self.names, 12)}; {remedy}")
         row = some((cell[:40] for cell in self._first_row), 12)
         return MissingColumn(f"no {what} is evident in a table with no header, which starts {row}; {remedy}")
 
-    def pair(self, usual: Sequence[tuple[str, str]]) -> tuple[int, ...]:
-        """The columns of a text, and of a second one if there is any."""
+    @functools.cached_property
+    def texts(self) -> tuple[int, ...]:
+        """These are the indices of the text's column, and of the second text's if there is one."""
         if self.data.text is None and self.data.text_pair is None:
-            for names in usual:
+            for names in PAIRS:
                 if all(canonical(name) in self.canonical for name in names):
                     return tuple(self.need("text", (name,)) for name in names)
         first = self.need("text", TEXTS)
-        return (first,) if self.data.text_pair is None else (first, self.need("text_pair", ()))
-
-    @functools.cached_property
-    def texts(self) -> tuple[int, ...]:
-        return self.pair(PAIRS)
+        if self.data.text_pair is None:
+            return (first,)
+        return first, self.need("text_pair", ())
 
     def numbered(self, pattern: re.Pattern[str]) -> list[int]:
-        """The columns whose names match, in the order of the number or letter that the pattern captures."""
-        matches = ((pattern.fullmatch(name), index) for index, name in enumerate(self.canonical))
-        return [index for _, index in sorted((match[1].zfill(9), index) for match, index in matches if match)]
+        """Return the columns whose names match, in the order of the number or letter that the pattern captures."""
+        ranked = []
+        for index, name in enumerate(self.canonical):
+            match = pattern.fullmatch(name)
+            if match:
+                ranked.append((match[1].zfill(9), index))
+        return [index for _, index in sorted(ranked)]
 
 
 columns_of = functools.lru_cache(Columns)
 
 
 class Row(NamedTuple):
+    """A row has cells, and an `origin` by which messages name it, such as `train.csv:12`."""
+
     origin: str
     columns: Columns = Columns((), DataConfig())
     cells: Sequence[Any] = ()
     problem: str = ""
-    """Why it cannot be read. It stays among the others, so that answers can line up with the rows."""
+    """This says why the row cannot be read. Such a row stays among the others, so that answers line up with rows."""
 
     @property
     def fields(self) -> Fields:
+        """These are the cells by their columns' names."""
         return dict(zip(self.columns.names, self.cells, strict=False))
 
     def text(self, index: int) -> str:
+        """Return the cell at `index` as text."""
         return cells.text(self.cells[index], self.columns.names[index])
 
     def label(self, usual: Sequence[str], what: str = "label") -> Any:
+        """Return the cell that `data.label` names, or else the first with a usual name."""
         return self.cells[self.columns.need("label", usual, what)]
 
     def get(self, *usual: str) -> Any:
+        """Return the first cell that has one of these names, or None."""
         index = self.columns.find(usual)
         return None if index is None else self.cells[index]
 
 
 def row_of(origin: str, fields: Fields, data: DataConfig) -> Row:
+    """Return the row that has these cells under these names."""
     return Row(origin, columns_of(tuple(map(str, fields)), data), tuple(fields.values()))

@@ -1,10 +1,9 @@
-"""From a file's bytes to its text, a block at a time."""
+"""Decompress and decode a file's bytes, a block at a time."""
 
 import bz2
 import codecs
 import gzip
 import io
-import itertools
 import lzma
 import re
 import sys
@@ -17,54 +16,78 @@ from bertjax.base.errors import BertjaxError, reported_as, require
 from bertjax.base.notices import notice_once
 
 RECORD_LIMIT = 16_000_000
-"""Characters in one line, row, sentence or JSON record"""
+"""A line, row, sentence or JSON record may have this many characters."""
 
 _BLOCK = 1 << 16
-_SAMPLE = 1 << 20  # bytes that an encoding is told by
+_SAMPLE = 1 << 20  # An encoding is guessed from this many bytes.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def too_long(origin: str, remedy: str = "split it") -> BertjaxError:
+    """Return the error for a record that is over the limit."""
     return BertjaxError(f"{origin}: the record is longer than the limit of {RECORD_LIMIT:,} characters; {remedy}")
 
 
 def is_unicode(text: str) -> bool:
+    """Say whether the text is free of lone surrogates, which stand for bytes that could not be decoded."""
     return text.isascii() or not _SURROGATE.search(text)
 
 
 def check_unpacked(name: str, size: int, packed: int, is_streamed: bool) -> None:
-    """No real data set shrinks a hundredfold. What is held in memory whole gets less grace than what streams past."""
-    if size > 100 * packed + (16 if is_streamed else 4) * RECORD_LIMIT:
+    """Refuse a file that unpacks to over 100 times its size, as no real data set does.
+
+    What is held in memory whole has a smaller allowance than what streams past.
+    """
+    allowance = 16 * RECORD_LIMIT if is_streamed else 4 * RECORD_LIMIT
+    if size > 100 * packed + allowance:
         remedy = "unpack it, or save it as plain CSV"
         raise BertjaxError(f"{name} unpacks from {packed:,} bytes to {size:,}, over the limit; {remedy}")
 
 
 def decode(raw: io.BufferedReader, name: str, encoding: str | None, keep_ends: bool) -> Iterator[str]:
-    """The text, with "\\n" for every line ending unless `keep_ends`. The first block that is not ASCII settles it."""
-    stream, line, decoder = _decompressed(raw, name), 1, None
+    """Yield blocks of text, with "\\n" for every line ending unless `keep_ends`.
+
+    If no `encoding` is given, the first block that is not ASCII settles it.
+    """
+    stream = _decompressed(raw, name)
     newlines = io.IncrementalNewlineDecoder(None, translate=not keep_ends)
+    decoder = None
+    line = 1
+    is_last = False
     with reported_as(f"{name} is damaged or cut short"):
-        for block in itertools.chain(iter(lambda: stream.read(_BLOCK) + stream.readline(_BLOCK), b""), [b""]):
+        while not is_last:
+            block = stream.read(_BLOCK) + stream.readline(_BLOCK)
+            is_last = not block
             check_unpacked(name, stream.tell(), raw.tell(), is_streamed=True)
-            if not decoder and (encoding or not block.isascii() or b"\0" in block):
+            if decoder is None and (encoding or not block.isascii() or b"\0" in block):
                 if not encoding and not _is_utf8(block):
                     block += stream.read(_SAMPLE) + stream.readline(_BLOCK)
                     encoding = _guess_encoding(block, name)
                 encoding = encoding or "UTF-8"
-                decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")  # so that the line can be named
-            text = decoder.decode(block, final=not block) if decoder else block.decode()
-            text = text.removeprefix("\ufeff") if line == 1 else text
-            if "\0" in text or not is_unicode(text):
-                line += re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0].count("\n")
-                if is_unicode(text):
-                    raise BertjaxError(f"{name}:{line}: this is not text, as it holds a NUL byte; remove the byte")
-                remedy = "mend the line, or if the whole file has another encoding, set data.encoding"
-                raise BertjaxError(f"{name}:{line}: this is not {encoding} text; {remedy}")
+                # Bad bytes are escaped and not raised, so that the error can name their line.
+                decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+            text = decoder.decode(block, final=is_last) if decoder else block.decode()
+            if line == 1:
+                text = text.removeprefix("\ufeff")
+            _check_text(text, name, line, encoding)
             line += text.count("\n")
-            yield newlines.decode(text, final=not block)
+            yield newlines.decode(text, final=is_last)
+
+
+def _check_text(text: str, name: str, first_line: int, encoding: str | None) -> None:
+    """Refuse a block that has a NUL or a byte that could not be decoded."""
+    if "\0" not in text and is_unicode(text):
+        return
+    before = re.split("[\0\ud800-\udfff]", text, maxsplit=1)[0]
+    line = first_line + before.count("\n")
+    if is_unicode(text):
+        raise BertjaxError(f"{name}:{line}: this is not text, as it holds a NUL byte; remove the byte")
+    remedy = "mend the line, or if the whole file has another encoding, set data.encoding"
+    raise BertjaxError(f"{name}:{line}: this is not {encoding} text; {remedy}")
 
 
 def _decompressed(raw: io.BufferedReader, name: str) -> Any:
+    """Return a stream of the file's bytes, decompressed if its first bytes call for that."""
     start = raw.peek()
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(raw)
@@ -79,15 +102,18 @@ def _decompressed(raw: io.BufferedReader, name: str) -> Any:
 
 
 def _is_utf8(block: bytes) -> bool:
-    """Also if a few lines are damaged. Those are errors, and no reason to read all the others in another way."""
+    """Say whether most lines are UTF-8. A few damaged ones are errors, and no reason to decode the rest otherwise."""
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block)
     lines = [line for line in text.split("\n") if not line.isascii()]
     return "\0" not in text[:64] and 2 * sum(map(is_unicode, lines)) >= len(lines)
 
 
 def _guess_encoding(block: bytes, name: str) -> str | None:
-    """ASCII lines are left out, as they would drown the few that tell. UTF-16, with its NULs, is not cut into lines."""
-    sample = block if b"\0" in block else b"\n".join(line for line in block.splitlines() if not line.isascii())
+    """Guess the encoding from the lines that are not ASCII, as the others would drown them out."""
+    sample = block
+    if b"\0" not in block:  # UTF-16 has NULs, and cannot be cut into lines as bytes
+        sample = b"\n".join(line for line in block.splitlines() if not line.isascii())
+
     encoding = chardet.detect(
         sample,
         encoding_era=chardet.EncodingEra.MODERN_WEB,

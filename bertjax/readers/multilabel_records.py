@@ -1,10 +1,10 @@
-"""Several labels a row: a list in one cell, or a column of 0 and 1 for each label."""
+"""Read several labels a row, from a list in one cell or from a column of 0s and 1s for each label."""
 
 import contextlib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from bertjax.base.errors import BertjaxError, some
@@ -21,89 +21,123 @@ _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed:\d+")
 
 
 def read_label_sets(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    """Each label is a tuple of names, which may be empty."""
+    """Return records whose label is a tuple of names, which may be empty."""
     if not labelled:
         return read_records(files, data, labelled=False)
-    return read_by_column(files, data, label_set_reader, "labels")
+    return read_by_column(files, data, _LabelSetReader, "labels")
 
 
-def label_set_reader(source: Source, sample: list[Row]) -> Callable[[Row], tuple[str, ...]]:
-    """The first rows tell which columns hold flags, so that one wrong cell is an error and not a lost label."""
-    seen: dict[str, list[bool]] = defaultdict(list)
-    for row in sample:
-        for name, cell in zip(row.columns.canonical, row.cells, strict=False):
-            if not cells.is_empty(cell) and not _ROW_NUMBER.fullmatch(name):
-                seen[name].append(_flag(cell) is not None)
-    others = {name for name, are_flags in seen.items() if 2 * sum(are_flags) < len(are_flags)}
-    flagged = seen.keys() - others
-    has_two_flags = _has_two_flags(source, sample)
-    has_hashes = _are_joined_by_hashes(sample)
+class _LabelSetReader:
+    """This reads a row's labels, in the form that the source's first rows have.
 
-    @functools.lru_cache
-    def flag_columns(columns: Columns) -> list[int]:
-        index = columns.find(LABEL_SETS, columns.data.label)
-        if index is not None:  # a usual name such as "quality" may also be one label among others
-            name = columns.canonical[index]
-            is_one_of_several = flagged > {name} and all(seen[name]) and name not in ("label", "labels")
-            if columns.data.label or not is_one_of_several:
-                return []
-        found = [index for index, name in enumerate(columns.names) if name.strip() in columns.data.labels] or [
-            index
-            for index, name in enumerate(columns.canonical)
-            if name not in others and index not in columns.texts and not _ROW_NUMBER.fullmatch(name)
-        ]
-        if not found or not flagged:
-            return []
-        notice_once(f"{source.name}: the labels are the columns {some((columns.names[at] for at in found), 12)}")
-        return found
+    Those rows tell which columns hold flags, so that one wrong cell is an error and not a lost label.
+    """
 
-    def read(row: Row) -> tuple[str, ...]:
-        flags = {row.columns.names[index].strip(): row.cells[index] for index in flag_columns(row.columns)}
-        for name, cell in flags.items():
-            if _flag(cell) is None:
-                raise BertjaxError(f"{name!r} is {cells.shown(cell)}, not 0 or 1; data.labels can list the columns")
-        if flags:
-            return tuple(name for name, cell in flags.items() if _flag(cell))
+    def __init__(self, source: Source, sample: list[Row]) -> None:
+        self._name = source.name
+        are_flags: dict[str, list[bool]] = defaultdict(list)
+        for row in sample:
+            for name, cell in zip(row.columns.canonical, row.cells, strict=False):
+                if not cells.is_empty(cell) and not _ROW_NUMBER.fullmatch(name):
+                    are_flags[name].append(_flag(cell) is not None)
+        self._mostly_flags = {name for name, column in are_flags.items() if 2 * sum(column) >= len(column)}
+        self._only_flags = {name for name, column in are_flags.items() if all(column)}
+        self._not_flags = are_flags.keys() - self._mostly_flags
+        # No set repeats a name, so three 0s and 1s in a list are always flags.
+        self._fewest_flags = 2 if _has_two_flags(source, sample) else 3
+        self._has_hashes = _are_joined_by_hashes(sample)
+        self._flag_columns = functools.lru_cache(self._find_flag_columns)
+
+    def __call__(self, row: Row) -> tuple[str, ...]:
+        indices = self._flag_columns(row.columns)
+        if indices:
+            return _flagged_names(row, indices)
         cell = row.label(LABEL_SETS)
-        if (by_class := cells.by_class(cell)) is not None:
-            return tuple(map(class_label, cells.true_classes(by_class)))
-        names = _listed(cells.at_hashes(cell) if has_hashes and isinstance(cell, str) else cell)
-        if _are_flags(names) and len(names) > (1 if has_two_flags else 2):  # no set repeats a name
+        flags = cells.by_class(cell)
+        if flags is not None:
+            return tuple(map(class_label, cells.true_classes(flags)))
+        if self._has_hashes and isinstance(cell, str):
+            cell = cells.split_at_hashes(cell)
+        names = _listed(cell)
+        if len(names) >= self._fewest_flags and _are_flags(names):
             return tuple(str(index) for index, name in enumerate(names) if _flag(name))
         return tuple(dict.fromkeys(names))
 
-    return read
+    def _find_flag_columns(self, columns: Columns) -> list[int]:
+        """Return the column of each label, or none if the labels are listed in one cell."""
+        list_index = columns.find(LABEL_SETS, columns.data.label)
+        if list_index is not None:
+            # A usual name such as "quality" may also be one label among others.
+            name = columns.canonical[list_index]
+            is_one_of_several = name in self._only_flags and len(self._mostly_flags) > 1
+            if columns.data.label or name in ("label", "labels") or not is_one_of_several:
+                return []
+        indices = [index for index, name in enumerate(columns.names) if name.strip() in columns.data.labels]
+        if not indices:
+            for index, name in enumerate(columns.canonical):
+                if name not in self._not_flags and index not in columns.texts and not _ROW_NUMBER.fullmatch(name):
+                    indices.append(index)
+        if not indices or not self._mostly_flags:
+            return []
+        names = [columns.names[index] for index in indices]
+        notice_once(f"{self._name}: the labels are the columns {some(names, 12)}")
+        return indices
+
+
+def _flagged_names(row: Row, indices: list[int]) -> tuple[str, ...]:
+    """Return the names of those of these columns that hold a 1."""
+    cells_by_name = {row.columns.names[index].strip(): row.cells[index] for index in indices}
+    names = []
+    for name, cell in cells_by_name.items():
+        flag = _flag(cell)
+        if flag is None:
+            raise BertjaxError(f"{name!r} is {cells.shown(cell)}, not 0 or 1; data.labels can list the columns")
+        if flag:
+            names.append(name)
+    return tuple(names)
 
 
 def _flag(cell: Any) -> bool | None:
+    """Return the cell as a yes or a no, or None if it is neither."""
     if type(cell) is cells.Merged:
         return None
     written = str(cell).strip().lower()
-    return _FLAGS[written] if written in _FLAGS else {0: False, 1: True, None: None}.get(cells.whole_number(written))
+    if written in _FLAGS:
+        return _FLAGS[written]
+    number = cells.whole_number(written)
+    return bool(number) if number in (0, 1) else None
 
 
 def _has_two_flags(source: Source, sample: list[Row]) -> bool:
-    """One [1, 0] may be the set of both classes. A column of nothing but such pairs is flags."""
+    """Say whether every list is a pair of flags. One [1, 0] among other lists is the set of both classes."""
     lists = set()
     for row in sample:
-        with contextlib.suppress(BertjaxError):  # the row's own turn will come
-            if names := _listed(row.label(LABEL_SETS)):
-                lists.add(tuple(names) if _are_flags(names) else ())
+        with contextlib.suppress(BertjaxError):  # a bad row is reported when it is read
+            names = _listed(row.label(LABEL_SETS))
+            if not _are_flags(names):
+                return False
+            if names:
+                lists.add(tuple(names))
     if lists == {("0", "1")}:
         notice_once(f"{source.name}: every label is [0, 1], which is taken for a flag a class and not for both classes")
     return all(len(names) == 2 for names in lists)
 
 
 def _are_joined_by_hashes(sample: list[Row]) -> bool:
-    """As doccano joins them. A hash is also found inside names, so some part must occur as a label by itself."""
+    """Say whether hashes join the labels, as in doccano. A name may hold a hash too, so some part must occur alone."""
     written = set()
     for row in sample:
-        with contextlib.suppress(BertjaxError):  # the row's own turn will come
-            if isinstance(cell := row.label(LABEL_SETS), str):
+        with contextlib.suppress(BertjaxError):  # a bad row is reported when it is read
+            cell = row.label(LABEL_SETS)
+            if isinstance(cell, str):
                 written.add(cell.strip())
-    joined = [parts for cell in written if len(parts := cells.at_hashes(cell)) > 1]
-    has_other_marks = any(re.search("[|;,]", cell) for cell in written)
-    return not has_other_marks and any(not written.isdisjoint(parts) for parts in joined)
+    if any(re.search("[|;,]", cell) for cell in written):
+        return False
+    for cell in written:
+        parts = cells.split_at_hashes(cell)
+        if len(parts) > 1 and not written.isdisjoint(parts):
+            return True
+    return False
 
 
 def _are_flags(names: list[str]) -> bool:
@@ -111,10 +145,19 @@ def _are_flags(names: list[str]) -> bool:
 
 
 def _listed(cell: Any) -> list[str]:
+    """Return the labels in a cell that holds a list, or a text with marks between them."""
     items = cells.nested(cell)
     if not isinstance(items, list):
-        written = cells.text(cell, "label").strip()
-        written = written[1:-1] if written[:1] + written[-1:] == "[]" else written
-        marks = "|;," + " " * bool(re.fullmatch("[01]( [01])+", written))
-        items = written.split(next((mark for mark in marks if mark in written), ","))
+        items = _split_labels(cells.text(cell, "label").strip())
     return [class_label(item) for item in items if item is None or not cells.is_empty(item)]
+
+
+def _split_labels(written: str) -> list[str]:
+    if written.startswith("[") and written.endswith("]"):
+        written = written[1:-1]
+    for mark in "|;,":
+        if mark in written:
+            return written.split(mark)
+    if re.fullmatch("[01]( [01])+", written):
+        return written.split(" ")
+    return [written]

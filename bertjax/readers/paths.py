@@ -1,4 +1,4 @@
-"""Columns that lie inside nested cells, such as `meta.title` or `answers[0].text`."""
+"""A path, such as `meta.title` or `answers[0].text`, names a column that lies inside a nested cell."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,30 +8,37 @@ from bertjax.readers.cells import nested
 from bertjax.readers.columns import Row, columns_of
 
 ABSENT = object()
-"""What a path gives where it leads to nothing. None is a value."""
+"""A path that leads to nothing gives this, since None is a value."""
 
 _INDEX = re.compile(r"-?\d{1,9}")
 
 
 def follow(fields: Mapping[str, Any], path: str) -> Any:
-    """A number picks an item of a list, and a name is looked up in each of its items."""
+    """Return the value at a path. In a list, a number picks one item, and a name is looked up in every item."""
     return _follow(fields, re.findall(r"[^.\[\]]+", path) or [path])
 
 
 def with_paths(rows: Iterator[Row], columns: Iterable[str | None]) -> Iterator[Row]:
-    """Rows with a further column for each of these that is a path. A column that has the very name comes first."""
+    """Add a column to the rows for each of `columns` that is a path, unless they have one of that very name."""
     paths = [column for column in dict.fromkeys(columns) if column and re.search(r"[.\[]", column)]
-    return (_extended(row, paths) for row in rows) if paths else rows
+    if not paths:
+        return rows
+    return (_extended(row, paths) for row in rows)
 
 
 def _extended(row: Row, paths: Sequence[str]) -> Row:
     fields = row.fields
-    found = {path: cell for path in paths if path not in fields and (cell := follow(fields, path)) is not ABSENT}
-    if row.problem or not found:
+    added = {}
+    for path in paths:
+        if path not in fields:
+            cell = follow(fields, path)
+            if cell is not ABSENT:
+                added[path] = cell
+    if row.problem or not added:
         return row
     names = row.columns.names
-    columns = columns_of((*names, *found), row.columns.data)
-    return Row(row.origin, columns, (*row.cells[: len(names)], *found.values()))
+    columns = columns_of((*names, *added), row.columns.data)
+    return Row(row.origin, columns, (*row.cells[: len(names)], *added.values()))
 
 
 def _follow(cell: Any, steps: Sequence[str]) -> Any:
@@ -39,15 +46,29 @@ def _follow(cell: Any, steps: Sequence[str]) -> Any:
         return cell
     cell = nested(cell)
     if isinstance(cell, Mapping):
-        for count in range(len(steps), 0, -1):  # a key may have dots of its own
-            if (key := ".".join(steps[:count])) in cell:
+        for count in range(len(steps), 0, -1):  # a key may itself have dots
+            key = ".".join(steps[:count])
+            if key in cell:
                 return _follow(cell[key], steps[count:])
     if not isinstance(cell, list):
         return ABSENT
-    if _INDEX.fullmatch(steps[0]):
-        index = int(steps[0])
-        return _follow(cell[index], steps[1:]) if -len(cell) <= index < len(cell) else ABSENT
-    found = [part for item in cell if (part := _follow(item, steps)) is not ABSENT]
-    if cell and not found:
+    if not _INDEX.fullmatch(steps[0]):
+        return _follow_each(cell, steps)
+    index = int(steps[0])
+    if -len(cell) <= index < len(cell):
+        return _follow(cell[index], steps[1:])
+    return ABSENT
+
+
+def _follow_each(items: list[Any], steps: Sequence[str]) -> Any:
+    """Follow the steps from each item, and return one flat list of what they lead to."""
+    values = [_follow(item, steps) for item in items]
+    if values and all(value is ABSENT for value in values):
         return ABSENT
-    return [item for part in found for item in (part if isinstance(part, list) else [part])]
+    flat = []
+    for value in values:
+        if isinstance(value, list):
+            flat.extend(value)
+        elif value is not ABSENT:
+            flat.append(value)
+    return flat

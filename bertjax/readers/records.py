@@ -1,4 +1,4 @@
-"""Texts and pairs of texts, with a label, a set of labels or a score."""
+"""Read texts and pairs of texts, each with a label or a score."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,12 +20,12 @@ _LabelReader = Callable[[Row], Any]
 
 
 class ClassName(str):
-    """A label that the data gave as a number, beside the names of its classes."""
+    """This is the name of a class that the data gave as a number, beside a list of the classes' names."""
 
     id: ClassId
 
     def __int__(self) -> int:
-        """For a user's task that takes the label as the number that it was."""
+        """Return the number, for a user's task that takes the label as one."""
         return int(self.id)
 
     def __float__(self) -> float:
@@ -33,6 +33,7 @@ class ClassName(str):
 
 
 def class_label(cell: Any) -> str:
+    """Return the cell as a label, by its class's name if the data has a list of names."""
     if not isinstance(cell, ClassId) or not 0 <= cell < len(cell.names):
         return cells.label(cell)
     name = ClassName(cells.label(cell.names[cell]))
@@ -41,41 +42,46 @@ def class_label(cell: Any) -> str:
 
 
 def read_records(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    """Every record of these files in order. Labels are required if `labelled`, and not looked at otherwise."""
+    """Yield the files' records in order. Labels are required if `labelled`, and are not looked at otherwise."""
     for source in find_sources(files, data.encoding):
         yield from records_in(source, data, labelled=labelled)
 
 
 def read_scored(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    """Each label is a finite float. Where there are none, a query's positives score 1 and its negatives 0."""
+    """Yield records whose label is a finite float. With no scores, a query's positives get 1 and its negatives 0."""
     for source in find_sources(files, data.encoding):
         yield from _scored_in(source, data, labelled)
 
 
 def read_matches(files: Inputs, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    """An anchor, its positive and any hard negatives. The label is a score if there is a column of them."""
+    """Yield records of an anchor, its positive and any hard negatives. The label is the score, if there is one."""
     for source in find_sources(files, data.encoding):
         yield from _matches_in(source, data, labelled)
 
 
 def records_in(source: Source, data: DataConfig, *, labelled: bool) -> Iterator[Record]:
-    rows = read_rows(source, data, labelled, _name_texts)
-    return to_records(source, rows, data, labelled, lambda row: (_texts(row), _label(row) if labelled else None))
+    """Return the records of one source."""
+
+    def convert(row: Row) -> tuple[Any, str | None]:
+        return _texts(row), _label(row) if labelled else None
+
+    return to_records(source, read_rows(source, data, labelled, _name_texts), data, labelled, convert)
 
 
 def records_from(texts: Iterable[Any]) -> Iterator[Record]:
-    """Records from Python strings, pairs of them and dicts."""
+    """Return the records of Python strings, pairs of them and dicts."""
     return read_records([Listed(texts)], DataConfig(), labelled=False)
 
 
 def is_plain_text(source: Source, data: DataConfig) -> bool:
+    """Say whether the source has one text a line and no columns."""
     return find_layout(source, data) == "text"
 
 
 def read_by_column(
     files: Inputs, data: DataConfig, reader: Callable[[Source, list[Row]], _LabelReader], wanted: Wanted
 ) -> Iterator[Record]:
-    """For labels whose reading depends on the rest of their column."""
+    """Yield records whose labels depend on the rest of their column. `reader` sees each source's first rows."""
     for source in find_sources(files, data.encoding):
         sample, rows = sample_of(read_rows(source, data, True, _name_texts, wanted))
         label = reader(source, sample)
@@ -83,10 +89,12 @@ def read_by_column(
 
 
 def _label(row: Row) -> str:
+    """Return the row's one class, which may be written as a list of one or as a flag for each class."""
     cell = row.label(LABELS)
     if isinstance(cell, int) or (isinstance(cell, str) and not cell.startswith("{")):
         return class_label(cell)
-    if (flags := cells.by_class(cell)) is not None:
+    flags = cells.by_class(cell)
+    if flags is not None:
         cell = cells.true_classes(flags)
         if len(flags) == 1 and not cell:
             raise BertjaxError(f"the text is not {next(iter(flags))!r}, and has no other class; set task=multilabel")
@@ -94,42 +102,56 @@ def _label(row: Row) -> str:
         return class_label(cell)
     if not cell:
         raise BertjaxError("the text has no label")
-    if len(cell) > 1:  # annotation tools write one label as a list too
+    if len(cell) > 1:
         raise BertjaxError(f"the label is {cells.shown(cell)}; for any number of labels a text, set task=multilabel")
-    return class_label(cell[0])
+    return class_label(cell[0])  # annotation tools write one label as a list too
 
 
 def _texts(row: Row) -> str | tuple[str, ...]:
     indices = row.columns.texts
-    return row.text(indices[0]) if len(indices) == 1 else tuple(map(row.text, indices))
+    if len(indices) == 1:
+        return row.text(indices[0])
+    return tuple(map(row.text, indices))
 
 
 def _name_texts(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
-    texts = item[:-1] if labelled else item
-    if len(texts) not in ((1, 2) if labelled else (2,)) or not all(isinstance(text, str) for text in texts):
-        raise BertjaxError("(text, label) or (text, text, label)" if labelled else "a string or a pair of strings")
-    return dict(zip([*("text", "text_pair")[: len(texts)], "label"], item, strict=False))
+    """Name the parts of a tuple of texts. The error says what the tuple must be."""
+    match list(item):
+        case [str(text), label] if labelled:
+            return {"text": text, "label": label}
+        case [str(text), str(text_pair), label] if labelled:
+            return {"text": text, "text_pair": text_pair, "label": label}
+        case [str(text), str(text_pair)]:
+            return {"text": text, "text_pair": text_pair}
+    if labelled:
+        raise BertjaxError("(text, label) or (text, text, label)")
+    raise BertjaxError("a string or a pair of strings")
 
 
 def _name_match(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
+    """Name the parts of a tuple of an anchor, its positive, any negatives and perhaps a score."""
     has_score = bool(item) and not isinstance(item[-1], str)
     texts = item[:-1] if has_score else item
     if len(texts) < 2:
         raise BertjaxError("two texts or more, and then a score or none")
     fields = {"anchor": texts[0], "positive": texts[1], "negatives": texts[2:]}
-    return fields | {"score": item[-1]} if has_score else fields
+    if has_score:
+        fields["score"] = item[-1]
+    return fields
 
 
 def _scored_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
     rows = read_rows(source, data, labelled, _name_texts, "score")
-    sample, rows = sample_of(rows) if labelled else ([], rows)
-    score = _score_reader(sample, SCORES)
+    sample: list[Row] = []
+    if labelled:
+        sample, rows = sample_of(rows)
+    read_score = _score_reader(sample, SCORES)
     matches = _matches(source, data, labelled)
-    is_single = not labelled and data.text and not data.text_pair
+    is_single_text = not labelled and data.text and not data.text_pair
 
     def convert(row: Row) -> tuple[list[Any], list[float | None]]:
-        if is_single or not has_negatives(row.columns) or data.label or row.columns.find(SCORES) is not None:
-            return [_texts(row)], [score(row) if labelled else None]
+        if is_single_text or not has_negatives(row.columns) or data.label or row.columns.find(SCORES) is not None:
+            return [_texts(row)], [read_score(row) if labelled else None]
         if not labelled:
             return matches.pairs(row), [None]
         query = matches.anchor(row)
@@ -137,21 +159,25 @@ def _scored_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Rec
         negatives = matches.negatives(row)
         if not positives and not negatives:
             raise BertjaxError("the query has no passages")
-        return [(query, text) for text in (*positives, *negatives)], [*[1.0] * len(positives), *[0.0] * len(negatives)]
+        pairs = [(query, passage) for passage in positives + negatives]
+        scores = [1.0] * len(positives) + [0.0] * len(negatives)
+        return pairs, list(scores)
 
     for texts, scores, origin in to_records(source, rows, data, labelled, convert):
-        yield from (Record(text, score, origin) for text, score in zip(texts, scores, strict=True))
+        for text, score in zip(texts, scores, strict=True):
+            yield Record(text, score, origin)
 
 
 def _matches_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Record]:
-    """A score ranks pairs and has no use for negatives. Given both, the negatives count, unless `data.label` is set."""
+    """Read one source. If it has both scores and negatives, the negatives count, unless `data.label` is set."""
     sample, rows = sample_of(read_rows(source, data, labelled, _name_match, "positives"))
-    score = _score_reader(sample, _MATCH_SCORES)
+    read_score = _score_reader(sample, _MATCH_SCORES)
     matches = _matches(source, data, labelled)
     has_both = False
     for row in sample:
-        with contextlib.suppress(BertjaxError):  # the row's own turn will come
-            has_both |= row.columns.find(_MATCH_SCORES, data.label) is not None and bool(matches.negatives(row))
+        with contextlib.suppress(BertjaxError):  # a bad row is reported when it is read
+            if row.columns.find(_MATCH_SCORES, data.label) is not None and matches.negatives(row):
+                has_both = True
     is_scored = labelled and bool(data.label or not has_both)
     if is_scored and has_both:
         notice_once(f"{source.name}: the pairs are ranked by their scores, so their negatives are not used")
@@ -160,7 +186,7 @@ def _matches_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Re
         pairs = matches.pairs(row)
         negatives = matches.negatives(row)
         if is_scored and row.columns.find(_MATCH_SCORES, data.label) is not None:
-            return pairs, score(row)
+            return pairs, read_score(row)
         if labelled and not all(map(str.strip, pairs[0])):
             raise BertjaxError("one text of the pair is empty, so it matches nothing; fill it in")
         return [(*pair, *negatives) for pair in pairs], None
@@ -174,9 +200,13 @@ def _matches(source: Source, data: DataConfig, labelled: bool) -> Matches:
 
 
 def _score_reader(sample: list[Row], names: Sequence[str]) -> _LabelReader:
+    """Return a function that reads a row's score, with the decimal mark that the first rows have."""
+
     def written(row: Row) -> Any:
         cell = row.label(names, "score")
-        return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell  # as annotation tools write it
+        if isinstance(cell, list) and len(cell) == 1:  # as annotation tools write it
+            return cell[0]
+        return cell
 
     column = []
     for row in sample:

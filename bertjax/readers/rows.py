@@ -1,4 +1,4 @@
-"""From rows to records, with an account of every row that is skipped and every column that is not read."""
+"""Turn rows into records, and account for every row that is skipped and every column that is not read."""
 
 import contextlib
 import contextvars
@@ -27,6 +27,8 @@ _OF_TRAINING = re.compile(rf"{columns.NEGATIVE.pattern}|(sample|example)?weights
 
 
 class Skipped(NamedTuple):
+    """This stands in the place of a row that `data.skip_bad_rows` left out."""
+
     error: str
 
 
@@ -36,37 +38,43 @@ _rows: contextvars.ContextVar[list[tuple[Row, bool]]] = contextvars.ContextVar("
 
 
 def with_skipped(records: Iterable[Record]) -> Iterator[Record | Skipped]:
-    """Records that are read as they are asked for, and between them the rows that `data.skip_bad_rows` left out."""
-    context, remaining, skipped = contextvars.copy_context(), iter(records), list[Skipped]()
+    """Yield the records, with a `Skipped` for each row that was left out. The records must be read lazily."""
+    remaining = iter(records)
+    skipped: list[Skipped] = []
+    context = contextvars.copy_context()
     context.run(_skipped.set, skipped)
-    while (record := context.run(lambda: next(remaining, None))) is not None:
+    while True:
+        record = context.run(lambda: next(remaining, None))
         yield from skipped
         skipped.clear()
+        if record is None:
+            return
         yield record
-    yield from skipped
 
 
 def noting_rows(records: Iterable[Record], note: Callable[[Row], None]) -> Iterator[Record]:
-    """`note` gets the row of each record, and each skipped row, in their order."""
-    context, remaining, seen = contextvars.copy_context(), iter(records), list[tuple[Row, bool]]()
+    """Yield the records, and call `note` with the row of each and with each skipped row, in their order."""
+    remaining = iter(records)
+    seen: list[tuple[Row, bool]] = []
+    context = contextvars.copy_context()
     context.run(_rows.set, seen)
-    own = None
+    current_row = None
     while True:
         record = context.run(lambda: next(remaining, None))
         for row, is_skipped in seen:
             if is_skipped:
                 note(row)
             else:
-                own = row
+                current_row = row
         seen.clear()
         if record is None:
             return
-        note(own or Row(record.origin))  # a row may hold several records
+        note(current_row or Row(record.origin))  # a row may hold several records
         yield record
 
 
 def sample_of(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
-    """The good rows among the first, and all the rows."""
+    """Return the good rows among the first, and an iterator that still has all the rows."""
     sample = list(itertools.islice(rows, SAMPLE_ROWS))
     return [row for row in sample if not row.problem], itertools.chain(sample, rows)
 
@@ -74,49 +82,62 @@ def sample_of(rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
 def to_records(
     source: Source, rows: Iterable[Row], data: DataConfig, labelled: bool, convert: Callable[[Row], tuple[Any, Any]]
 ) -> Iterator[Record]:
-    """`convert` gives a row's text and label. Its errors get the row's origin, and make the row a bad one."""
-    checked: set[tuple[str, ...]] = set()
-    last, missing = None, None
+    """Yield a record for each good row. `convert` returns a row's text and label, or raises to make it a bad row."""
+    checked_headers: set[tuple[str, ...]] = set()
+    good_columns = None  # those of the last good row
+    missing_column = None
     tally = _Tally()
     rows = iter(rows)
     for row in rows:
         if row.problem in _HARMLESS and not data.skip_bad_rows:
             tally.add(_HARMLESS[row.problem], row.origin)
             continue
-        watched = None if row.columns is last else _Watched(row.cells)
+        watched = None
         try:
             if row.problem:
                 raise BertjaxError(row.problem)
-            text, label = convert(row if watched is None else row._replace(cells=watched))
+            if row.columns is good_columns:
+                text, label = convert(row)
+            else:
+                watched = _Watched(row.cells)
+                text, label = convert(row._replace(cells=watched))
         except BertjaxError as error:
-            problem = f"{row.origin} {error}" if row.problem.startswith("must be") else f"{row.origin}: {error}"
-            is_missing = isinstance(error, MissingColumn)
+            problem = _with_origin(row, error)
             if not data.skip_bad_rows:
-                may_skip = not source.listed and (last is not None or _any_is_good(rows, convert))
-                hint = "; to leave such rows out, set data.skip_bad_rows=true" if may_skip else ""
-                raise (MissingColumn if is_missing else BertjaxError)(problem + hint) from None
-            missing = missing or (problem if is_missing else None)
+                if not source.listed and (good_columns is not None or _any_is_good(rows, convert)):
+                    problem += "; to leave such rows out, set data.skip_bad_rows=true"
+                if isinstance(error, MissingColumn):
+                    raise MissingColumn(problem) from None
+                raise BertjaxError(problem) from None
+            if isinstance(error, MissingColumn) and missing_column is None:
+                missing_column = problem
             tally.add("skipped {} bad rows", problem)
             _skipped.get([]).append(Skipped(problem))
             _rows.get([]).append((row, True))
             continue
-        last = row.columns
-        if watched is not None and (names := tuple(last.names)) not in checked:
-            checked.add(names)
-            _report_unread(source, last, watched.read, labelled)
+        good_columns = row.columns
+        if watched is not None and tuple(good_columns.names) not in checked_headers:
+            checked_headers.add(tuple(good_columns.names))
+            _report_unread(source, good_columns, watched.read, labelled)
         if label is not None and _has_empty(text):
             tally.add("{} examples have an empty text", row.origin)  # valid, but as often a row of totals or units
         _rows.get([]).append((row, False))
         yield Record(text, label, row.origin)
-    if missing and last is None:
-        raise MissingColumn(missing)
-    for what, (count, first) in tally.items():
-        say = notice if data.skip_bad_rows or not labelled else notice_once  # as training reads a file twice
-        say(f"{what.format(count)}, the first at {first}")
+    if missing_column and good_columns is None:
+        raise MissingColumn(missing_column)
+    say = notice if data.skip_bad_rows or not labelled else notice_once  # as training reads a file twice
+    for message, (count, first) in tally.items():
+        say(f"{message.format(count)}, the first at {first}")
+
+
+def _with_origin(row: Row, error: BertjaxError) -> str:
+    if row.problem.startswith("must be"):  # as in "texts[3] must be a string"
+        return f"{row.origin} {error}"
+    return f"{row.origin}: {error}"
 
 
 def _any_is_good(rows: Iterator[Row], convert: Callable[[Row], Any]) -> bool:
-    """Where all rows are bad in the same way, skipping them is no remedy."""
+    """Say whether one of the next rows can be read. If none can, skipping bad rows is no remedy."""
     with contextlib.suppress(BertjaxError):
         for row in itertools.islice(rows, SAMPLE_ROWS):
             with contextlib.suppress(BertjaxError):
@@ -126,22 +147,22 @@ def _any_is_good(rows: Iterator[Row], convert: Callable[[Row], Any]) -> bool:
 
 
 def _has_empty(text: Any) -> bool:
-    """A list has a row's several examples."""
+    """Say whether a text, or one of a pair, is empty. A list holds the texts of a row's several examples."""
     if isinstance(text, list) and text:
         return any(map(_has_empty, text))
     return not text or (isinstance(text, tuple) and "" in text)
 
 
 class _Tally(dict[str, tuple[int, str]]):
-    """How often each thing happened, and where first."""
+    """A tally counts how often each message applies, and remembers where it first did."""
 
-    def add(self, what: str, origin: str) -> None:
-        count, first = self.get(what, (0, origin))
-        self[what] = count + 1, first
+    def add(self, message: str, origin: str) -> None:
+        count, first = self.get(message, (0, origin))
+        self[message] = (count + 1, first)
 
 
 class _Watched(list[Any]):
-    """Cells that remember which of them were read, so that no task has to list the columns that it uses."""
+    """These cells remember which of them were read, so that no task has to list the columns that it uses."""
 
     def __init__(self, cells: Iterable[Any]) -> None:
         super().__init__(cells)
@@ -153,7 +174,7 @@ class _Watched(list[Any]):
 
 
 def _report_unread(source: Source, table: Columns, read: Collection[int], labelled: bool) -> None:
-    """Names that mean something to some task, but for the kinds of column that the user has chosen."""
+    """Name the unread columns that mean something to some task, unless the user has chosen a column of their kind."""
 
     def matters(name: str) -> bool:
         if _OF_TRAINING.fullmatch(name):
@@ -162,7 +183,8 @@ def _report_unread(source: Source, table: Columns, read: Collection[int], labell
             return labelled and not table.data.label
         return columns.is_column_name(name, table.data) and not table.data.text and not name.endswith(("id", "idx"))
 
-    if unread := [table.names[at] for at, name in enumerate(table.canonical) if at not in read and matters(name)]:
-        used = some(table.names[at] for at in sorted(read))
+    unread = [table.names[index] for index, name in enumerate(table.canonical) if index not in read and matters(name)]
+    if unread:
+        used = some(table.names[index] for index in sorted(read))
         remedy = "data.text, data.text_pair and data.label choose others"
         notice_once(f"{source.name}: {used} are read, and not {some(unread, 12)}; {remedy}")

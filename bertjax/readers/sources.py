@@ -1,4 +1,4 @@
-"""From the name of a data file to its lines."""
+"""Find the files that a name stands for, and read their lines."""
 
 import functools
 import glob
@@ -26,56 +26,63 @@ _SAMPLES = Path(__file__).parents[1] / "samples"
 
 @dataclass(frozen=True)
 class Source:
+    """A source is one file, pipe or Python list, which can be read from its start more than once."""
+
     name: str
-    """What messages call it"""
+    """Messages call the source by this name."""
     path: Path
     listed: Listed | None = None
-    """Examples from Python, which stand in for the file's content"""
+    """Examples from Python stand in for the file's content."""
     pipe: IO[bytes] | None = None
-    """Where the rest comes from, if `path` has only what has been read so far"""
+    """If there is a pipe, `path` holds only what has been read from it so far."""
     encoding: str | None = None
 
     @property
     def suffix(self) -> str:
+        """This is the name's ending in lower case, without that of any compression."""
         return Path(re.sub(r"\.(gz|zst|zstd|bz2|xz)$", "", self.name.lower())).suffix
 
     @functools.cached_property
     def magic(self) -> bytes:
+        """These are the first bytes, which identify a binary format."""
         with self._open() as raw:
             return raw.read(32)
 
     @functools.cached_property
     def head(self) -> str:
-        """The start of the text, to tell its layout by."""
+        """This is the start of the text, from which its layout is told."""
         with closing(self.blocks()) as blocks:
             return next(blocks, "")
 
     def whole_file(self) -> Path:
-        """For formats that are read from the end."""
+        """Return a file that holds the whole source, for formats that are read from the end."""
         if self.pipe is not None:
             with file_errors("read", self.name), self.path.open("ab") as copy:
                 shutil.copyfileobj(self.pipe, copy)
         return self.path
 
     def blocks(self, keep_ends: bool = False) -> Generator[str, None, None]:
+        """Yield the decoded text in blocks."""
         with self._open() as raw:
             check_not_pointer(Path(self.name), raw.peek())
             yield from filter(None, decode(raw, self.name, self.encoding, keep_ends))
 
     def lines(self, keep_ends: bool = False) -> Iterator[str]:
-        """Decoded lines, each ending in "\\n" whatever the file uses, unless `keep_ends`."""
-        number, rest = 1, ""
+        """Yield the decoded lines. Each ends in "\\n" whatever the file uses, unless `keep_ends`."""
+        number = 1
+        unfinished = ""
         for block in self.blocks(keep_ends):
-            is_doubled = 2 * block.count("\r\r\n") > block.count("\n")  # as Python's csv may write on Windows
-            lines = io.StringIO(block.replace("\r\r\n", "\r\n") if is_doubled else block, newline="").readlines()
-            lines[0] = rest + lines[0]
+            if 2 * block.count("\r\r\n") > block.count("\n"):  # as Python's csv may write on Windows
+                block = block.replace("\r\r\n", "\r\n")
+            lines = io.StringIO(block, newline="").readlines()
+            lines[0] = unfinished + lines[0]
             if len(lines[0].rstrip("\r\n")) > RECORD_LIMIT:
                 raise too_long(f"{self.name}:{number}")
-            rest = "" if block.endswith(("\r", "\n")) else lines.pop()
+            unfinished = "" if block.endswith(("\r", "\n")) else lines.pop()
             number += len(lines)
             yield from lines
-        if rest:
-            yield rest + "\n"
+        if unfinished:
+            yield unfinished + "\n"
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -86,11 +93,12 @@ class Source:
 
 
 class _Replay(io.FileIO):
-    """Reads what a pipe has given so far, and then goes on with the pipe. So its start can be read more than once."""
+    """Read what a pipe has given so far and then go on with the pipe, so that its start can be read again."""
 
     def __init__(self, path: Path, pipe: IO[bytes]) -> None:
         super().__init__(path)
-        self._path, self._pipe = path, pipe
+        self._path = path
+        self._pipe = pipe
 
     def readinto(self, buffer: Any) -> int | None:
         if self.tell() == self._path.stat().st_size:
@@ -100,12 +108,13 @@ class _Replay(io.FileIO):
 
 
 def find_sources(names: Inputs, encoding: str | None = None) -> Iterator[Source]:
-    """What paths, globs, URLs, `sample:NAME`, `-` (standard input) and Python lists stand for.
+    """Yield the sources that paths, globs, URLs, `sample:NAME`, `-` (standard input) and Python lists stand for.
 
     A pipe or a file in a bucket is copied to a path that lasts until the next source is asked for.
     """
     for given in names:
-        yield from (replace(source, encoding=encoding) for source in _find(given, str(given)))
+        for source in _find(given, str(given)):
+            yield replace(source, encoding=encoding)
 
 
 def _find(given: str | Listed, name: str) -> Iterable[Source]:
@@ -118,9 +127,13 @@ def _find(given: str | Listed, name: str) -> Iterable[Source]:
         if name not in samples:
             raise BertjaxError(f"{name} does not exist; {suggest(name, samples)}")
         return [Source(name, samples[name])]
-    if name.startswith(("hf://", "gs://")):
-        return _on_hub(name) if name.startswith("hf") else _in_bucket(name)
-    return _piped("standard input", sys.stdin.buffer) if name == "-" else _local(name)
+    if name.startswith("hf://"):
+        return _on_hub(name)
+    if name.startswith("gs://"):
+        return _in_bucket(name)
+    if name == "-":
+        return _piped("standard input", sys.stdin.buffer)
+    return _local(name)
 
 
 def _local(name: str) -> Iterator[Source]:
@@ -136,15 +149,22 @@ def _local(name: str) -> Iterator[Source]:
             raise BertjaxError(f"{name} is a folder; name its files, as in '{_pattern_for(name, path)}'")
         elif path.exists():
             yield Source(name, path)
-        elif matches := sorted(one for one in glob.glob(str(path), recursive=True) if not Path(one).is_dir()):  # noqa: PTH207
-            yield from (Source(match, Path(match)) for match in matches)
         else:
-            remedy = "; download it first, as only hf:// and gs:// are fetched" if "://" in name else ""
-            raise BertjaxError(f"{name} does not exist{remedy}")
+            yield from _globbed(name, path)
+
+
+def _globbed(name: str, pattern: Path) -> list[Source]:
+    matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+    sources = [Source(match, Path(match)) for match in matches if not Path(match).is_dir()]
+    if sources:
+        return sources
+    if "://" in name:
+        raise BertjaxError(f"{name} does not exist; download it first, as only hf:// and gs:// are fetched")
+    raise BertjaxError(f"{name} does not exist")
 
 
 def _pattern_for(name: str, folder: Path) -> Path:
-    """For the ending that has most of the bytes near the folder's top."""
+    """Suggest a glob for a folder's data: the ending that has the most bytes in its top two levels."""
     sizes = Counter[str]()
     for depth in "*", "*/*":
         for file in itertools.islice(folder.glob(depth), 1000):
@@ -159,7 +179,7 @@ def _piped(name: str, pipe: IO[bytes]) -> Iterator[Source]:
 
 
 def _on_hub(url: str) -> Iterator[Source]:
-    """Each file that matches, downloaded to the Hub's cache when its turn comes."""
+    """Yield each file that matches, downloaded to the Hub's cache when its turn comes."""
     import huggingface_hub  # slow to import, and local files never need it
 
     with reported_as(f"cannot read {url}"):
@@ -173,21 +193,23 @@ def _on_hub(url: str) -> Iterator[Source]:
 
 
 def _in_bucket(url: str) -> Iterator[Source]:
-    """Each file that matches, as a local copy that lasts until the next is asked for."""
+    """Yield each file that matches, as a local copy that lasts until the next is asked for."""
     with reported_as(f"cannot read {url}"):
         bucket = require("gcsfs", "gcsfs", f"reading {url}").GCSFileSystem(use_listings_cache=False)
         for match in _matches(bucket, url, "gs://BUCKET/data/*.jsonl"):
             with tempfile.TemporaryDirectory() as scratch:
-                bucket.get_file(match, str(copy := Path(scratch, "input")))
+                copy = Path(scratch, "input")
+                bucket.get_file(match, str(copy))
                 yield Source(f"gs://{match.lstrip('/')}", copy)
 
 
 def _matches(filesystem: Any, url: str, example: str) -> list[str]:
-    """As on a disk, a file that has the very name comes before those that it matches as a pattern."""
+    """List the files that a URL matches. As on a disk, a file of that very name wins over the pattern's matches."""
     pattern = url.partition("://")[2]
     if re.search(r"[*?\[]", pattern) and filesystem.isfile(pattern):
         return [pattern]
-    found = filesystem.glob(pattern, detail=True)
-    if files := sorted(name for name, details in found.items() if details["type"] == "file"):
-        return files
-    raise BertjaxError(f"no file that you may read matches {url}; name files, as in '{example}'")
+    matches = filesystem.glob(pattern, detail=True)
+    files = sorted(name for name, details in matches.items() if details["type"] == "file")
+    if not files:
+        raise BertjaxError(f"no file that you may read matches {url}; name files, as in '{example}'")
+    return files

@@ -1,4 +1,4 @@
-"""Rows of named cells from any source. No row is skipped silently unless it is empty."""
+"""Tell a source's layout, and read it as rows of named cells. Only an empty row is ever skipped silently."""
 
 import itertools
 import re
@@ -27,39 +27,45 @@ from bertjax.readers.sources import Source
 
 Layout = Literal["listed", "parquet", "xlsx", "json", "delimited", "fasttext", "text"]
 TupleFields = Callable[[Sequence[Any], bool], Mapping[str, Any]]
-"""Names the parts of a Python tuple, given whether it ends with a label"""
+"""Such a function names the parts of a Python tuple, given whether it ends with a label."""
 
-_LAYOUTS: dict[str, Layout] = {".csv": "delimited", ".tsv": "delimited", ".parquet": "parquet", ".xlsx": "xlsx"}
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[ *\n\s*"')
 _NO_CHOICES = DataConfig()  # for cells that have no names in the input, and get theirs here
-_TEXT, _LABELLED_TEXT = Columns(("text",), _NO_CHOICES), Columns(("text", "label"), _NO_CHOICES)
+_TEXT = Columns(("text",), _NO_CHOICES)
+_LABELLED_TEXT = Columns(("text", "label"), _NO_CHOICES)
 
 
 def find_layout(source: Source, data: DataConfig) -> Layout:
-    """By the file's first bytes, its ending, or else its first lines."""
+    """Tell the layout by the file's first bytes, by its ending, or else by its first lines."""
     if source.listed is not None:
         return "listed"
-    if source.magic.startswith((b"PAR1\x15", b"PK\x03\x04")):
-        return "xlsx" if source.magic.startswith(b"PK") else "parquet"
+    if source.magic.startswith(b"PAR1\x15"):
+        return "parquet"
+    if source.magic.startswith(b"PK\x03\x04"):
+        return "xlsx"
     if source.magic.startswith(b"\xd0\xcf\x11\xe0"):
         raise BertjaxError(f"{source.name} is an old or encrypted Excel file; save it as xlsx or CSV")
-    if source.suffix in _LAYOUTS:
-        return (
-            "fasttext"
-            if _LAYOUTS[source.suffix] == "delimited" and _is_fasttext(source, data)
-            else _LAYOUTS[source.suffix]
-        )
+
+    if source.suffix == ".parquet":
+        return "parquet"
+    if source.suffix == ".xlsx":
+        return "xlsx"
+    if source.suffix in (".csv", ".tsv"):
+        return "fasttext" if _is_fasttext(source, data) else "delimited"
+
     if source.suffix in (".json", ".jsonl", ".ndjson") or _JSON.match(source.head):
         return "json"
     if _is_fasttext(source, data):
         return "fasttext"
-    return "delimited" if source.path.name != "seq.in" and _is_table(source, data) else "text"
+    if source.path.name != "seq.in" and _is_table(source, data):
+        return "delimited"
+    return "text"
 
 
 def read_rows(
     source: Source, data: DataConfig, labelled: bool, shape: TupleFields, wanted: Wanted = "label"
 ) -> Iterator[Row]:
-    """With a column for each path that `data` names, and plain columns for the layouts of known tools."""
+    """Return the source's rows, with a column for each path in `data` and plain columns for known tools' exports."""
     rows = with_paths(_rows(source, data, labelled, shape, wanted), given_columns(data))
     return known.plain_rows(source.name, rows, data, wanted, labelled)
 
@@ -84,44 +90,59 @@ def _rows(source: Source, data: DataConfig, labelled: bool, shape: TupleFields, 
 
 
 def _is_fasttext(source: Source, data: DataConfig) -> bool:
-    """A table with a header may have such labels in a column, and keeps them whole."""
+    """Say whether the lines are fastText's. A table with a header may have such labels too, and keeps them whole."""
     if not fasttext.is_fasttext(source) or any(column.isdecimal() for column in given_columns(data)):
         return False
     return headers.find_header(delimited.preview(source, delimited.find_delimiter(source, data)), data) is None
 
 
 def _is_table(source: Source, data: DataConfig) -> bool:
+    """Say whether a file whose ending does not tell is a table, and not plain text."""
     if any(column.isdecimal() for column in given_columns(data)):
         return True
     delimiter = delimited.find_delimiter(source, data)
     rows = delimited.preview(source, delimiter)
-    header, width = headers.find_header(rows, data), delimited.usual_width(rows)
-    if header is None:
-        is_even = all(len(row) >= width for row in rows if any(map(str.strip, row)))
-        return delimiter == "\t" and is_even and bool({"label", "score"} & set(headers.guess_names(rows).values()))
-    if rows[header] not in delimited.possible_headers(source, delimiter):
+    width = delimited.usual_width(rows)
+    header_index = headers.find_header(rows, data)
+    if header_index is None:
+        is_even = all(len(row) >= width for row in delimited.filled_rows(rows))
+        if delimiter != "\t" or not is_even:
+            return False
+        roles = headers.guess_names(rows).values()
+        return "label" in roles or "score" in roles
+
+    header = rows[header_index]
+    if header not in delimited.possible_headers(source, delimiter):
         return False
-    names = sum(is_column_name(cell, data) for cell in rows[header])
     # Prose may well begin "Question, ...", so one name is enough only if the other lines bear it out.
-    is_borne_out = len(rows[header]) == width > 1 and (delimiter == "\t" or source.suffix != ".txt")
-    return is_borne_out or (names > 1 and delimited.usual_width(rows[header + 1 :]) in (0, len(rows[header])))
+    if len(header) == width > 1 and (delimiter == "\t" or source.suffix != ".txt"):
+        return True
+    usual_names = sum(is_column_name(cell, data) for cell in header)
+    return usual_names > 1 and delimited.usual_width(rows[header_index + 1 :]) in (0, len(header))
 
 
 def _has_matches(source: Source, wanted: Wanted) -> bool:
-    """A text alone may hold a tab, so only a task that needs more than one looks for them."""
+    """Say whether each line has several texts between tabs. One text may hold a tab, so only some tasks ask."""
     rows = delimited.preview(source, "\t")
-    return bool(headers.guess_matches(rows, wanted)) or (wanted == "positives" and delimited.usual_width(rows) > 1)
+    if headers.guess_matches(rows, wanted):
+        return True
+    return wanted == "positives" and delimited.usual_width(rows) > 1
 
 
 def _text_rows(source: Source, labelled: bool) -> Iterator[Row]:
-    columns = _LABELLED_TEXT if labelled else _TEXT
-    lines = _with_labels(source) if labelled else ((line[:-1],) for line in source.lines())
+    if labelled:
+        columns = _LABELLED_TEXT
+        lines = _with_labels(source)
+    else:
+        columns = _TEXT
+        lines = ((line[:-1],) for line in source.lines())
     for number, cells in enumerate(lines, 1):
-        yield Row(f"{source.name}:{number}", columns, cells, "" if cells[0].strip() else EMPTY)
+        problem = "" if cells[0].strip() else EMPTY
+        yield Row(f"{source.name}:{number}", columns, cells, problem)
 
 
 def _with_labels(source: Source) -> Iterator[tuple[str, ...]]:
-    """Intent data sets keep their texts in `seq.in` and, line for line, their labels in `label`."""
+    """Yield each line of `seq.in` with the same line of the file `label`, as intent data sets keep them."""
     path = source.path.with_name("label")
     if source.path.name != "seq.in" or not path.is_file():
         remedy = "if it has columns, set data.text and data.label to their numbers"
@@ -134,11 +155,16 @@ def _with_labels(source: Source) -> Iterator[tuple[str, ...]]:
 
 
 def _object_rows(items: Iterable[tuple[str, Any]], data: DataConfig, expected: str) -> Iterator[Row]:
-    names, columns = None, _TEXT
+    """Yield a row for each dict or string. `expected` says what else an item may be, for the error."""
+    last_keys = None
+    columns = _TEXT
     for origin, item in items:
-        if isinstance(item, dict | Mapping):
-            if (keys := tuple(item)) != names:
-                names, columns = keys, columns_of(tuple(map(str, keys)), data)
+        if isinstance(item, dict | Mapping):  # dict comes first because it is much quicker to test for
+            keys = tuple(item)
+            if keys != last_keys:
+                last_keys = keys
+                columns = columns_of(tuple(map(str, keys)), data)
+
             yield Row(origin, columns, tuple(item.values()))
         elif isinstance(item, str):
             yield Row(origin, _TEXT, (item,))

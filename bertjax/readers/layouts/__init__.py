@@ -1,1 +1,1 @@
-"""How each kind of file is split into rows."""
+"""Each of these modules splits one kind of file into rows, or finds the labels in one tool's export."""

@@ -1,4 +1,4 @@
-"""Which labels the rows of annotation tools state: what all have in common, and Prodigy's and doccano's own ways."""
+"""Find the labels in annotation tools' exports. This has what they share, and Prodigy's and doccano's rules."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from bertjax.readers.columns import REJECTED, Fields, Wanted, canonical
 from bertjax.readers.paths import follow
 
 LabelReader = Callable[[Fields], Any]
-"""Gives a row's labels. It raises where they are not known, which makes the row a bad one."""
+"""A label reader returns a row's labels. It raises if they are not known, which makes the row a bad one."""
 
 UNANNOTATED = "the task has no annotation, so its labels are not known"
 
@@ -18,37 +18,43 @@ _PRODIGY_KEYS = {"spans", "accept", "label", "tokens"}
 
 
 class Export(NamedTuple):
-    """A tool's file, and what is asked of it."""
+    """An export is a tool's file, together with what the task wants of it."""
 
     name: str
     wanted: Wanted
     chosen: str | None
-    """`data.label`"""
+    """This is the column that `data.label` names."""
     sample: Sequence[Fields]
-    """The first rows"""
+    """These are the file's first rows."""
     labelled: bool
 
     @property
     def column(self) -> str:
-        """Where the task will look for the labels."""
+        """The task will look for the labels under this name."""
         return self.chosen or self.wanted
 
     def first_of(self, *names: str) -> str | None:
-        """The key that `data.label` names, or else the first of these, if any of the first rows has it."""
+        """Return the key that `data.label` names, or else the first of `names`, if any of the first rows has it."""
         keys = {canonical(key): key for fields in self.sample for key in fields}
-        wanted = map(canonical, [self.chosen] if self.chosen else names)
-        return next((keys[name] for name in wanted if name in keys), None)
+        candidates = [self.chosen] if self.chosen else names
+        for name in map(canonical, candidates):
+            if name in keys:
+                return keys[name]
+        return None
 
 
 def is_prodigy_task(fields: Fields) -> bool:
-    """Tasks that were written for its `db-in` have no hashes."""
+    """Say whether the row is Prodigy's. Tasks that were written for its `db-in` have an answer but no hashes."""
     is_answered = str(fields.get("answer")) in ("accept", "reject", "ignore")
     return "text" in fields and ("_task_hash" in fields or (is_answered and not _PRODIGY_KEYS.isdisjoint(fields)))
 
 
 def prodigy_labels(export: Export) -> LabelReader | None:
+    """Return a reader of Prodigy's `spans`, `accept` or `label`."""
     if export.wanted == "entities":
-        key = export.first_of("spans") or (None if export.chosen else "spans")
+        key = export.first_of("spans")
+        if key is None and not export.chosen:
+            key = "spans"
     else:
         key = export.first_of("accept", "label")
     if key is None or export.wanted == "positives":
@@ -58,16 +64,17 @@ def prodigy_labels(export: Export) -> LabelReader | None:
 
     def read(task: Fields) -> Any:
         _check_answer(task, key, may_be_rejected=key == "answer")
-        labels = [] if task.get(key) is None else task[key]  # it leaves out a list that is empty
         if key == "spans" and _is_partial(task):
             raise BertjaxError("the task says yes or no to single spans, so the text's other entities are not known")
-        return labels
+        if task.get(key) is None:  # Prodigy leaves out a list that is empty
+            return []
+        return task[key]
 
     return read
 
 
 def _yes_or_no(export: Export) -> LabelReader:
-    """Each task asks about one label. A no is a label only where all of them ask about the same."""
+    """Return a reader of tasks that each ask about one label. A no is a label only if all ask about the same one."""
     asked = sorted({str(task["label"]) for task in export.sample if "label" in task})
     has_no = any(task.get("answer") == "reject" for task in export.sample)
     if export.wanted == "labels" and len(asked) > 1:
@@ -88,6 +95,7 @@ def _yes_or_no(export: Export) -> LabelReader:
 
 
 def _check_answer(task: Fields, key: str, may_be_rejected: bool) -> None:
+    """Refuse a task that was ignored, rejected or never answered."""
     answer = task.get("answer")
     if answer == "ignore" or (answer == "reject" and not may_be_rejected):
         raise BertjaxError(REJECTED)
@@ -96,22 +104,25 @@ def _check_answer(task: Fields, key: str, may_be_rejected: bool) -> None:
 
 
 def _is_partial(task: Fields) -> bool:
+    """Say whether the task judges single spans, and so does not list all of its text's entities."""
     answers = follow(task, "spans.answer")
     has_doubts = isinstance(answers, list) and any(answer != "accept" for answer in answers)
     return has_doubts or task.get("_view_id") == "ner" or task.get("_is_binary") is True
 
 
 def has_text_in_data(fields: Fields) -> bool:
+    """Say whether the row is from a version of doccano that calls the text `data`."""
     return isinstance(fields.get("data"), str) and {"id", "label"} <= fields.keys()
 
 
 def doccano_labels(export: Export) -> LabelReader | None:
-    usual = ("entities", "label", "labels") if export.wanted == "entities" else ("cats", "label", "labels")
-    key = export.first_of(*usual, "annotations")
+    """Return a reader of doccano's labels, whose key depends on its version and on the kind of project."""
+    preferred = "entities" if export.wanted == "entities" else "cats"
+    key = export.first_of(preferred, "label", "labels", "annotations")
     if key is None or export.wanted == "positives" or (export.wanted == "label" and export.chosen == "label"):
         return None
     stated = [fields.get(key) for fields in export.sample]
-    has_hashes = any(isinstance(cell, str) and len(cells.at_hashes(cell)) > 1 for cell in stated)
+    has_hashes = any(isinstance(cell, str) and len(cells.split_at_hashes(cell)) > 1 for cell in stated)
     if export.labelled and export.wanted in ("labels", "entities") and any(cell in ("", []) for cell in stated):
         notice_once(
             f"{export.name}: a text with no labels is taken to have none; "
@@ -121,9 +132,13 @@ def doccano_labels(export: Export) -> LabelReader | None:
     def read(fields: Fields) -> Any:
         if export.wanted == "entities":
             return fields.get(key)
-        if key == "annotations" and isinstance(labels := follow(fields, "annotations.label"), list):
-            return labels
+        if key == "annotations":
+            labels = follow(fields, "annotations.label")
+            if isinstance(labels, list):
+                return labels
         cell = fields.get(key)
-        return cells.at_hashes(cell) if has_hashes and isinstance(cell, str) else cell
+        if has_hashes and isinstance(cell, str):
+            return cells.split_at_hashes(cell)
+        return cell
 
     return read

@@ -1,4 +1,4 @@
-"""fastText's lines, in which each word that starts with `__label__` is a label and the rest is the text."""
+"""Read fastText's lines, in which each word that starts with `__label__` is a label and the rest is the text."""
 
 import re
 from collections.abc import Iterator
@@ -14,15 +14,18 @@ _QUOTED = re.compile(r'"(__label__| )')
 
 
 def is_fasttext(source: Source) -> bool:
-    """doccano starts a text that has no labels with a space, and there may be many."""
+    """Say whether the first line, or most lines, have labels."""
     if "__label__" not in source.head:
         return False
     lines = [line.removeprefix('"') for line in source.head.split("\n")[:1000] if line.strip()]
     labelled = sum(bool(_LABEL.search(line)) for line in lines)
-    return 2 * labelled > sum(not line.startswith(" ") for line in lines) or bool(_LABEL.match(lines[0]))
+    # doccano starts a text that has no labels with a space, and there may be many.
+    counted = sum(not line.startswith(" ") for line in lines)
+    return 2 * labelled > counted or bool(_LABEL.match(lines[0]))
 
 
 def read_fasttext(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row]:
+    """Yield a row of a text and a list of labels for each line."""
     columns = Columns(("text", "label"), data)
     for origin, line in _lines(source):
         line = line.partition(" __comment__")[0]  # doccano's
@@ -35,18 +38,27 @@ def read_fasttext(source: Source, data: DataConfig, labelled: bool) -> Iterator[
 
 
 def _lines(source: Source) -> Iterator[tuple[str, str]]:
-    """doccano writes each as a cell of CSV, so one that has a comma, a quote or a line break is quoted."""
+    """Yield each line after its origin. doccano quotes one that has a comma, a quote or a line break, as CSV does."""
     lines = enumerate(source.lines(), 1)
     for number, line in lines:
         origin = f"{source.name}:{number}"
         if _QUOTED.match(line):
-            parts = [line]
-            size = len(line)
-            quotes = line.count('"')
-            while quotes % 2 and (part := next(lines, (0, ""))[1]):
-                parts.append(part)
-                quotes += part.count('"')
-                if (size := size + len(part)) > RECORD_LIMIT:
-                    raise too_long(origin, "close its quote, or split it")
-            line = "".join(parts).rstrip()[1:].removesuffix('"').replace('""', '"')
+            line = _unquoted(line, lines, origin)
         yield origin, line
+
+
+def _unquoted(first: str, following: Iterator[tuple[int, str]], origin: str) -> str:
+    """Return a quoted line's content, and take as many of the following lines as it spans."""
+    parts = [first]
+    size = len(first)
+    quotes = first.count('"')
+    while quotes % 2:
+        _, part = next(following, (0, ""))
+        if not part:
+            break
+        parts.append(part)
+        quotes += part.count('"')
+        size += len(part)
+        if size > RECORD_LIMIT:
+            raise too_long(origin, "close its quote, or split it")
+    return "".join(parts).rstrip()[1:].removesuffix('"').replace('""', '"')

@@ -1,4 +1,4 @@
-"""The layouts in which well-known tools write their rows, and the plain columns that those stand for."""
+"""Recognize the exports of well-known tools, and give their rows the plain columns that the tasks read."""
 
 import itertools
 import math
@@ -18,17 +18,20 @@ from bertjax.readers.paths import ABSENT, follow
 
 
 @dataclass(frozen=True)
-class Known:
+class ToolLayout:
+    """This is how one tool writes its rows."""
+
     tool: str
     fits: Callable[[Fields], bool]
-    """Whether a file that starts with this row has the layout"""
+    """This says whether a file that starts with a given row has the layout."""
     labels: Callable[[Export], LabelReader | None]
-    """Gives what reads a row's labels, or None if the task will find them by itself"""
+    """This returns the reader of a row's labels, or None if the task will find them by itself."""
     columns: Mapping[str, str] = field(default_factory=dict)
-    """The path of each plain column"""
+    """This maps each plain column to its path in the tool's row."""
     hidden: tuple[str, ...] = ()
-    """Keys that the tasks would take for something else"""
+    """These keys are dropped, since the tasks would take them for something else."""
     unpacked: Callable[[Fields], Fields] = dict
+    """This rearranges a row's fields before anything is read from them."""
 
 
 def _has(*paths: str) -> Callable[[Fields], bool]:
@@ -36,14 +39,16 @@ def _has(*paths: str) -> Callable[[Fields], bool]:
 
 
 def _positives(export: Export) -> LabelReader | None:
-    """These data sets keep the queries for which no passage was found, and their own trainers pass over them."""
+    """Return a reader that leaves out the queries that have no positive, as these data sets' own trainers do."""
+    if export.wanted != "positives" or export.chosen:
+        return None
 
     def read(fields: Fields) -> object:
         if cells.nested(fields.get("positives")) == []:
             raise BertjaxError(NO_POSITIVE)
         return fields.get("positives")
 
-    return read if export.wanted == "positives" and not export.chosen else None
+    return read
 
 
 def _only_ids(export: Export) -> None:
@@ -55,22 +60,24 @@ def _only_ids(export: Export) -> None:
 _DPR = {"positives": "positive_ctxs", "hard_negatives": "hard_negative_ctxs", "negatives": "negative_ctxs"}
 _TEVATRON = {"query": "query_text", "positives": "positive_passages", "negatives": "negative_passages"}
 
-KNOWN = (
-    Known("DPR", _has("positive_ctxs"), _positives, _DPR),
-    Known("Tevatron", _has("positive_passages"), _positives, _TEVATRON),
-    Known("Tevatron 2", _has("positive_document_ids"), _only_ids),
-    Known("Label Studio", label_studio.is_task, label_studio.task_labels, unpacked=label_studio.task_fields),
-    Known("Label Studio's JSON-MIN and CSV", _has("annotation_id", "annotator"), label_studio.flat_labels),
-    Known("Prodigy", annotations.is_prodigy_task, annotations.prodigy_labels, hidden=("tokens",)),
-    Known("doccano", _has("id", "Comments"), annotations.doccano_labels),
-    Known("doccano with its text in data", annotations.has_text_in_data, annotations.doccano_labels, {"text": "data"}),
-    Known("doccano with approvers", _has("text", "annotation_approver"), annotations.doccano_labels),
-    Known("spaCy", spacy.is_doc, spacy.doc_labels, unpacked=spacy.doc_fields),
+_LAYOUTS = (
+    ToolLayout("DPR", _has("positive_ctxs"), _positives, _DPR),
+    ToolLayout("Tevatron", _has("positive_passages"), _positives, _TEVATRON),
+    ToolLayout("Tevatron 2", _has("positive_document_ids"), _only_ids),
+    ToolLayout("Label Studio", label_studio.is_task, label_studio.task_labels, unpacked=label_studio.task_fields),
+    ToolLayout("Label Studio's JSON-MIN and CSV", _has("annotation_id", "annotator"), label_studio.flat_labels),
+    ToolLayout("Prodigy", annotations.is_prodigy_task, annotations.prodigy_labels, hidden=("tokens",)),
+    ToolLayout("doccano", _has("id", "Comments"), annotations.doccano_labels),
+    ToolLayout(
+        "doccano with its text in data", annotations.has_text_in_data, annotations.doccano_labels, {"text": "data"}
+    ),
+    ToolLayout("doccano with approvers", _has("text", "annotation_approver"), annotations.doccano_labels),
+    ToolLayout("spaCy", spacy.is_doc, spacy.doc_labels, unpacked=spacy.doc_fields),
 )
 
 
 def plain_rows(name: str, rows: Iterator[Row], data: DataConfig, wanted: Wanted, labelled: bool) -> Iterator[Row]:
-    """The rows of a known layout get plain columns, and their labels under the name `wanted`. Others stay as they are.
+    """Give a known tool's rows plain columns, with their labels under the name `wanted`. Leave others as they are.
 
     A row whose labels are not known is a bad one only if `labelled`.
     """
@@ -82,43 +89,56 @@ def plain_rows(name: str, rows: Iterator[Row], data: DataConfig, wanted: Wanted,
         return
     rows = itertools.chain([first], rows)
     fields = _as_json(first)
-    known = next((one for one in KNOWN if one.fits(fields)), None)
-    if known is None:
+    layout = next((layout for layout in _LAYOUTS if layout.fits(fields)), None)
+    if layout is None:
         yield from rows
         return
-    # Passages need no look ahead, and a thousand rows of them are large.
-    sample = [] if known.labels is _positives else list(itertools.islice(rows, SAMPLE_ROWS))
+
+    sample = []
+    if layout.labels is not _positives:  # passages need no look ahead, and a thousand rows of them are large
+        sample = list(itertools.islice(rows, SAMPLE_ROWS))
     export = Export(name, wanted, data.label, [_as_json(row) for row in sample if not row.problem], labelled)
-    read = None if wanted == "id" else _label_reader(known, export)
+    read_labels = _label_reader(layout, export)
     for row in itertools.chain(sample, rows):
-        yield row if row.problem else _plain_row(row, known, export, read)
+        yield row if row.problem else _plain_row(row, layout, export, read_labels)
 
 
 def _as_json(row: Row) -> Fields:
-    """pandas has arrays for lists, and NaN for a key that a row lacks."""
-    fields = {key: cell.tolist() if isinstance(cell, np.ndarray) else cell for key, cell in row.fields.items()}
-    return {key: None if isinstance(cell, float) and math.isnan(cell) else cell for key, cell in fields.items()}
+    """Return the row as JSON would have it. pandas has arrays for lists, and NaN for a key that a row lacks."""
+    fields = {}
+    for key, cell in row.fields.items():
+        if isinstance(cell, np.ndarray):
+            cell = cell.tolist()
+        if isinstance(cell, float) and math.isnan(cell):
+            cell = None
+        fields[key] = cell
+    return fields
 
 
-def _label_reader(known: Known, export: Export) -> LabelReader | None:
-    """Where labels are not asked for, it is enough to know that the file has some."""
+def _label_reader(layout: ToolLayout, export: Export) -> LabelReader | None:
+    """Return the layout's reader of labels. Labels that cannot be read are an error only if they are asked for."""
+    if export.wanted == "id":
+        return None
     try:
         with about(export.name):
-            return known.labels(export)
+            return layout.labels(export)
     except BertjaxError:
         if export.labelled:
             raise
         return lambda fields: fields.get(export.column)
 
 
-def _plain_row(row: Row, known: Known, export: Export, read: LabelReader | None) -> Row:
-    fields = {key: cell for key, cell in known.unpacked(_as_json(row)).items() if key not in known.hidden}
-    for column, path in known.columns.items():
-        if column not in fields and (cell := follow(fields, path)) is not ABSENT:
-            fields[column] = cell
-    if read is not None:
+def _plain_row(row: Row, layout: ToolLayout, export: Export, read_labels: LabelReader | None) -> Row:
+    fields = {key: cell for key, cell in layout.unpacked(_as_json(row)).items() if key not in layout.hidden}
+    for column, path in layout.columns.items():
+        if column not in fields:
+            cell = follow(fields, path)
+            if cell is not ABSENT:
+                fields[column] = cell
+    if read_labels is not None:
         try:
-            labels = read(fields)
+            labels = read_labels(fields)
+
         except BertjaxError as error:
             if export.labelled:
                 return row._replace(problem=str(error))

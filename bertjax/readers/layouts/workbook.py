@@ -1,4 +1,4 @@
-"""The rows of an Excel workbook's sheet."""
+"""Read the rows of one sheet of an Excel workbook."""
 
 import datetime
 import itertools
@@ -22,7 +22,7 @@ _BLOCK = 1 << 20
 
 
 class _Range(NamedTuple):
-    """Rows and columns count from 1, and the last ones are included."""
+    """These cells are merged. Rows and columns count from 1, and the last ones are included."""
 
     left: int
     top: int
@@ -31,35 +31,56 @@ class _Range(NamedTuple):
 
 
 def read_sheet(source: Source, data: DataConfig) -> Iterator[RawRow]:
-    """The first visible sheet that holds a table, as text."""
+    """Yield the rows of the first visible sheet that holds a table, as text."""
     openpyxl = require("openpyxl", "openpyxl", f"reading {source.name}")
     with reported_as(f"{source.name} is damaged or is not an xlsx file"), source.whole_file().open("rb") as raw:
-        parts = zipfile.ZipFile(raw)  # which never unpacks more than the size that a part states
-        if "[Content_Types].xml" not in parts.namelist() and not any("xl/" in one for one in parts.namelist()):
-            raise BertjaxError(f"{source.name} is an archive of {some(parts.namelist())}; unzip it, and name its files")
-        check_unpacked(source.name, sum(one.file_size for one in parts.filelist), source.path.stat().st_size, False)
-        # Programs write a text that starts with = as a formula, and leave it to Excel to compute.
-        is_computed = not any(b'fullCalcOnLoad="1"' in parts.read(one) for one in parts.namelist() if "workbook" in one)
+        archive = zipfile.ZipFile(raw)
+        _check_archive(archive, source)
+        is_computed = _is_computed(archive)
         with warnings.catch_warnings(action="ignore"):  # about styles
             book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
-            typed = book if is_computed else openpyxl.load_workbook(raw, read_only=True)
-        sheet = _chosen([sheet for sheet in book.worksheets if sheet.sheet_state == "visible"], source.name, data)
+            with_formulas = book if is_computed else openpyxl.load_workbook(raw, read_only=True)
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        sheet = _choose_sheet(visible, source.name, data)
         # A sheet that is read as a stream does not know its merged cells, which are listed after its rows.
-        ranges = [_Range(*openpyxl.utils.range_boundaries(one)) for one in _merged_in(parts, sheet._worksheet_path)]
-        yield from _unmerged(_rows(sheet, typed[sheet.title], source.name), ranges)
+        references = _merged_references(archive, sheet._worksheet_path)
+        ranges = [_Range(*openpyxl.utils.range_boundaries(reference)) for reference in references]
+        yield from _unmerged(_rows(sheet, with_formulas[sheet.title], source.name), ranges)
 
 
-def _chosen(sheets: list[Any], name: str, data: DataConfig) -> Any:
-    """Sheets with one header may be parts of the data, or its training and its test set."""
+def _check_archive(archive: zipfile.ZipFile, source: Source) -> None:
+    """Refuse a zip file that is not a workbook, or that unpacks to too much."""
+    names = archive.namelist()
+    if "[Content_Types].xml" not in names and not any("xl/" in name for name in names):
+        raise BertjaxError(f"{source.name} is an archive of {some(names)}; unzip it, and name its files")
+    size = sum(part.file_size for part in archive.filelist)  # zipfile never unpacks more than a part states
+    check_unpacked(source.name, size, source.path.stat().st_size, is_streamed=False)
+
+
+def _is_computed(archive: zipfile.ZipFile) -> bool:
+    """Say whether formulas have values. Programs write a text that starts with = as one, for Excel to compute."""
+    return not any(b'fullCalcOnLoad="1"' in archive.read(name) for name in archive.namelist() if "workbook" in name)
+
+
+def _choose_sheet(sheets: list[Any], name: str, data: DataConfig) -> Any:
+    """Return the first of the sheets that look most like a table."""
     merits = []
     headers = []
     for sheet in sheets:
         rows = [cells for _, cells in itertools.islice(_rows(sheet, sheet, name), 100)]
-        at = find_header(rows, data)
-        names = 2 if at is not None else len(guess_names(rows))
-        merits.append((names > 1, min(names, 1), any(rows)))
-        headers.append(rows[at] if at is not None and any(rows[at + 1 :]) else None)
+        header_index = find_header(rows, data)
+        header = None
+        if header_index is None:
+            evident_columns = min(len(guess_names(rows)), 2)
+        else:
+            evident_columns = 2
+            if any(rows[header_index + 1 :]):
+                header = rows[header_index]
+        merits.append((evident_columns, any(rows)))
+        headers.append(header)
     best = merits.index(max(merits))
+
+    # Sheets with one header may be parts of the data, or its training and its test set.
     alike = [sheet.title for sheet, header in zip(sheets, headers, strict=True) if header and header == headers[best]]
     if len(alike) > 1:
         remedy = "save each as a file of its own, or hide all but the one to read"
@@ -69,48 +90,51 @@ def _chosen(sheets: list[Any], name: str, data: DataConfig) -> Any:
     return sheets[best]
 
 
-def _merged_in(parts: zipfile.ZipFile, path: str) -> set[str]:
-    found: set[str] = set()
-    with parts.open(path) as part:
+def _merged_references(archive: zipfile.ZipFile, path: str) -> set[str]:
+    """Return the sheet's merged ranges, such as `A1:C1`."""
+    references: set[str] = set()
+    with archive.open(path) as part:
         previous = b""
         while block := part.read(_BLOCK):
-            found.update(one.decode() for one in _MERGED.findall(previous + block))
+            references.update(reference.decode() for reference in _MERGED.findall(previous + block))
             previous = block[-100:]
-    return found
+    return references
 
 
 def _unmerged(rows: Iterator[RawRow], ranges: list[_Range]) -> Iterator[RawRow]:
-    """A merged cell's value holds for each of its rows, but only for its first column, as a title's does."""
-    waiting = sorted(ranges, key=lambda one: one.top, reverse=True)
+    """Repeat a merged cell's value in each of its rows, but only in its first column, as suits a title."""
+    waiting = sorted(ranges, key=lambda merged: merged.top, reverse=True)
     values: dict[_Range, str] = {}
     widest = 0
     for number, cells in rows:
         widest = max(widest, len(cells))
-        values = {one: value for one, value in values.items() if number <= one.bottom}
+        values = {merged: value for merged, value in values.items() if number <= merged.bottom}
         while waiting and waiting[-1].top <= number:
-            one = waiting.pop()
-            values[one] = cells[one.left - 1] if one.left <= len(cells) else ""
+            merged = waiting.pop()
+            values[merged] = cells[merged.left - 1] if merged.left <= len(cells) else ""
         if values and not cells:  # the rest of a row that is merely tall
             continue
-        for one, value in values.items():
+        for merged, value in values.items():
             if value:
-                right = min(one.right, widest)
+                right = min(merged.right, widest)
                 cells += [""] * (right - len(cells))
-                cells[one.left - 1 : right] = [value, *[Merged()] * (right - one.left)]
+                cells[merged.left - 1 : right] = [value, *[Merged()] * (right - merged.left)]
         yield number, cells
 
 
-def _rows(sheet: Any, typed: Any, name: str) -> Iterator[RawRow]:
-    """`typed` is the sheet with its formulas, which stand in for values that were never computed."""
+def _rows(sheet: Any, with_formulas: Any, name: str) -> Iterator[RawRow]:
+    """Yield a sheet's rows. The cells of `with_formulas` stand in for values that were never computed."""
     sheet.reset_dimensions()  # some writers state too few rows
-    typed.reset_dimensions()
-    formulas = None if typed is sheet else iter(typed.values)
-    is_said = False
+    with_formulas.reset_dimensions()
+    formula_rows = None if with_formulas is sheet else iter(with_formulas.values)
+    has_warned = False
     for number, row in enumerate(sheet.values, 1):
-        values = [value or written for value, written in zip(row, next(formulas), strict=True)] if formulas else row
-        if tuple(values) != tuple(row) and not is_said:
-            notice_once(f"{name}: cells that start with = and have no computed value are read as text")
-            is_said = True
+        values = row
+        if formula_rows is not None:
+            values = [value or formula for value, formula in zip(row, next(formula_rows), strict=True)]
+            if not has_warned and values != list(row):
+                notice_once(f"{name}: cells that start with = and have no computed value are read as text")
+                has_warned = True
         cells = [_as_text(value) for value in values]
         while cells and not cells[-1]:
             cells.pop()
@@ -118,6 +142,8 @@ def _rows(sheet: Any, typed: Any, name: str) -> Iterator[RawRow]:
 
 
 def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
-    return "" if value is None else str(value).replace("_x000D_", "\r")
+    return str(value).replace("_x000D_", "\r")
