@@ -1,14 +1,13 @@
-"""Model families, one file each, and the remapper that their tables drive. Nothing here imports JAX."""
+"""These are the model families, and the remapper that their tables drive. Nothing here imports JAX."""
 
 from bertjax.architectures.albert import AlbertFamily
 from bertjax.architectures.base import Architecture
-from bertjax.architectures.bert import BertFamily, StructBertFamily
+from bertjax.architectures.bert import BertFamily, MegatronBertFamily, StructBertFamily
 from bertjax.architectures.deberta import DebertaV3Family
 from bertjax.architectures.distilbert import DistilBertFamily
 from bertjax.architectures.electra import ElectraFamily
 from bertjax.architectures.ernie import ErnieFamily
 from bertjax.architectures.eurobert import EuroBertFamily
-from bertjax.architectures.megatron_bert import MegatronBertFamily
 from bertjax.architectures.modernbert import ModernBertFamily
 from bertjax.architectures.mpnet import MpnetFamily
 from bertjax.architectures.nomic_bert import NomicBertFamily

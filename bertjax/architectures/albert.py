@@ -1,4 +1,4 @@
-"""ALBERT: BERT with narrow tables, and layers that share their weights."""
+"""ALBERT is BERT with narrow embedding tables, and layers that share their weights."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,7 +13,11 @@ _BIAS = "heads/masked_lm/bias"
 
 
 class AlbertFamily(Architecture):
-    model_type, class_name, scope = "albert", "Albert", "albert"
+    """This reads and writes Transformers' `albert` models."""
+
+    model_type = "albert"
+    class_name = "Albert"
+    scope = "albert"
     config_keys = bert_config.KEYS | {
         "embedding_size": "embedding_size",
         "layer_groups": "num_hidden_groups",
@@ -53,7 +57,9 @@ class AlbertFamily(Architecture):
 
     def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
         """The published files have two masked-LM biases that differ, and Transformers computes with the decoder's."""
-        return [
-            dataclasses.replace(one, last_wins=True) if isinstance(one, Rule) and one.ours == _BIAS else one
-            for one in super().table(values, head, prefix, style)
-        ]
+        table = []
+        for entry in super().table(values, head, prefix, style):
+            if isinstance(entry, Rule) and entry.ours == _BIAS:
+                entry = dataclasses.replace(entry, last_wins=True)
+            table.append(entry)
+        return table

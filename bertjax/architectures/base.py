@@ -1,4 +1,4 @@
-"""What a model family says about itself."""
+"""An `Architecture` says how Transformers stores a family of models: its config's keys and its tensors' names."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -13,6 +13,7 @@ from bertjax.core.model_config import Activation, ModelConfig
 
 HEAD_ACTIVATION = "bertjax_masked_lm_activation"  # Transformers has one activation for the layers and the head
 SCOPE = "{scope}."  # stands before a name that is under the scope
+# A model in which one of these fields of `ModelConfig` is false has no tensors that match its pattern.
 _BIASES = {
     "norm_bias": "*norm/bias",
     "attention_bias": "*/attention/*/bias",
@@ -23,7 +24,10 @@ _BIASES = {
 
 
 class Architecture:
-    """A model family as Transformers stores it. Derive from one in `bertjax.architectures`, and say what differs.
+    """Describe how Transformers stores a model family.
+
+    Derive from a family in `bertjax.architectures`, and say what differs. Below, "our" names are those of bertjax's
+    parameters, and "their" names are those in the family's files.
 
     Attributes:
         model_type: Its name in `config.json`.
@@ -68,51 +72,61 @@ class Architecture:
     unread_keys: tuple[str, ...] = ()
 
     def fits(self, checkpoint: Checkpoint) -> bool:
-        """Whether to write a model as this family, when its config names none. Only built-in families are asked."""
+        """Say whether to write a model as this family, when its config names none. Only built-in ones are asked."""
         return False
 
     def position_offset(self, values: Mapping[str, Any]) -> int:
-        """How many rows of the stored table come before the first position. `values` is the config."""
+        """Return how many rows of the stored table come before the first position. `values` is the config."""
         return 0
 
     def read_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of `ModelConfig` that its config gives. Sizes that are left out come from the tensors."""
+        """Return the fields of `ModelConfig` that its config gives. Sizes that are left out come from the tensors."""
         bert_config.check(values, self.required)
         stated = bert_config.read(values, self.config_keys, self.defaults) | dict(self.blocks)
         stated["position_offset"] = self.position_offset(values)
         if type(stated.get("max_positions")) is int:
             stated["max_positions"] -= stated["position_offset"]
-        own = None if self.masked_lm_activation == stated["activation"] else self.masked_lm_activation
-        return stated | {"masked_lm_activation": own or values.get(HEAD_ACTIVATION)}
+        if self.masked_lm_activation in (None, stated["activation"]):
+            stated["masked_lm_activation"] = values.get(HEAD_ACTIVATION)
+        else:
+            stated["masked_lm_activation"] = self.masked_lm_activation
+        return stated
 
     def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Its config, given the `values` that every family has: the class, the labels and the padding id."""
-        values = {"model_type": self.model_type, **bert_config.write(config, self.config_keys), **values}
-        if key := self.config_keys.get("max_positions"):
-            values[key] += self.position_offset(values)
-        return values
+        """Return its config, given the `values` that every family has: the class, the labels and the padding id."""
+        written = {"model_type": self.model_type, **bert_config.write(config, self.config_keys), **values}
+        positions_key = self.config_keys.get("max_positions")
+        if positions_key:
+            written[positions_key] += self.position_offset(written)
+        return written
 
     def names(self, values: Mapping[str, Any], head: str | None) -> dict[str, str]:
-        """Their name for each of our modules, in a model with this config and this task head."""
-        layer = {f"{LAYER}/{ours}": f"{self.layer}.{theirs}" for ours, theirs in self.layer_names.items()}
-        encoder = {ours: SCOPE + theirs for ours, theirs in {**self.encoder_names, **layer}.items()}
-        others = {f"heads/{name}" for name in ("classifier", "tagger", "choice") if name != head}
-        return encoder | {ours: theirs for ours, theirs in self.head_names.items() if ours not in others}
+        """Return their name for each of our modules, in a model with this config and this task head."""
+        names = {ours: SCOPE + theirs for ours, theirs in self.encoder_names.items()}
+        for ours, theirs in self.layer_names.items():
+            names[f"{LAYER}/{ours}"] = f"{SCOPE}{self.layer}.{theirs}"
+        # These heads may share one name there, so only the model's own is kept.
+        other_heads = {f"heads/{name}" for name in ("classifier", "tagger", "choice") if name != head}
+        for ours, theirs in self.head_names.items():
+            if ours not in other_heads:
+                names[ours] = theirs
+        return names
 
     def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
-        """The remapper's table. `prefix` stands before the encoder's names. Extend it for buffers and the like."""
-        outer = self.outer(prefix)
-        names = {
-            ours: prefix + theirs.removeprefix(SCOPE) if theirs.startswith(SCOPE) else outer + theirs
-            for ours, theirs in self.names(values, head).items()
-        }
+        """Return the remapper's table, with `prefix` before the encoder's names. Extend it for buffers and the like."""
+        names = {}
+        for ours, theirs in self.names(values, head).items():
+            if theirs.startswith(SCOPE):
+                names[ours] = prefix + theirs.removeprefix(SCOPE)
+            else:
+                names[ours] = self.outer(prefix) + theirs
         stated = self.read_config(values)
-        absent = [pattern for key, pattern in _BIASES.items() if not stated.get(key, True)] + [
-            "*/masked_lm/output/bias"
-        ]
+        absent = [pattern for key, pattern in _BIASES.items() if not stated.get(key, True)]
+        absent.append("*/masked_lm/output/bias")
         rules = remap.modules(names, style, self.position_offset(values))
+        rules = [rule for rule in rules if not any(fnmatchcase(rule.ours, pattern) for pattern in absent)]
         return [
-            *(rule for rule in rules if not any(fnmatchcase(rule.ours, pattern) for pattern in absent)),
+            *rules,
             Ignore(f"{prefix}embeddings.position_ids", "the buffer 0, 1, 2, ...", _counts_up),
             Ignore(f"{prefix}embeddings.token_type_ids", "a buffer of zeros", lambda tensor: not tensor.any()),
         ]
@@ -121,25 +135,26 @@ class Architecture:
         """Change the tensors that were read, where a table cannot say how."""
 
     def as_loaded(self) -> "Architecture":
-        """The family by the names of its modules, which PEFT uses, if Transformers renames its tensors on loading."""
+        """Return the family by its modules' names, which PEFT uses, if Transformers renames its tensors on loading."""
         return self
 
     def outer(self, prefix: str) -> str:
-        """What stands before the heads' names, such as DataParallel's `module.`."""
+        """Return what stands before the heads' names, such as DataParallel's `module.`."""
         return prefix.removesuffix(f"{self.scope}.")
 
     @property
     def anchor(self) -> str:
-        """Part of a name that only the encoder has, and has once."""
+        """This part of a name occurs only in the encoder, and only once, so it shows where the encoder is."""
         return self.encoder_names.get(POSITIONS, self.encoder_names[WORDS]) + "."
 
     @property
     def has_pooler(self) -> bool:
-        """Whether its class without heads has one."""
+        """This says whether the family's class without heads has a pooler."""
         return "heads/pooler" in self.encoder_names
 
     @property
     def has_token_types(self) -> bool:
+        """This says whether the family has a table of token types."""
         return TYPES in self.encoder_names
 
 

@@ -1,4 +1,4 @@
-"""BERT. The formats that hold no other family have its names in their own files."""
+"""These are BERT and its closest variants. A format that holds only BERT keeps its names in its own module."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,11 @@ from bertjax.core.checkpoint import Checkpoint
 
 
 class BertFamily(Architecture):
-    model_type, class_name, scope = "bert", "Bert", "bert"
+    """This reads and writes Transformers' `bert` models, and reads PaddleNLP's."""
+
+    model_type = "bert"
+    class_name = "Bert"
+    scope = "bert"
     config_keys = bert_config.KEYS
     required = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
     encoder_names = {
@@ -43,12 +47,12 @@ class BertFamily(Architecture):
         return True
 
     def paddle_names(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """PaddleNLP's names for the encoder's modules, under its scope."""
+        """Return PaddleNLP's names for the encoder's modules, under its scope."""
         layer = "encoder.layers.{layer}"
-        return {
+        names = {
             WORDS: "embeddings.word_embeddings",
             POSITIONS: "embeddings.position_embeddings",
-            **({} if values.get("type_vocab_size") == 0 else {TYPES: "embeddings.token_type_embeddings"}),
+            TYPES: "embeddings.token_type_embeddings",
             "encoder/embedding_norm": "embeddings.layer_norm",
             **{f"{LAYER}/attention/{part}": f"{layer}.self_attn.{part[0]}_proj" for part in ("query", "key", "value")},
             f"{LAYER}/attention/output": f"{layer}.self_attn.out_proj",
@@ -58,16 +62,33 @@ class BertFamily(Architecture):
             f"{LAYER}/mlp_norm": f"{layer}.norm2",
             "heads/pooler": "pooler.dense",
         }
+        if values.get("type_vocab_size") == 0:
+            del names[TYPES]
+        return names
 
     def paddle_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of `ModelConfig` that PaddleNLP's class takes otherwise than from BERT's keys."""
+        """Return the fields of `ModelConfig` that PaddleNLP's class does not take from BERT's keys."""
         return {"pooler_activation": "tanh" if values.get("pool_act", "tanh") == "tanh" else "none"}
 
     def paddle_adjust(self, weights: Weights, values: Mapping[str, Any]) -> None:
-        """As `adjust`, for PaddleNLP's class."""
+        """Change the tensors that were read from PaddleNLP, as `adjust` does for Transformers."""
 
 
 class StructBertFamily(BertFamily):
-    """It differs from BERT only in how it was pretrained."""
+    """StructBERT differs from BERT only in how it was pretrained."""
 
     model_type = "structbert"
+
+
+class MegatronBertFamily(BertFamily):
+    """Megatron-BERT has a norm before each sublayer and at the end, and none on the embeddings."""
+
+    model_type = "megatron-bert"
+    class_name = "MegatronBert"
+    blocks = {"norm_position": "pre"}
+    encoder_names = BertFamily.encoder_names | {"encoder/final_norm": "encoder.ln"}
+    del encoder_names["encoder/embedding_norm"]
+    layer_names = BertFamily.layer_names | {"attention_norm": "attention.ln", "mlp_norm": "ln"}
+
+    def fits(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.config.norm_position == "pre"

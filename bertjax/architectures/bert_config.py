@@ -1,4 +1,4 @@
-"""The keys of Google's `bert_config.json`, which Transformers and PaddleNLP took over."""
+"""Read and write the keys of Google's `bert_config.json`, which Transformers and PaddleNLP took over."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,67 +35,81 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-_OF_POOLERS = _ACTIVATIONS | {"tanh": "tanh", "linear": "none"}
+_POOLER_ACTIVATIONS = _ACTIVATIONS | {"tanh": "tanh", "linear": "none"}
 
 
 def read(values: Mapping[str, Any], keys: Mapping[str, str] = KEYS, defaults: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """The fields of `ModelConfig` that `values` gives, or else `defaults`, which are in our words."""
+    """Return the fields of `ModelConfig` that a config gives. `defaults` has fields for the keys that it lacks."""
     stated = {"activation": "gelu_erf", **defaults}
     for ours, theirs in keys.items():
-        if (value := values.get(theirs)) is not None:
-            stated[ours] = translate(theirs, value, _spellings(ours)) if ours.endswith("activation") else value
+        value = values.get(theirs)
+        if value is None:
+            continue
+        if ours == "pooler_activation":
+            value = translate(theirs, value, _POOLER_ACTIVATIONS)
+        elif ours.endswith("activation"):
+            value = translate(theirs, value, _ACTIVATIONS)
+        stated[ours] = value
     return {"classifier_dropout": stated.get("dropout", ModelConfig.dropout)} | stated
 
 
 def write(config: ModelConfig, keys: Mapping[str, str] = KEYS) -> dict[str, Any]:
-    values = {ours: getattr(config, ours) for ours in keys}
-    return {keys[ours]: spell(value) if ours.endswith("activation") else value for ours, value in values.items()}
+    """Return these fields of `config` under their keys."""
+    values = {}
+    for ours, theirs in keys.items():
+        value = getattr(config, ours)
+        values[theirs] = spell(value) if ours.endswith("activation") else value
+    return values
 
 
 def spell(activation: str) -> str:
-    return next(theirs for theirs, ours in _OF_POOLERS.items() if ours == activation)
+    """Return Transformers' name for one of our activations."""
+    return next(theirs for theirs, ours in _POOLER_ACTIVATIONS.items() if ours == activation)
 
 
 def translate(key: str, value: Any, choices: Mapping[str, str]) -> str:
+    """Return our name for a key's value, and refuse a value that is not among `choices`."""
     if str(value) not in choices:
         raise BertjaxError(f"{key} is {str(value)!r}; supported: {some(choices, len(choices))}")
     return choices[value]
 
 
 def count(values: Mapping[str, Any], key: str, default: int) -> int:
-    """For a key that is computed with before `ModelConfig` checks it."""
-    value = default if values.get(key) is None else values[key]
+    """Return a key's integer, for arithmetic that comes before `ModelConfig` can check it."""
+    value = values.get(key)
+    if value is None:
+        return default
     if type(value) is not int:
         raise BertjaxError(f"{key} must be an integer, not {value!r}")
     return value
 
 
 def section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    if not isinstance(value := values.get(key) or {}, Mapping):
+    """Return the object under a key, or an empty one."""
+    value = values.get(key) or {}
+    if not isinstance(value, Mapping):
         raise BertjaxError(f"{key} must be an object, not {value!r}")
     return value
 
 
 def rope_theta(values: Mapping[str, Any], parameters: Mapping[str, Any], older: Any) -> Any:
-    """The base in Transformers 5's `rope_parameters`, or else the `older` one. Scaled positions are refused."""
-    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
-    for one in values, section(values, "rope_scaling"), parameters:
-        check(one, plain)
+    """Return the base in Transformers 5's `rope_parameters`, or else the `older` one. Refuse scaled positions."""
+    unscaled = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+    for settings in (values, section(values, "rope_scaling"), parameters):
+        check(settings, unscaled)
     return parameters.get("rope_theta", older)
 
 
 def check_head_size(values: Mapping[str, Any], key: str, stated: Mapping[str, Any]) -> None:
-    hidden, heads = count(stated, "hidden_size", 0), count(stated, "num_heads", 0)
-    if hidden and heads > 0:
-        check(values, {key: hidden // heads})
-
-
-def _spellings(field: str) -> Mapping[str, str]:
-    return _OF_POOLERS if field == "pooler_activation" else _ACTIVATIONS
+    """Refuse a config whose `key` gives the heads any size but the hidden size divided by their number."""
+    hidden_size = count(stated, "hidden_size", 0)
+    num_heads = count(stated, "num_heads", 0)
+    if hidden_size and num_heads > 0:
+        check(values, {key: hidden_size // num_heads})
 
 
 def check(values: Mapping[str, Any], required: Mapping[str, Any]) -> None:
-    """Any other value of these keys is a model that computes something else."""
+    """Refuse any other value of the `required` keys, since such a model computes something else."""
     for key, value in required.items():
         if values.get(key) not in (None, value):
             raise BertjaxError(f"{key} is {values[key]!r}, and only {value!r} is supported")

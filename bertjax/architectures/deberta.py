@@ -1,4 +1,4 @@
-"""DeBERTa-v3: BERT's layers, whose scores also match each token's content with the other's relative position."""
+"""DeBERTa-v3 has BERT's layers, whose scores also match each token's content with the other's relative position."""
 
 import re
 from collections.abc import Mapping
@@ -21,9 +21,11 @@ _LATER_MASKED_LM = {
 
 
 class DebertaV3Family(Architecture):
-    """Transformers calls it v2. The published v2 models have a convolution besides, and are refused."""
+    """Transformers calls DeBERTa-v3 `deberta-v2`. The published v2 models also have a convolution, and are refused."""
 
-    model_type, class_name, scope = "deberta-v2", "DebertaV2", "deberta"
+    model_type = "deberta-v2"
+    class_name = "DebertaV2"
+    scope = "deberta"
     config_keys = bert_config.KEYS | {"classifier_dropout": "cls_dropout", "pooler_activation": "pooler_hidden_act"}
     defaults = {"type_vocab_size": 0, "norm_epsilon": 1e-7, "pooler_activation": "gelu_erf"}
     required = {"conv_kernel_size": 0}
@@ -43,39 +45,45 @@ class DebertaV3Family(Architecture):
     unread_keys = ("legacy",)  # which only names tensors
 
     def read_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        stated, terms = super().read_config(values), values.get("pos_att_type")
-        for key, value in _V3.items():  # which, when absent, are not v3's
+        stated = super().read_config(values)
+        for key, value in _V3.items():  # their defaults are not v3's, so they must be stated
             if values.get(key) != value:
                 raise BertjaxError(f"{key} is {values.get(key)!r}, and only DeBERTa-v3's {value!r} is supported")
+        terms = values.get("pos_att_type")
         if sorted(re.findall(r"\w+", str(terms).lower())) != _TERMS:
             raise BertjaxError(f"pos_att_type is {terms!r}, and only DeBERTa-v3's 'p2c|c2p' is supported")
-        if (buckets := bert_config.count(values, "position_buckets", -1)) < 1:
+        buckets = bert_config.count(values, "position_buckets", -1)
+        if buckets < 1:
             raise BertjaxError(f"position_buckets is {buckets}, and only distances in buckets are supported")
-        if hidden := stated.get("hidden_size"):
-            bert_config.check(values, {"embedding_size": hidden, "pooler_hidden_size": hidden})
+        hidden_size = stated.get("hidden_size")
+        if hidden_size:
+            bert_config.check(values, {"embedding_size": hidden_size, "pooler_hidden_size": hidden_size})
         bert_config.check_head_size(values, "attention_head_size", stated)
-        reach = bert_config.count(values, "max_relative_positions", -1)
+
+        max_distance = bert_config.count(values, "max_relative_positions", -1)
+        if max_distance < 1:
+            max_distance = stated.get("max_positions", 512)
         return stated | {
             "position_embedding": "learned" if values.get("position_biased_input", True) else "none",
             "relative_buckets": 2 * buckets,
-            "relative_distance": reach if reach > 0 else stated.get("max_positions", 512),
+            "relative_distance": max_distance,
         }
 
     def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-        return (
-            super().write_config(config, values)
-            | _V3
-            | {
-                "pos_att_type": _TERMS,
-                "position_biased_input": config.position_embedding == "learned",
-                "position_buckets": config.relative_buckets // 2,
-                "max_relative_positions": config.relative_distance,
-                "pooler_hidden_size": config.hidden_size,
-            }
-        )
+        return super().write_config(config, values) | {
+            **_V3,
+            "pos_att_type": _TERMS,
+            "position_biased_input": config.position_embedding == "learned",
+            "position_buckets": config.relative_buckets // 2,
+            "max_relative_positions": config.relative_distance,
+            "pooler_hidden_size": config.hidden_size,
+        }
 
     def names(self, values: Mapping[str, Any], head: str | None) -> dict[str, str]:
-        names = super().names(values, head) | ({} if values.get("legacy", True) else _LATER_MASKED_LM)
+        names = super().names(values, head)
+        if not values.get("legacy", True):
+            names |= _LATER_MASKED_LM
+
         if values.get("position_biased_input", True):
             names[POSITIONS] = SCOPE + "embeddings.position_embeddings"
         if values.get("type_vocab_size"):

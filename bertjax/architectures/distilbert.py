@@ -1,4 +1,4 @@
-"""DistilBERT: BERT without token types. Its classifier's first layer is our pooler."""
+"""DistilBERT is BERT without token types. The first layer of its classifier is our pooler."""
 
 from bertjax.architectures.bert import BertFamily
 from bertjax.architectures.remap import DECODER, TYPES
@@ -7,7 +7,11 @@ from bertjax.core.model_config import ModelConfig
 
 
 class DistilBertFamily(BertFamily):
-    model_type, class_name, scope = "distilbert", "DistilBert", "distilbert"
+    """This reads and writes Transformers' `distilbert` models."""
+
+    model_type = "distilbert"
+    class_name = "DistilBert"
+    scope = "distilbert"
     config_keys = {
         "vocab_size": "vocab_size",
         "hidden_size": "dim",
@@ -43,6 +47,8 @@ class DistilBertFamily(BertFamily):
     }
 
     def fits(self, checkpoint: Checkpoint) -> bool:
-        config, heads = checkpoint.config, checkpoint.heads
+        config = checkpoint.config
+        heads = checkpoint.heads
+
         has_its_heads = "next_sentence" not in heads and (config.pooler_activation == "relu" or "pooler" not in heads)
         return not config.type_vocab_size and config.norm_epsilon == ModelConfig.norm_epsilon and has_its_heads

@@ -1,4 +1,4 @@
-"""ELECTRA's discriminator and generator: BERT's layers over tables that may be narrower."""
+"""ELECTRA's discriminator and generator are BERT's layers over embedding tables that may be narrower."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,11 @@ from bertjax.core.model_config import ModelConfig
 
 
 class ElectraFamily(Architecture):
-    model_type, class_name, scope = "electra", "Electra", "electra"
+    """This reads and writes Transformers' `electra` models."""
+
+    model_type = "electra"
+    class_name = "Electra"
+    scope = "electra"
     config_keys = bert_config.KEYS | {"embedding_size": "embedding_size"}
     defaults = {"embedding_size": 128, "hidden_size": 256}
     required = BertFamily.required | {
@@ -24,7 +28,8 @@ class ElectraFamily(Architecture):
     masked_lm_activation = "gelu_erf"
     encoder_names = {ours: theirs for ours, theirs in BertFamily.encoder_names.items() if ours != "heads/pooler"}
     encoder_names["encoder/embedding_projection"] = "embeddings_project"
-    layer, layer_names = BertFamily.layer, BertFamily.layer_names
+    layer = BertFamily.layer
+    layer_names = BertFamily.layer_names
     head_names = {
         "heads/discriminator/hidden": "discriminator_predictions.dense",
         "heads/discriminator/output": "discriminator_predictions.dense_prediction",
@@ -38,9 +43,10 @@ class ElectraFamily(Architecture):
     }
 
     def read_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Tables as wide as the layers have no dense layer after them."""
         stated = super().read_config(values)
-        return stated | ({"embedding_size": None} if stated["embedding_size"] == stated["hidden_size"] else {})
+        if stated["embedding_size"] == stated["hidden_size"]:  # such tables have no dense layer after them
+            stated["embedding_size"] = None
+        return stated
 
     def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
         return super().write_config(config, values) | {"embedding_size": config.table_width}
@@ -49,8 +55,11 @@ class ElectraFamily(Architecture):
         names = super().names(values, head)
         if not self.read_config(values)["embedding_size"]:
             del names["encoder/embedding_projection"]
-        poolers = {"classifier": "classifier.dense", "choice": "sequence_summary.summary"}
-        return names | ({"heads/pooler": poolers[head]} if head in poolers else {})
+        if head == "classifier":
+            names["heads/pooler"] = "classifier.dense"
+        elif head == "choice":
+            names["heads/pooler"] = "sequence_summary.summary"
+        return names
 
     def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
         unused = Ignore(f"{prefix}embeddings_project.*", "unused, as the tables are as wide as the layers")

@@ -1,4 +1,4 @@
-"""EuroBERT: Llama's layers without the causal mask."""
+"""EuroBERT has Llama's layers, without the causal mask."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,20 +12,29 @@ _POOLERS = {"bos": "cls", "mean": "mean", "late": "late"}
 
 
 class EuroBertFamily(Architecture):
-    model_type, class_name, scope = "eurobert", "EuroBert", "model"
+    """This reads and writes Transformers' `eurobert` models."""
+
+    model_type = "eurobert"
+    class_name = "EuroBert"
+    scope = "model"
     config_keys = {
         **{ours: bert_config.KEYS[ours] for ours in (*bert_config.SIZES, "activation")},
         "num_kv_heads": "num_key_value_heads",
         "norm_epsilon": "rms_norm_eps",
         "tied_decoder": "tie_word_embeddings",
-        **{key: key for key in ("attention_dropout", "attention_bias", "mlp_bias")},
+        "attention_dropout": "attention_dropout",
+        "attention_bias": "attention_bias",
+        "mlp_bias": "mlp_bias",
     }
     defaults = {
         "activation": "silu",
         "max_positions": 8192,
         "norm_epsilon": 1e-5,
-        **dict.fromkeys(("dropout", "attention_dropout"), 0.0),
-        **dict.fromkeys(("tied_decoder", "attention_bias", "mlp_bias"), False),
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+        "tied_decoder": False,
+        "attention_bias": False,
+        "mlp_bias": False,
     }
     blocks = {
         "type_vocab_size": 0,
@@ -57,7 +66,9 @@ class EuroBertFamily(Architecture):
     unread_keys = ("auto_map", "pretraining_tp", "*_token")
 
     def read_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        stated, parameters = super().read_config(values), bert_config.section(values, "rope_parameters")
+        stated = super().read_config(values)
+        parameters = bert_config.section(values, "rope_parameters")
+
         bert_config.check_head_size(values, "head_dim", stated)
         pooling = values.get("classifier_pooling", values.get("clf_pooling", "late"))
         return stated | {

@@ -1,4 +1,4 @@
-"""MPNet: RoBERTa's positions and heads, no token types, and a bias by distance that all layers share."""
+"""MPNet has RoBERTa's positions and heads, no token types, and a bias by distance that all layers share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,11 @@ from bertjax.core.model_config import ModelConfig
 
 
 class MpnetFamily(Architecture):
-    model_type, class_name, scope = "mpnet", "MPNet", "mpnet"
+    """This reads and writes Transformers' `mpnet` models."""
+
+    model_type = "mpnet"
+    class_name = "MPNet"
+    scope = "mpnet"
     config_keys = {ours: theirs for ours, theirs in bert_config.KEYS.items() if ours != "type_vocab_size"}
     required = {"relative_attention_num_buckets": 32}  # Transformers' arithmetic takes no other
     blocks = {"type_vocab_size": 0, "relative_attention": "bias"}
@@ -34,7 +38,10 @@ class MpnetFamily(Architecture):
         return super().write_config(config, values) | dict(self.required)  # TEI has no default for it
 
     def names(self, values: Mapping[str, Any], head: str | None) -> dict[str, str]:
-        return super().names(values, head) | ({"heads/pooler": "classifier.dense"} if head == "classifier" else {})
+        names = super().names(values, head)
+        if head == "classifier":
+            names["heads/pooler"] = "classifier.dense"
+        return names
 
     def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
         unused = Ignore(f"{prefix}pooler.dense.*", "unused, as MPNet's classifier has a pooling layer of its own")

@@ -1,4 +1,4 @@
-"""NomicBERT: BERT with rotary positions, a gated MLP, and no biases in its layers' matmuls."""
+"""NomicBERT is BERT with rotary positions, a gated MLP, and no biases in its layers' matmuls."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from bertjax.architectures.bert import BertFamily
 from bertjax.architectures.remap import POSITIONS
 from bertjax.core.model_config import ModelConfig
 
-# The model's first code, which Transformers 4 runs from the Hub, has GPT-2's names.
-_FIRST_KEYS = {
+# The model's original code, which Transformers 4 runs from the Hub, has GPT-2's names.
+_ORIGINAL_KEYS = {
     "hidden_size": "n_embd",
     "num_layers": "n_layer",
     "num_heads": "n_head",
@@ -20,7 +20,7 @@ _FIRST_KEYS = {
     "dropout": "resid_pdrop",
     "attention_dropout": "attn_pdrop",
 }
-_FIRST_SETTINGS = {
+_ORIGINAL_SETTINGS = {
     "activation_function": "swiglu",
     "rotary_emb_fraction": 1.0,
     **dict.fromkeys(("prenorm", "parallel_block", "causal", "use_rms_norm", "rotary_emb_interleaved"), False),
@@ -29,9 +29,13 @@ _FIRST_SETTINGS = {
 
 
 class NomicBertFamily(Architecture):
-    model_type, class_name, scope = "nomic_bert", "NomicBert", "nomic_bert"
+    """This reads and writes `nomic_bert` models, for Transformers and for the model's original code."""
+
+    model_type = "nomic_bert"
+    class_name = "NomicBert"
+    scope = "nomic_bert"
     config_keys = bert_config.KEYS
-    required = _FIRST_SETTINGS | {
+    required = _ORIGINAL_SETTINGS | {
         "scale_attn_weights": True,
         "rotary_emb_scale_base": None,
         "rotary_scaling_factor": None,
@@ -61,32 +65,34 @@ class NomicBertFamily(Architecture):
     )
 
     def read_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        first = {ours: values[theirs] for ours, theirs in _FIRST_KEYS.items() if values.get(theirs) is not None}
-        first = {ours: value for ours, value in first.items() if values.get(self.config_keys[ours]) is None}
-        stated = super().read_config(values) | first
+        stated = super().read_config(values)
+        for ours, theirs in _ORIGINAL_KEYS.items():
+            if values.get(theirs) is not None and values.get(self.config_keys[ours]) is None:
+                stated[ours] = values[theirs]
         if values.get("n_positions") is not None:  # max_position_embeddings may be only the length of pretraining
             lengths = (bert_config.count(values, key, 0) for key in ("n_positions", "max_position_embeddings"))
             stated["max_positions"] = max(lengths)
         bert_config.check_head_size(values, "head_dim", stated)
         parameters = bert_config.section(values, "rope_parameters")
-        return stated | {
-            "rope_theta": bert_config.rope_theta(values, parameters, values.get("rotary_emb_base", 1000.0))
-        }
+        stated["rope_theta"] = bert_config.rope_theta(values, parameters, values.get("rotary_emb_base", 1000.0))
+        return stated
 
     def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-        """In Transformers' spelling, and in that of the first code, which is the one that TEI reads."""
+        """Write both Transformers' spelling and that of the original code, which is the one that TEI reads."""
         values = super().write_config(config, values)
         values["rope_parameters"] = {"rope_type": "default", "rope_theta": config.rope_theta}
         if config.activation != "silu":  # TEI runs only SwiGLU
             return values
-        first = {theirs: getattr(config, ours) for ours, theirs in _FIRST_KEYS.items()}
-        return values | first | _FIRST_SETTINGS | {"rotary_emb_base": config.rope_theta}
+        original = {theirs: getattr(config, ours) for ours, theirs in _ORIGINAL_KEYS.items()}
+        return values | original | _ORIGINAL_SETTINGS | {"rotary_emb_base": config.rope_theta}
 
     def as_loaded(self) -> Architecture:
         return _Loaded()
 
 
 class _Loaded(NomicBertFamily):
+    """These are the modules' names once Transformers has loaded the model."""
+
     encoder_names = NomicBertFamily.encoder_names | {"encoder/embedding_norm": "embeddings.LayerNorm"}
     layer = "layers.{layer}"
     layer_names = {

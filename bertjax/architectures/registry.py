@@ -1,4 +1,4 @@
-"""The model families by `model_type`, and which of them a model is."""
+"""List the model families by `model_type`, and tell which of them a model belongs to."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 
 from bertjax.architectures.albert import AlbertFamily
 from bertjax.architectures.base import Architecture
-from bertjax.architectures.bert import BertFamily, StructBertFamily
+from bertjax.architectures.bert import BertFamily, MegatronBertFamily, StructBertFamily
 from bertjax.architectures.deberta import DebertaV3Family
 from bertjax.architectures.distilbert import DistilBertFamily
 from bertjax.architectures.electra import ElectraFamily
 from bertjax.architectures.ernie import ErnieFamily
 from bertjax.architectures.eurobert import EuroBertFamily
-from bertjax.architectures.megatron_bert import MegatronBertFamily
 from bertjax.architectures.modernbert import ModernBertFamily
 from bertjax.architectures.mpnet import MpnetFamily
 from bertjax.architectures.nomic_bert import NomicBertFamily
@@ -45,14 +44,17 @@ def register_architecture(family: Family) -> Family:
         >>> from bertjax.architectures import BertFamily
         >>> @bertjax.register_architecture
         ... class Acme(BertFamily):
-        ...     model_type, scope, layer = "acme", "acme", "blocks.{layer}"
+        ...     model_type = "acme"
+        ...     scope = "acme"
+        ...     layer = "blocks.{layer}"
         >>> bertjax.convert(folder, "acme", to="hf", overrides={"architecture.family": "acme"})
         >>> bertjax.inspect("acme")["tensors"][0]["name"]
         'acme.blocks.0.attention.output.LayerNorm.bias'
     """
     if not (isinstance(family, type) and issubclass(family, Architecture)):
         raise BertjaxError(f"register_architecture takes a subclass of bertjax.Architecture, not {family!r}")
-    if missing := [name for name in _NEEDED if not hasattr(family, name)]:
+    missing = [name for name in _NEEDED if not hasattr(family, name)]
+    if missing:
         raise BertjaxError(f"{family.__name__} must set {some(missing, len(missing))}")
     if family.model_type in _BUILT_IN:
         raise BertjaxError(f"model_type {family.model_type!r} is built in; give {family.__name__} one of its own")
@@ -61,37 +63,47 @@ def register_architecture(family: Family) -> Family:
 
 
 def find_family(values: Mapping[str, Any], names: Collection[str] = ()) -> Architecture:
-    """The family of a config. Those from before 2020 have no `model_type`; the tensors' names then tell."""
+    """Return the family of a config. One from before 2020 has no `model_type`, so its tensors' `names` tell."""
     scopes = {part for name in names for part in name.split(".")}
-    by_scope = (name for name, one in _BUILT_IN.items() if one.scope in scopes - {"model"})
-    model_type = values.get("model_type") or next(by_scope, "bert")
+    model_type = values.get("model_type") or _model_type_by_scope(scopes)
     if str(model_type) not in ARCHITECTURES:
         known = some(ARCHITECTURES, len(ARCHITECTURES))
         raise BertjaxError(f"model_type is {model_type!r}; bertjax reads {known}, and register_architecture adds more")
     family = ARCHITECTURES[model_type]
-    return _family_that_saved(family, values, scopes) if names and model_type in _BUILT_IN else family
+    if names and model_type in _BUILT_IN:
+        return _family_that_saved(family, values, scopes)
+    return family
+
+
+def _model_type_by_scope(scopes: Collection[str]) -> str:
+    for model_type, family in _BUILT_IN.items():
+        if family.scope in scopes and family.scope != "model":  # any wrapper may be called that
+            return model_type
+    return "bert"
 
 
 def _family_that_saved(stated: Architecture, values: Mapping[str, Any], scopes: Collection[str]) -> Architecture:
-    """A config may be copied from another family. It is overruled only if its class and the tensors' names agree."""
+    """Overrule a `model_type` that was copied from another family, if the config's class and the tensors agree."""
     classes = str(values.get("architectures"))
-    named = (one for one in _BUILT_IN.values() if re.search(rf"'{one.class_name}(For|Model)", classes))
-    if (other := next(named, stated)).scope == stated.scope or stated.scope in scopes:
+    named = (family for family in _BUILT_IN.values() if re.search(rf"'{family.class_name}(For|Model)", classes))
+    by_class = next(named, stated)
+    if by_class.scope == stated.scope or stated.scope in scopes:
         return stated
-    family = other if other.scope in scopes else stated
+    family = by_class if by_class.scope in scopes else stated
     conflict = f"the config's model_type is {stated.model_type!r}, and its architectures are {classes}"
     notice(f"{conflict}; reading it as {family.model_type!r}, so correct model_type if that is wrong")
     return family
 
 
 def stated_config(family: Architecture, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `ModelConfig` that a config of this family gives."""
+    """Return the fields of `ModelConfig` that a config of this family gives, with `family` itself."""
     return family.read_config(values) | {"family": None if family.model_type in _LIKE_BERT else family.model_type}
 
 
 def family_for(checkpoint: Checkpoint) -> Architecture:
-    """The family to write a model as."""
-    if (name := checkpoint.config.family) is None:
+    """Return the family to write a model as."""
+    name = checkpoint.config.family
+    if name is None:
         return next(family() for family in reversed(_INFERRED) if family().fits(checkpoint))
     if name not in ARCHITECTURES:
         remedy = "pass it to bertjax.register_architecture first, or set architecture.family=bert"

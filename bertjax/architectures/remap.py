@@ -1,4 +1,7 @@
-"""The one remapper. A format is a table of exact names and invertible operations, which serves both directions."""
+"""The remapper converts tensors between our names and a format's.
+
+A format is a table of exact names and invertible operations, which serves for both reading and writing.
+"""
 
 import dataclasses
 import re
@@ -14,18 +17,22 @@ from bertjax.core.checkpoint import TensorStatus
 
 Tensors = dict[str, np.ndarray]
 StoredTensors = Mapping[str, Any]
-"""Tensors by name: anything with a `shape` that `np.asarray` takes"""
+"""A stored tensor is anything that has a `shape` and that `np.asarray` takes."""
 LAYER = "encoder/layer_{layer}"
-WORDS, POSITIONS, TYPES = (f"encoder/embeddings/{name}" for name in ("words", "positions", "types"))
+WORDS = "encoder/embeddings/words"
+POSITIONS = "encoder/embeddings/positions"
+TYPES = "encoder/embeddings/types"
 DECODER = "heads/masked_lm/decoder"
-"""Names a module that repeats the word table and the masked-LM head's bias"""
+"""This names a module that repeats the word table and the masked-LM head's bias."""
 
 
 class Operation(NamedTuple):
+    """An operation converts their tensor to ours, and back."""
+
     read: Callable[[np.ndarray], np.ndarray]
     write: Callable[[np.ndarray], np.ndarray]
     note: str = ""
-    """What reading leaves out"""
+    """This says what reading leaves out."""
 
 
 SAME = Operation(np.asarray, np.asarray)
@@ -34,7 +41,7 @@ TRANSPOSE = Operation(np.transpose, np.transpose)
 
 @dataclass(frozen=True)
 class Rule:
-    """One of our tensors and its names in another format. `{layer}` stands for each layer's index.
+    """A rule gives the names of one of our tensors in another format. `{layer}` stands for each layer's index.
 
     The first of `theirs` is the one written. The others are older spellings or tied copies: any one will do on
     reading, and those that are present must be equal.
@@ -44,21 +51,22 @@ class Rule:
     theirs: tuple[str, ...]
     operation: Operation = SAME
     parts: tuple[str, ...] = ()
-    """For a fused tensor, the values of `{part}` in `ours`. The operation stacks them on a first axis."""
+    """For a fused tensor, these are the values of `{part}` in `ours`. The operation stacks them on a first axis."""
     shard_axis: int | None = None
-    """The axis of their tensor that tensor-parallel ranks divide; None if each holds a copy"""
+    """Tensor-parallel ranks divide their tensor along this axis. It is None if each holds a copy."""
     first_layer: int = 0
     last_wins: bool = False
-    """Whether the copies may differ. The last that is present is then the one read."""
+    """If this is set the copies may differ, and the last that is present is the one read."""
 
     @property
     def our_names(self) -> tuple[str, ...]:
+        """These are our tensors: one, or each part of a fused one."""
         return tuple(self.ours.replace("{part}", part) for part in self.parts) or (self.ours,)
 
 
 @dataclass(frozen=True)
 class Ignore:
-    """Tensors that are no weights of ours, the reason, and a check of what they must hold to be harmless."""
+    """Tensors that match `pattern` are not weights of ours, for `reason`. `holds` checks that one is harmless."""
 
     pattern: str
     reason: str
@@ -69,7 +77,7 @@ Table = Sequence[Rule | Ignore]
 
 
 class Style(NamedTuple):
-    """How a framework ends the names of a module's tensors. The defaults are PyTorch's."""
+    """A style says how a framework ends the names of a module's tensors. The defaults are PyTorch's."""
 
     kernel: str = ".weight"
     layout: Operation = TRANSPOSE
@@ -81,35 +89,46 @@ class Style(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A source's tensors under our names, in float32, and what became of each."""
+    """These are a source's tensors under our names, in float32, and what became of each stored tensor."""
 
     tensors: Tensors
     statuses: dict[str, TensorStatus]
 
     def annotate(self, ours: str, note: str, used_as: str | None = None) -> None:
+        """Put a note on the stored tensor that became `ours`, and say if it went into another of ours instead."""
         for name, status in self.statuses.items():
             if ours in status.used_as:
                 self.statuses[name] = TensorStatus(status.shape, (used_as or ours,), note)
 
 
 def modules(names: Mapping[str, str], style: Style = Style(), position_offset: int = 0) -> list[Rule]:
-    """Rules from their name for each of our modules. Our name tells a table, a norm, a bias and a dense layer apart.
+    """Make rules from their name for each of our modules. Our name says if it is a table, a norm, a bias or dense.
 
     Dense layers that they store as one, side by side, are named together: `attention/{query,key,value}`.
     """
-    rules, decoder = [], names.get(DECODER)
+    decoder = names.get(DECODER)
+    rules = []
     for ours, theirs in names.items():
+        fused = re.fullmatch(r"(.*)\{(\w+,[\w,]+)\}", ours)
         if ours.startswith("encoder/embeddings/") or ours.endswith("/table"):
-            tied = [decoder + ending for ending in style.decoders] if decoder and ours == WORDS else []
-            operation = _skip_rows(position_offset) if position_offset and ours == POSITIONS else SAME
-            rules.append(Rule(ours, (*(theirs + ending for ending in style.tables), *tied), operation))
+            spellings = [theirs + ending for ending in style.tables]
+            if ours == WORDS and decoder:
+                spellings += [decoder + ending for ending in style.decoders]
+            operation = SAME
+            if ours == POSITIONS and position_offset:
+                operation = _skip_rows(position_offset)
+            rules.append(Rule(ours, tuple(spellings), operation))
         elif ours.endswith("norm"):
             rules.append(Rule(f"{ours}/scale", tuple(theirs + ending for ending in style.norm_scales)))
             rules.append(Rule(f"{ours}/bias", tuple(theirs + ending for ending in style.norm_biases)))
         elif ours.endswith("/bias"):
-            rules.append(Rule(ours, tuple(dict.fromkeys([theirs, decoder + style.bias if decoder else theirs]))))
-        elif fused := re.fullmatch(r"(.*)\{(\w+,[\w,]+)\}", ours):
-            name, parts = fused[1] + "{part}", tuple(fused[2].split(","))
+            spellings = [theirs]
+            if decoder and decoder + style.bias != theirs:
+                spellings.append(decoder + style.bias)
+            rules.append(Rule(ours, tuple(spellings)))
+        elif fused:
+            name = fused[1] + "{part}"
+            parts = tuple(fused[2].split(","))
             rules.append(Rule(f"{name}/kernel", (theirs + style.kernel,), _split(len(parts), style.layout), parts))
             rules.append(Rule(f"{name}/bias", (theirs + style.bias,), _split(len(parts), SAME), parts))
         elif ours != DECODER:
@@ -119,62 +138,87 @@ def modules(names: Mapping[str, str], style: Style = Style(), position_offset: i
 
 
 def fused_names(ours: str) -> list[str]:
-    """The modules that a name such as `attention/{query,key,value}` stands for."""
+    """Return the modules that a name such as `attention/{query,key,value}` stands for."""
     scope, _, parts = ours.removesuffix("}").rpartition("{")
     return [scope + part for part in parts.split(",")]
 
 
 def read(source: StoredTensors, table: Table, layers: int | None = None) -> Weights:
-    """`source` under our names, with as many layers as it has unless told. Heads may be absent; the encoder may not."""
-    layers = _count_layers(source, table) if layers is None else min(layers, len(source))
-    tensors: Tensors = {}
-    statuses, missing = {}, []
+    """Return `source` under our names, with all its layers by default. Heads may be absent, but the encoder may not."""
+    if layers is None:
+        layers = _count_layers(source, table)
+    elif layers > len(source):  # a damaged config may state any number
+        layers = len(source)
+    weights = Weights(tensors={}, statuses={})
+    missing = []
     for rule in expand(table, layers):
-        if not (names := [name for name in rule.theirs if name in source]):
-            missing += [rule.theirs[0]] if rule.ours.startswith("encoder/") else []
-            continue
-        names = names[::-1] if rule.last_wins else names
-        tensor = np.asarray(source[names[0]])
-        tensors.update(zip(rule.our_names, _convert(names[0], tensor, rule), strict=True))
-        statuses[names[0]] = TensorStatus(tensor.shape, rule.our_names, rule.operation.note)
-        for name in names[1:]:
-            is_copy = is_same(tensor, np.asarray(source[name]))
-            if not (is_copy or rule.last_wins):
-                raise BertjaxError(f"{names[0]} and {name} must be the same tensor, but their values differ")
-            statuses[name] = TensorStatus(
-                tensor.shape, note=f"a copy of {names[0]}" if is_copy else f"overruled by {names[0]}"
-            )
+        names = [name for name in rule.theirs if name in source]
+        if names:
+            _read_rule(source, rule, names, weights)
+        elif rule.ours.startswith("encoder/"):
+            missing.append(rule.theirs[0])
     if missing:
         raise BertjaxError(f"the encoder tensors {some(missing)} are missing")
     for entry in table:
         if isinstance(entry, Ignore):
-            for name in [name for name in source if name not in statuses and fnmatchcase(name, entry.pattern)]:
-                if entry.holds and not entry.holds(np.asarray(source[name])):
-                    raise BertjaxError(f"{name} should be {entry.reason}, but holds something else")
-                statuses[name] = TensorStatus(source[name].shape, note=entry.reason)
-    return Weights(tensors, statuses)
+            _ignore(source, entry, weights)
+    return weights
+
+
+def _read_rule(source: StoredTensors, rule: Rule, names: list[str], weights: Weights) -> None:
+    """Add a rule's tensors to `weights`. `names` are those of its spellings that the source has."""
+    if rule.last_wins:
+        names = names[::-1]
+    name, *copies = names
+    tensor = np.asarray(source[name])
+    weights.tensors.update(zip(rule.our_names, _convert(name, tensor, rule), strict=True))
+    weights.statuses[name] = TensorStatus(tensor.shape, rule.our_names, rule.operation.note)
+    for copy in copies:
+        if is_same(tensor, np.asarray(source[copy])):
+            note = f"a copy of {name}"
+        elif rule.last_wins:
+            note = f"overruled by {name}"
+        else:
+            raise BertjaxError(f"{name} and {copy} must be the same tensor, but their values differ")
+        weights.statuses[copy] = TensorStatus(tensor.shape, note=note)
+
+
+def _ignore(source: StoredTensors, entry: Ignore, weights: Weights) -> None:
+    """Account for the tensors that no rule has read and that match the entry."""
+    for name in list(source):
+        if name in weights.statuses or not fnmatchcase(name, entry.pattern):
+            continue
+        if entry.holds and not entry.holds(np.asarray(source[name])):
+            raise BertjaxError(f"{name} should be {entry.reason}, but holds something else")
+        weights.statuses[name] = TensorStatus(source[name].shape, note=entry.reason)
 
 
 def write(tensors: Mapping[str, np.ndarray], table: Table, layers: int) -> Tensors:
-    """Our tensors under the format's names, in the table's order."""
+    """Return our tensors under the format's names, in the table's order."""
     rules = [rule for rule in expand(table, layers) if all(name in tensors for name in rule.our_names)]
     placed = {name for rule in rules for name in rule.our_names}
-    if unplaced := [re.sub(r"^(heads/[^/]+).*", r"\1", name) for name in tensors if name not in placed]:
+    # The message names a head once, and not each of its tensors.
+    unplaced = [re.sub(r"^(heads/[^/]+).*", r"\1", name) for name in tensors if name not in placed]
+    if unplaced:
         raise BertjaxError(f"it has no place for {some(dict.fromkeys(unplaced), len(unplaced))}")
-    return {
-        rule.theirs[0]: rule.operation.write(
-            np.stack([tensors[name] for name in rule.our_names]) if rule.parts else tensors[rule.ours]
-        )
-        for rule in rules
-    }
+    written = {}
+    for rule in rules:
+        parts = [tensors[name] for name in rule.our_names]
+        tensor = np.stack(parts) if rule.parts else parts[0]
+        written[rule.theirs[0]] = rule.operation.write(tensor)
+    return written
 
 
 def expand(table: Table, layers: int) -> Iterator[Rule]:
-    """The table's rules, with one for each layer."""
+    """Yield the table's rules, with one for each layer."""
     for rule in table:
-        if isinstance(rule, Rule):
-            indices = range(rule.first_layer, layers) if "{layer}" in rule.ours else range(1)
-            yield from (_in_layer(rule, layer) for layer in indices)
+        if not isinstance(rule, Rule):
+            continue
+        if "{layer}" in rule.ours:
+            for layer in range(rule.first_layer, layers):
+                yield _in_layer(rule, layer)
+        else:
+            yield _in_layer(rule, 0)
 
 
 def _count_layers(source: StoredTensors, table: Table) -> int:
@@ -185,8 +229,9 @@ def _count_layers(source: StoredTensors, table: Table) -> int:
     return max(layers, 1)
 
 
-def is_same(one: np.ndarray, other: np.ndarray) -> bool:
-    return np.array_equal(one, other) or (one.shape == other.shape and one.tobytes() == other.tobytes())  # NaN
+def is_same(first: np.ndarray, second: np.ndarray) -> bool:
+    """Say whether two tensors have equal values, or equal bytes, as copies that hold NaN do."""
+    return np.array_equal(first, second) or (first.shape == second.shape and first.tobytes() == second.tobytes())
 
 
 def _skip_rows(count: int) -> Operation:
@@ -195,6 +240,7 @@ def _skip_rows(count: int) -> Operation:
 
 
 def _split(count: int, layout: Operation) -> Operation:
+    """Return the operation that splits a fused tensor into `count` parts, stacked on a first axis."""
     return Operation(
         lambda fused: np.stack(np.split(layout.read(fused), count, axis=-1)),
         lambda parts: layout.write(np.concatenate(list(parts), axis=-1)),
@@ -202,19 +248,22 @@ def _split(count: int, layout: Operation) -> Operation:
 
 
 def _in_layer(rule: Rule, layer: int) -> Rule:
-    ours, *theirs = (
-        name.replace("{layer}", str(layer)).replace("{layer + 1}", str(layer + 1)) for name in (rule.ours, *rule.theirs)
-    )
-    return dataclasses.replace(rule, ours=ours, theirs=tuple(theirs))
+    def numbered(name: str) -> str:
+        return name.replace("{layer}", str(layer)).replace("{layer + 1}", str(layer + 1))
+
+    return dataclasses.replace(rule, ours=numbered(rule.ours), theirs=tuple(map(numbered, rule.theirs)))
 
 
 def _convert(name: str, tensor: np.ndarray, rule: Rule) -> list[np.ndarray]:
+    """Return our tensors, in float32, for one stored tensor."""
     if tensor.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
         raise BertjaxError(f"{name} holds {tensor.dtype.name} values; quantized weights cannot be read")
+    misfit = BertjaxError(f"{name} has the shape {tensor.shape}, which does not fit the model")
+    rank = 1 if rule.ours.endswith(("/bias", "/scale")) else 2
+    if tensor.ndim != rank or not tensor.size:
+        raise misfit
     try:
-        if tensor.ndim != (1 if rule.ours.endswith(("/bias", "/scale")) else 2) or not tensor.size:
-            raise ValueError
         converted = rule.operation.read(tensor.astype(np.float32, copy=False))
     except ValueError:
-        raise BertjaxError(f"{name} has the shape {tensor.shape}, which does not fit the model") from None
+        raise misfit from None
     return list(converted) if rule.parts else [converted]

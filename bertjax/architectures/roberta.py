@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-RoBERTa: BERT with one token type, another tokenizer, and positions that do not start at 0."""
+"""RoBERTa and XLM-RoBERTa are BERT with one token type, another tokenizer, and positions that do not start at 0."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,11 @@ from bertjax.core.model_config import ModelConfig
 
 
 class RobertaFamily(BertFamily):
-    model_type, class_name, scope = "roberta", "Roberta", "roberta"
+    """This reads and writes Transformers' `roberta` models."""
+
+    model_type = "roberta"
+    class_name = "Roberta"
+    scope = "roberta"
     masked_lm_activation = "gelu_erf"
     head_names = BertFamily.head_names | {
         "heads/masked_lm/transform": "lm_head.dense",
@@ -24,22 +28,28 @@ class RobertaFamily(BertFamily):
     }
 
     def fits(self, checkpoint: Checkpoint) -> bool:
-        config, heads = checkpoint.config, checkpoint.heads
+        config = checkpoint.config
+        heads = checkpoint.heads
         has_its_tokens = config.type_vocab_size == 1 and _has_tokenizer(checkpoint, models.BPE, models.Unigram)
         has_erf_head = "masked_lm" not in heads or (config.masked_lm_activation or config.activation) == "gelu_erf"
         return (has_its_tokens or config.position_offset > 0) and has_erf_head and "next_sentence" not in heads
 
     def position_offset(self, values: Mapping[str, Any]) -> int:
-        if type(pad := values.get("pad_token_id", 1)) is not int or pad < 0:
+        pad = values.get("pad_token_id", 1)
+        if type(pad) is not int or pad < 0:
             raise BertjaxError(f"pad_token_id is {pad!r}, and RoBERTa's positions are counted from it")
         return pad + 1
 
     def write_config(self, config: ModelConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-        padding = {"pad_token_id": config.position_offset - 1} if config.position_offset else {}
-        return super().write_config(config, {**values, **padding})
+        if config.position_offset:
+            values = {**values, "pad_token_id": config.position_offset - 1}
+        return super().write_config(config, values)
 
     def names(self, values: Mapping[str, Any], head: str | None) -> dict[str, str]:
-        return super().names(values, head) | ({"heads/pooler": "classifier.dense"} if head == "classifier" else {})
+        names = super().names(values, head)
+        if head == "classifier":
+            names["heads/pooler"] = "classifier.dense"
+        return names
 
     def table(self, values: Mapping[str, Any], head: str | None, prefix: str, style: Style = Style()) -> Table:
         unused = Ignore(f"{prefix}pooler.dense.*", "unused, as RoBERTa's classifier has a pooling layer of its own")
@@ -47,11 +57,14 @@ class RobertaFamily(BertFamily):
 
 
 class XlmRobertaFamily(RobertaFamily):
-    model_type, class_name = "xlm-roberta", "XLMRoberta"
+    """XLM-RoBERTa is RoBERTa with a Unigram tokenizer."""
+
+    model_type = "xlm-roberta"
+    class_name = "XLMRoberta"
 
     def fits(self, checkpoint: Checkpoint) -> bool:
         return super().fits(checkpoint) and _has_tokenizer(checkpoint, models.Unigram)
 
 
-def _has_tokenizer(checkpoint: Checkpoint, *kinds: type) -> bool:
-    return checkpoint.tokenizer is not None and isinstance(checkpoint.tokenizer.backend.model, kinds)
+def _has_tokenizer(checkpoint: Checkpoint, *model_classes: type) -> bool:
+    return checkpoint.tokenizer is not None and isinstance(checkpoint.tokenizer.backend.model, model_classes)
