@@ -13,6 +13,7 @@ from bertjax.readers.records import read_matches, read_records, read_scored
 from bertjax.readers.rows import Skipped, with_skipped
 from bertjax.readers.span_records import read_questions
 from bertjax.readers.tag_records import read_tagged
+from bertjax.tasks.output import Output
 from tests.support.helpers import TINY, TOKENIZER
 
 SKIP = DataConfig(skip_bad_rows=True)
@@ -53,15 +54,19 @@ def test_a_column_that_no_row_has_is_no_bad_row(rows):
         next(with_skipped(rows("a.jsonl", '{"body": "a"}\n{"body": "b"}')))
 
 
-class Lengths:
-    """Stands in for the runner, and reads out each sequence's length."""
+class Lengths(predictor.Predictor):
+    """Runs no model, and reads out each sequence's length."""
 
-    def sweep(self, params, task, dataset):
-        return SimpleNamespace(readout={task.field: dataset.lengths[:, None].astype(np.float32)})
+    def run(self, dataset):
+        return SimpleNamespace(readout={self.task.field: dataset.lengths[:, None].astype(np.float32)})
+
+
+def lengths(task):
+    return Lengths(task, FEATURIZER, {}, None, None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Fussy(predictor.Output):
+class Fussy(Output):
     def featurize(self, records, featurizer):
         if any(record.text == "help" for record in records):
             raise BertjaxError("no help here")
@@ -74,18 +79,18 @@ LINES = '"a"\n{"text": null}\n"help"\n"a card"\nnull\n'
 @pytest.mark.parametrize("chunk", [1, 2, 9])
 def test_prediction_gives_one_answer_for_every_row(rows, monkeypatch, chunk):
     monkeypatch.setattr(predictor, "_CHUNK_RECORDS", chunk)
-    first, null, late, last, _ = predictor.predict(Lengths(), {}, Fussy("n"), rows("a.jsonl", LINES), FEATURIZER, True)
+    first, null, late, last, _ = lengths(Fussy("n")).predict(rows("a.jsonl", LINES), True)
     assert (first, last) == ({"n": 3}, {"n": 4})
     assert null["error"].endswith("a.jsonl:2: 'text' is null, not text")
     assert late["error"].endswith("a.jsonl:3: no help here")
     with pytest.raises(BertjaxError, match="no help here"):
-        list(predictor.predict(Lengths(), {}, Fussy("n"), [Record("help", None, "")], FEATURIZER))
+        list(lengths(Fussy("n")).predict([Record("help", None, "")]))
 
 
 @pytest.mark.parametrize("chunk", [1, 9])
 def test_a_skipped_row_is_embedded_as_nan(rows, monkeypatch, capsys, chunk):
     monkeypatch.setattr(predictor, "_CHUNK_RECORDS", chunk)
-    vectors = np.concatenate(list(predictor.embed(Lengths(), {}, rows("a.jsonl", LINES), FEATURIZER)))
+    vectors = np.concatenate(list(lengths(Output("n")).blocks(rows("a.jsonl", LINES))))
     np.testing.assert_array_equal(vectors[:, 0], [3, np.nan, 3, 4, np.nan])
     assert "2 skipped rows keep their places" in capsys.readouterr().err
 
