@@ -18,17 +18,22 @@ LANES = 128
 
 
 def compute_for_call(settings: ComputeConfig, config: ModelConfig, length: int, arrays: Any, is_plain: bool) -> Compute:
-    """`is_plain`: without attention weights, and without dropout, whose masks must not change when it is traced."""
+    """Choose the dtype and the attention for one call of the model.
+
+    A call `is_plain` if it wants no attention weights and has no dropout, whose masks must not change under a trace.
+    """
     is_short = length <= LANES // 2  # and would be mostly padding
     is_inference = is_plain and _is_direct(arrays)
     if settings.attention == "auto" and (is_short or not (row_axes.get() or is_inference)):
         settings = dataclasses.replace(settings, attention="xla")
     compute = choose_compute(settings, config, round_up(length, LANES), jax.local_devices()[0], not is_inference)
-    return compute if compute.attention == "xla" or length % LANES == 0 else _Padding(**vars(compute))
+    if compute.attention == "xla" or length % LANES == 0:
+        return compute
+    return _Padding(**vars(compute))
 
 
 def _is_direct(arrays: Any) -> bool:
-    """Whether they are concrete and on one device.
+    """Say whether the arrays are concrete and on one device.
 
     XLA cannot split a kernel over devices, and what is traced may yet be sharded, or differentiated in any way.
     """
@@ -43,9 +48,10 @@ def _is_direct(arrays: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Padding(Compute):
-    """Pads the rows for the kernel alone, so the matmuls do no more work and the outputs keep their shapes."""
+    """A `Compute` that pads rows for the kernel alone, so matmuls do no more work and outputs keep their shapes."""
 
     def attend(self, query: Array, *others: Array, **options: Any) -> jax.Array:
         length = query.shape[1]
         widths = [(0, 0), (0, -length % LANES), (0, 0)]
-        return super().attend(*(jnp.pad(x, widths[: x.ndim]) for x in (query, *others)), **options)[:, :length]
+        padded = [jnp.pad(array, widths[: array.ndim]) for array in (query, *others)]
+        return super().attend(*padded, **options)[:, :length]

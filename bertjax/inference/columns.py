@@ -1,4 +1,4 @@
-"""An input's columns: those that the model was trained on, if it has them, and those that go into the answers."""
+"""An input's columns: those that the model was trained on, if it has them, and those that go into the predictions."""
 
 import dataclasses
 from collections import deque
@@ -15,24 +15,34 @@ from bertjax.readers.sources import Source, find_sources
 from bertjax.readers.tables import read_rows
 from bertjax.tasks.base import Task
 
-_TOGETHER = ("text", "text_pair"), ("label",)
-_ANSWER_KEYS = "label", "labels", "score", "scores", "entities", "words", "tags", "answer", "error", "truncated"
+_TOGETHER = (("text", "text_pair"), ("label",))  # a file must have all the remembered columns of a group, or none count
+_TAKEN_KEYS = ("label", "labels", "score", "scores", "entities", "words", "tags", "answer", "error", "truncated")
 
 
 class Kept:
-    """Cells that wait for their rows' answers. A row that lacks a column, but for the first, gets None."""
+    """The cells of some columns, which wait for their rows' predictions.
+
+    The first row must have every column. A later row that lacks one gets None.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._waiting, self._is_checked = names, deque[list[Any]](), False
+        self._names = names
+        self._waiting: deque[list[Any]] = deque()
+        self._is_checked = False
 
     def watch(self, records: Iterator[Record]) -> Iterator[Record]:
+        """Yield the same records, and keep the cells of their rows."""
         return noting_rows(records, self._note)
 
-    def beside(self, answer: Mapping[str, Any]) -> dict[str, Any]:
+    def beside(self, prediction: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the next prediction with its row's cells. A column that has a prediction's name gets `input_`."""
         kept = {}
         for name, cell in zip(self._names, self._waiting.popleft(), strict=True):
-            kept[f"input_{name}" if name in _ANSWER_KEYS or name in answer else name] = cell
-        return kept | dict(answer)
+            if name in _TAKEN_KEYS or name in prediction:
+                kept[f"input_{name}"] = cell
+            else:
+                kept[name] = cell
+        return kept | dict(prediction)
 
     def _note(self, row: Row) -> None:
         if not (self._is_checked or row.problem):
@@ -58,10 +68,10 @@ def reading(task: Task, files: Inputs, data: DataConfig, remembered: Mapping[str
 
 @contextmanager
 def fitted(files: Inputs, data: DataConfig, remembered: Mapping[str, Any]) -> Iterator[tuple[Inputs, DataConfig]]:
-    """What to read, and `data` with the remembered columns that it leaves open and the first file has."""
+    """Give the files to read, and `data` with the remembered columns that it leaves open and the first file has."""
     unset = {key: column for key, column in remembered.items() if getattr(data, key) is None}
-    groups = [group for keys in _TOGETHER if (group := {key: unset[key] for key in keys if key in unset})]
-    if not groups:
+    groups = [{key: unset[key] for key in keys if key in unset} for keys in _TOGETHER]
+    if not any(groups):
         yield files, data
         return
     first = files[0]
@@ -69,18 +79,25 @@ def fitted(files: Inputs, data: DataConfig, remembered: Mapping[str, Any]) -> It
         first = dataclasses.replace(first, items=list(first.items))
     with closing(find_sources([first], data.encoding)) as sources:  # type: ignore[type-var]
         source = next(sources)
-        found = {key: column for group in groups if _has(source, data, group) for key, column in group.items()}
-        name = str(source.whole_file()) if source.pipe else source.name  # a pipe cannot be opened twice
+        chosen: dict[str, Any] = {}
+        for group in groups:
+            if group and _has_columns(source, data, group):
+                chosen |= group
+        name = source.name
+        if source.pipe:  # it cannot be opened twice, so a copy is read
+            name = str(source.whole_file())
+            first = name
         try:
-            yield [name if source.pipe else first, *files[1:]], dataclasses.replace(data, **found)
+            yield [first, *files[1:]], dataclasses.replace(data, **chosen)
         except BertjaxError as error:
             raise BertjaxError(str(error).replace(name, source.name)) from None
 
 
-def _has(source: Source, data: DataConfig, wanted: Mapping[str, Any]) -> bool:
-    if any(column.isdecimal() for column in wanted.values()):  # every file has a first column
+def _has_columns(source: Source, data: DataConfig, wanted: Mapping[str, Any]) -> bool:
+    # Every file has a first column, so a remembered number does not count against a header with the usual names.
+    if any(column.isdecimal() for column in wanted.values()):
         plain = _columns(source, data)
-        if plain and plain._first_row is None and _is_usual(plain):
+        if plain and plain._first_row is None and _has_usual_names(plain):
             return False
     with suppress(BertjaxError):
         columns = _columns(source, dataclasses.replace(data, **wanted))
@@ -88,17 +105,17 @@ def _has(source: Source, data: DataConfig, wanted: Mapping[str, Any]) -> bool:
     return False
 
 
-def _no_names(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
-    return {"text": item}
-
-
-def _is_usual(columns: Columns) -> bool:
+def _has_usual_names(columns: Columns) -> bool:
     usual = [name for name in columns.canonical if is_column_name(name, DataConfig())]
     return len(usual) > 1 or any(name in map(canonical, TEXTS) for name in usual)
 
 
 def _columns(source: Source, data: DataConfig) -> Columns | None:
-    """What is wrong with a file is for its task's reader to say."""
+    """Return the first row's columns, or None. What is wrong with a file is for its task's reader to say."""
     with suppress(BertjaxError, StopIteration):
-        return next(row.columns for row in read_rows(source, data, False, _no_names) if row.cells)
+        return next(row.columns for row in read_rows(source, data, False, _as_one_text) if row.cells)
     return None
+
+
+def _as_one_text(item: Sequence[Any], labelled: bool) -> dict[str, Any]:
+    return {"text": item}

@@ -34,31 +34,34 @@ FORWARD_PASS = Subject("the forward pass", "lower compute.tokens_per_call or dat
 
 
 class _Outcome(NamedTuple):
-    """One host's attempt."""
+    """What came of one host's attempt to compile."""
 
     kernels: list[Name]
-    """For each layer"""
+    """The kernel of each layer."""
     reason: str | None = None
+    """Why it failed, if it did."""
     is_final: bool = False
-    """Whether no other kernel could mend it"""
+    """Whether no other kernel could mend it."""
 
 
 def settle(
     bert: Bert, length: int, compile_with: Callable[[Bert], object], subject: Subject, mesh: Mesh | None
 ) -> Bert:
-    """`bert`, less any kernel with which `compile_with` fails on some host. Every host of `mesh` must call it alike."""
+    """Return `bert` without the kernels with which `compile_with` fails on some host. All hosts must call it alike."""
     given_up: dict[Name, str] = {}
     while True:
-        own, error = _attempt(bert, length, compile_with)
-        outcomes = _from_all(own, mesh)
-        if failure := _first_failure(outcomes):
+        outcome, error = _attempt(bert, length, compile_with)
+        outcomes = _from_all_hosts(outcome, mesh)
+        failure = _first_failure(outcomes)
+        disputed = [] if failure else _disputed(outcomes)
+        if failure:
             kernel = _preferred(failure.kernels)
             if failure.is_final or kernel == "xla":
                 if error and not isinstance(error, jax.errors.JaxRuntimeError):  # a fault in the code that was traced
                     raise error
                 raise _refusal(subject, length, failure) from error
             reason = f"{subject.title} does not compile with it ({failure.reason})"
-        elif disputed := _disputed(outcomes):
+        elif disputed:
             kernel = _preferred(disputed)
             reason = "it fails its check on some hosts"
         else:
@@ -88,17 +91,19 @@ class ForwardPass:
         def compile_with(bert: Bert) -> None:
             self._jitted_for(bert).lower(params, batch, *others).compile()
 
-        if (shapes := shapes_of(batch)) not in self._by_shape:
+        shapes = shapes_of(batch)
+        if shapes not in self._by_shape:
             self._bert = settle(self._bert, self._length, compile_with, FORWARD_PASS, self._mesh)
             self._by_shape[shapes] = self._jitted_for(self._bert)
         return self._by_shape[shapes](params, batch, *others)
 
     def kernels(self) -> list[Name]:
-        """Those that have compiled for the latest shape."""
+        """Return the kernels that compiled for the latest shape."""
         return kernels_in_use(self._bert.compute, self._bert.config, self._length)
 
 
 def shapes_of(batch: Batch) -> tuple[tuple[int, ...], ...]:
+    """Return the shapes of a batch's arrays, which decide whether it needs another compilation."""
     return tuple(leaf.shape for leaf in jax.tree.leaves(batch))
 
 
@@ -114,22 +119,23 @@ def _attempt(bert: Bert, length: int, compile_with: Callable[[Bert], object]) ->
     return _Outcome(kernels), None
 
 
-def _from_all(own: _Outcome, mesh: Mesh | None) -> list[_Outcome]:
+def _from_all_hosts(outcome: _Outcome, mesh: Mesh | None) -> list[_Outcome]:
     if mesh is None or host_count(mesh) == 1:
-        return [own]
-    return [_Outcome(*outcome) for outcome in hosts.exchange("compiling", own)]
+        return [outcome]
+    return [_Outcome(*fields) for fields in hosts.exchange("compiling", outcome)]
 
 
 def _first_failure(outcomes: list[_Outcome]) -> _Outcome | None:
+    if all(outcome.reason for outcome in outcomes):
+        return outcomes[0]
     for host, outcome in enumerate(outcomes):
         if outcome.reason:
-            is_everywhere = all(one.reason for one in outcomes)
-            return outcome if is_everywhere else outcome._replace(reason=f"on host {host}, {outcome.reason}")
+            return outcome._replace(reason=f"on host {host}, {outcome.reason}")
     return None
 
 
 def _disputed(outcomes: list[_Outcome]) -> list[Name]:
-    """The kernels that the hosts took for layers on which they differ."""
+    """Return the kernels that the hosts took for layers on which they differ."""
     by_layer = zip(*(outcome.kernels for outcome in outcomes), strict=True)
     return [kernel for kernels in by_layer if len(set(kernels)) > 1 for kernel in kernels]
 
@@ -139,7 +145,7 @@ def _preferred(kernels: list[Name]) -> Name:
 
 
 def _is_out_of_memory(reason: str) -> bool:
-    """Of the device's main memory. A kernel that wants too much vector or scalar memory is another matter."""
+    """Say whether the device's main memory ran out. Too little vector or scalar memory is a kernel's own fault."""
     is_main_memory = re.search(r"hbm|HBM|Out of memory", reason) and not re.search(r"(?i)[vs]mem", reason)
     return "RESOURCE_EXHAUSTED" in reason and bool(is_main_memory)
 

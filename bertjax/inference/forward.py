@@ -23,20 +23,24 @@ from bertjax.nn.outputs import Deferred, Outputs
 
 
 def read_batch(config: ModelConfig, batch: Any, has_choices: bool) -> tuple[Batch, dict[str, Array]]:
+    """Return a caller's arrays as a `Batch`, with those that replace its token ids or positions."""
     if isinstance(batch, Batch):
         return as_batch(config, batch)
     if not (isinstance(batch, Mapping) and {"input_ids", "inputs_embeds"} & batch.keys()):
         raise BertjaxError(f"batch must be a bertjax.Batch or a mapping with the keys {some(PADDED_KEYS, 5)}")
     _check_keys(*map(str, batch))
-    return as_batch(config, *map(batch.get, PADDED_KEYS), ranks=(1, 2, 3) if has_choices else (1, 2))
+    ranks = (1, 2, 3) if has_choices else (1, 2)
+    return as_batch(config, *map(batch.get, PADDED_KEYS), ranks=ranks)
 
 
 @functools.cache
 def _check_keys(*keys: str) -> None:
+    """Refuse a misspelt key, and remark once on any other that the model does not read."""
     absent = [key for key in PADDED_KEYS if key not in keys]
     unused = [key for key in keys if key not in (*PADDED_KEYS, "label", "labels")]
     for key in unused:
-        if meant := difflib.get_close_matches(key, absent, 1, cutoff=0.85):
+        meant = difflib.get_close_matches(key, absent, 1, cutoff=0.85)
+        if meant:
             raise BertjaxError(f"the model does not read the batch's {key!r}; did you mean {meant[0]!r}?")
     if unused:
         notice(f"the model does not read the batch's {some(unused)}; it takes {some(PADDED_KEYS, 5)}")
@@ -45,15 +49,16 @@ def _check_keys(*keys: str) -> None:
 def forward(
     bert: Bert, params: Params, batch: Batch, replacements: dict[str, Array], key: Array, wanted: tuple[str, ...]
 ) -> Outputs:
-    """Logits at every position can take gigabytes, so a masked-LM head runs only when its logits are read."""
+    """Run the model. A masked-LM head runs only when its logits are read, as they can take gigabytes."""
     others = tuple(head for head in bert.heads if head != MASKED_LM)
-    is_alone = all(head.name in ("pooler", "next_sentence", "span", "projection") for head in others)
-    if others == bert.heads or not is_alone or batch.masked_positions is not None:
+    has_the_only_logits = all(head.name in ("pooler", "next_sentence", "span", "projection") for head in others)
+    if others == bert.heads or not has_the_only_logits or batch.masked_positions is not None:
         return _run(bert, params, batch, replacements, key, wanted)
     outputs = _run(bert.clone(heads=others), params, batch, replacements, key, wanted)
-    own = jax.tree.map(jnp.asarray, (params["heads"]["masked_lm"], params["encoder"]["embeddings"]["words"]))
+    weights = jax.tree.map(jnp.asarray, (params["heads"]["masked_lm"], params["encoder"]["embeddings"]["words"]))
     head = MaskedLm(bert.config, bert.compute, parent=None)
-    return outputs._replace(logits=Deferred(functools.partial(_fill_masks, head, *own, outputs.last_hidden_state)))
+    logits = Deferred(functools.partial(_fill_masks, head, *weights, outputs.last_hidden_state))
+    return outputs._replace(logits=logits)
 
 
 def _run(
@@ -82,7 +87,11 @@ def _forward(
     outer = batch.token_ids.shape[:-1]  # the rows; or nothing, under `vmap`; or rows and choices
     if len(outer) != 1:
         batch, replacements = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(outer) :]), (batch, replacements))
-    seed, rngs = (None, {}) if key is None else (jax.random.bits(key, (), jnp.uint32), {"dropout": key})
+    seed = None
+    rngs = {}
+    if key is not None:
+        seed = jax.random.bits(key, (), jnp.uint32)
+        rngs["dropout"] = key
     sown = ["intermediates"] if wanted else []
     outputs, state = bert.apply({"params": params}, batch, seed, **replacements, rngs=rngs, mutable=sown)
     encoder = state.get("intermediates", {}).get("encoder")
@@ -90,7 +99,10 @@ def _forward(
         outputs = outputs._replace(hidden_states=tuple(x.astype(jnp.float32) for x in encoder["hidden_states"]))
     if "attentions" in wanted:
         layers = (encoder[f"layer_{index}"] for index in range(bert.config.distinct_layers))
-        outputs = outputs._replace(attentions=tuple(one for layer in layers for one in layer["attention"]["weights"]))
+        attentions = tuple(weights for layer in layers for weights in layer["attention"]["weights"])
+        outputs = outputs._replace(attentions=attentions)
     if len(outer) != 1:
         outputs = jax.tree.map(lambda x: x.reshape((*outer, *x.shape[1:])), outputs)
-    return outputs._replace(logits=outputs.logits[..., 0]) if len(outer) == 2 else outputs
+    if len(outer) == 2:  # one logit for each choice
+        outputs = outputs._replace(logits=outputs.logits[..., 0])
+    return outputs

@@ -19,7 +19,7 @@ from bertjax.base.locks import lock
 from bertjax.formats.containers.stored import parsing
 
 Seen = dict[str, list[int]]
-"""What an index in memory knows of its files: by each one's name, its checksums when it was last read or written"""
+"""The checksums that each file had when an index in memory last read or wrote it, by the file's name."""
 _SAVING = threading.Lock()
 
 
@@ -29,21 +29,24 @@ class IndexChanged(BertjaxError):
 
 @contextmanager
 def one_save_at_a_time() -> Iterator[None]:
-    """Decorates an index's `save`, so that no thread writes an older state over a newer one."""
+    """Decorate an index's `save`, so that no thread writes an older state over a newer one."""
     with _SAVING:
         yield
 
 
 @dataclass(frozen=True)
 class IndexFile:
+    """One kind of index file, such as search's or FAQ's."""
+
     kind: str
-    """What messages call it"""
+    """What messages call it."""
     manifest: str
-    """The first entry's name, which tells the kinds apart"""
+    """The first entry's name, which tells the kinds apart."""
     version: int
-    """The newest"""
+    """The newest version, which is the one that is written."""
 
     def check_replaceable(self, path: Path) -> None:
+        """Refuse a path that holds anything but an empty file or an index of this kind."""
         with file_errors("write", path):
             if path.is_dir() or (path.exists() and path.stat().st_size and not self._is_at(path)):
                 raise BertjaxError(f"{path} exists and is not a {self.kind}; choose another file name")
@@ -51,7 +54,7 @@ class IndexFile:
     def write(
         self, path: Path, manifest: dict[str, Any], arrays: dict[str, np.ndarray], seen: Seen | None = None
     ) -> None:
-        """A file that is not as it was `seen` has another program's changes, and is not replaced."""
+        """Write the file whole or not at all. One that another program has changed since it was `seen` stays."""
         seen = {} if seen is None else seen
         self.check_replaceable(path)
         with file_errors("write", path), _one_writer(path):
@@ -68,7 +71,7 @@ class IndexFile:
 
     @contextmanager
     def reading(self, path: Path, seen: Seen | None = None) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-        """The manifest, and each array flat. A key or shape that the block misses counts as damage to the file."""
+        """Give the manifest, and each array flat. A missing key or a wrong shape in the block counts as damage."""
         with parsing(path, self.kind), path.open("rb") as file, zipfile.ZipFile(file) as archive:
             if seen is not None:
                 seen[_name(path)] = _checksums(archive)
@@ -80,7 +83,7 @@ class IndexFile:
             yield manifest, {name: np.frombuffer(archive.read(name), "<f4") for name in names}
 
     def _is_at(self, path: Path) -> bool:
-        """By the first entry's name, which even a file that was cut short has."""
+        """Recognize such an index by its first entry's name, which even a file that was cut short has."""
         with path.open("rb") as file:
             start = file.read(30 + len(self.manifest))
         return start.startswith(b"PK") and start.endswith(self.manifest.encode())
@@ -88,6 +91,7 @@ class IndexFile:
 
 @contextmanager
 def _one_writer(path: Path) -> Iterator[None]:
+    """Keep other programs from saving an index at this path meanwhile."""
     if storage.is_remote(path):
         with closing(Lease(path.with_name(f".{path.name}.lock"), wait=True)):
             yield
@@ -109,7 +113,7 @@ def _checksums(archive: zipfile.ZipFile) -> list[int]:
 
 
 def _checksums_at(path: Path) -> list[int] | None:
-    """None if there is no whole index to lose."""
+    """Return the file's checksums, or None if there is no whole index to lose."""
     if not storage.is_stream(path):
         with suppress(FileNotFoundError, zipfile.BadZipFile), path.open("rb") as file, zipfile.ZipFile(file) as archive:
             return _checksums(archive)

@@ -7,17 +7,19 @@ from numpy.typing import ArrayLike
 
 from bertjax.base.errors import BertjaxError, reported_as, suggest
 
-PRECISIONS = "float32", "float16", "int8", "binary"
+PRECISIONS = ("float32", "float16", "int8", "binary")
 
 
 class Quantized(NamedTuple):
+    """Vectors in a stored precision."""
+
     vectors: np.ndarray
     scales: np.ndarray | None = None
-    """For int8, what each vector is multiplied by to give the original"""
+    """For int8, what each vector is multiplied by to give the original."""
 
 
 def quantize(vectors: ArrayLike, precision: str) -> Quantized:
-    """Vectors as `bertjax embed --precision` stores them, so that queries can be treated like the corpus.
+    """Return vectors as `bertjax embed --precision` stores them, so that queries can be treated like the corpus.
 
     Args:
         vectors: `[..., width]`.
@@ -50,4 +52,5 @@ def quantize(vectors: ArrayLike, precision: str) -> Quantized:
     if precision == "binary":
         return Quantized(np.packbits(values > 0, axis=-1))
     scales = largest / np.float32(127)
-    return Quantized(np.rint(values / np.where(scales, scales, 1)[..., None]).astype(np.int8), scales)
+    divisors = np.where(scales, scales, 1)  # a vector of zeros has a scale of 0
+    return Quantized(np.rint(values / divisors[..., None]).astype(np.int8), scales)

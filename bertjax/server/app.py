@@ -1,4 +1,4 @@
-"""A request's way: its key, its place, its body, the queue, and its answer or error."""
+"""The HTTP application, which checks a request, reads its body, queues its work, and sends its answer or error."""
 
 import asyncio
 import hmac
@@ -30,13 +30,22 @@ from bertjax.server.service import Service, Work
 _SECONDS_FOR_A_BODY = 30
 _WORKERS = min((os.cpu_count() or 1) + 2, 32)
 _CLIENT_LEFT = 499
+_ERROR_HEADERS = {limits.UNAUTHORIZED: {"www-authenticate": "Bearer"}, limits.OVERLOADED: {"retry-after": "1"}}
 
 
 class App(Starlette):
+    """The ASGI application. It answers 503 until the batcher has compiled every shape, and then calls `when_ready`."""
+
     def __init__(self, service: Service, key: str | None = None, when_ready: Callable[[], None] = lambda: None) -> None:
-        self._service, self._key, self._when_ready, self._metrics = service, key, when_ready, Metrics()
-        self.batcher = Batcher(list(dict.fromkeys(service.programs.values())), service.max_length, self._metrics)
-        self._pool, self._accepted = ThreadPoolExecutor(_WORKERS, "bertjax-requests"), 0
+        self._service = service
+        self._key = key
+        self._when_ready = when_ready
+        self._metrics = Metrics()
+        self._pool = ThreadPoolExecutor(_WORKERS, "bertjax-requests")
+        self._accepted = 0
+        programs = list(dict.fromkeys(service.programs.values()))
+        self.batcher = Batcher(programs, service.max_length, self._metrics)
+
         gets = {"/health": self._health, "/info": self._info, "/metrics": self._scrape}
         table = [Route(path, self._counted(path, self._post), methods=["POST"]) for path in routes.PATHS]
         table += [Route(path, self._counted(path, endpoint)) for path, endpoint in gets.items()]
@@ -51,6 +60,8 @@ class App(Starlette):
         self._pool.shutdown()
 
     def _counted(self, path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Callable[..., Any]:
+        """Wrap an endpoint, so that its errors become responses and every response is counted."""
+
         async def respond(request: Request) -> Response:
             began = time.perf_counter()
             try:
@@ -86,9 +97,11 @@ class App(Starlette):
         self._check_key(request)
         self.batcher.check_health()
         # A web page can post any other type to this machine without asking.
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
             raise Refusal(limits.NOT_JSON, "the request needs the header `Content-Type: application/json`")
-        if self._accepted >= (most := self._service.limits.max_concurrent_requests):
+        most = self._service.limits.max_concurrent_requests
+        if self._accepted >= most:
             raise Refusal(limits.OVERLOADED, f"the queue is full, with {most} requests (--max-concurrent-requests)")
         self._accepted += 1
         try:
@@ -124,16 +137,18 @@ class App(Starlette):
         if not all(np.isfinite(values).all() for values in readout.values()):
             raise Refusal(limits.BACKEND, "the model gave numbers that are not finite")
         response = _json(work.answer(readout))
-        if count := work.sequences.truncated:
-            self._metrics.truncated.inc(count)
-            response.headers["x-truncated-inputs"] = str(count)
+        truncated = work.sequences.truncated
+        if truncated:
+            self._metrics.truncated.inc(truncated)
+            response.headers["x-truncated-inputs"] = str(truncated)
         return response
 
     def _check_key(self, request: Request) -> None:
         if self._key is None:
             return
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if not (hmac.compare_digest(given.encode("latin-1"), os.fsencode(self._key)) and scheme.lower() == "bearer"):
+        is_the_key = hmac.compare_digest(given.encode("latin-1"), os.fsencode(self._key))
+        if not is_the_key or scheme.lower() != "bearer":
             raise Refusal(limits.UNAUTHORIZED, "the request needs `Authorization: Bearer KEY`, with the server's key")
 
 
@@ -154,8 +169,9 @@ async def _read_body(request: Request, limit: int) -> bytes:
 
 
 async def _while_connected(request: Request, answer: Awaitable[Response]) -> Response:
-    """After the body, the only message that can come says that the client has left."""
-    answering, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
+    """Wait for the answer, and cancel it if the client leaves."""
+    answering = asyncio.ensure_future(answer)
+    leaving = asyncio.ensure_future(request.receive())  # after the body, the only message says that the client left
     leaving.add_done_callback(lambda _: answering.cancel())
     try:
         return await answering
@@ -173,13 +189,16 @@ def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None
 
 
 def _error(path: str, cause: Cause, message: str) -> Response:
-    headers = {limits.UNAUTHORIZED: {"www-authenticate": "Bearer"}, limits.OVERLOADED: {"retry-after": "1"}}.get(cause)
-    detail = {"detail": message} if path in routes.JINAS_PATHS else {}  # which is all that Jina's clients show
-    if path not in routes.OPENAIS_PATHS:
-        return _json({"error": message, "error_type": cause.error_type} | detail, cause.status, headers)
-    kind = "invalid_request_error" if cause.status < limits.BACKEND.status else "server_error"
-    error = {"message": message, "type": kind, "param": None, "code": cause.error_type.lower()}
-    return _json({"error": error, **detail}, cause.status, headers)
+    """Return an error in the form that this path's clients read."""
+    body: dict[str, Any]
+    if path in routes.OPENAIS_PATHS:
+        error_type = "invalid_request_error" if cause.status < limits.BACKEND.status else "server_error"
+        body = {"error": {"message": message, "type": error_type, "param": None, "code": cause.error_type.lower()}}
+    else:
+        body = {"error": message, "error_type": cause.error_type}
+    if path in routes.JINAS_PATHS:
+        body["detail"] = message  # which is all that Jina's clients show
+    return _json(body, cause.status, _ERROR_HEADERS.get(cause))
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:

@@ -48,28 +48,40 @@ class Program:
 
 
 class _Job:
+    """One request's sequences, which may be spread over several batches."""
+
     def __init__(self, program: Program, sequences: Sequences) -> None:
-        self.program, self.sequences = program, sequences
+        self.program = program
+        self.sequences = sequences
+        # The lengths of the sequences that have not started, by their numbers, longest first.
         self.waiting = dict(sorted(enumerate(sequences.lengths.tolist()), key=lambda pair: -pair[1]))
         self.done: dict[int, Mapping[str, np.ndarray]] = {}
         self.future: Future[Readout] = Future()
 
     def add(self, number: int, readout: Mapping[str, np.ndarray]) -> None:
+        """Keep one sequence's readout. The last one completes the future."""
         self.done[number] = readout
-        if len(self.done) == len(self.sequences.lengths):
-            whole = {name: concatenate([self.done[at][name] for at in range(len(self.done))]) for name in readout}
-            with suppress(InvalidStateError):  # its client has left
-                self.future.set_result(whole)
+        if len(self.done) < len(self.sequences.lengths):
+            return
+        in_order = [self.done[key] for key in range(len(self.done))]
+        whole = {name: concatenate([part[name] for part in in_order]) for name in readout}
+        with suppress(InvalidStateError):  # its client has left
+            self.future.set_result(whole)
 
 
 class _Running(NamedTuple):
+    """A batch that the devices are computing."""
+
     call: Call
     picks: list[tuple[_Job, int]]
+    """The job and the number of each of its sequences."""
     edges: list[int]
-    """Where each pick starts in the readout, and then the end"""
+    """Where each pick starts in the readout, and then the end."""
 
 
 class Batcher:
+    """Packs the sequences of waiting requests into compiled shapes, and runs them on one thread."""
+
     def __init__(self, programs: list[Program], max_length: int, metrics: Metrics) -> None:
         self._programs = programs
         self._metrics = metrics
@@ -85,10 +97,12 @@ class Batcher:
         metrics.queue_size.set_function(lambda: len(self._unfinished))
 
     def start(self, warm_up: Callable[[], None], announce: Callable[[], None]) -> None:
+        """Start the thread. It compiles every shape, calls `warm_up` and then `announce`, and serves."""
         self._thread = threading.Thread(target=self._work, args=[warm_up, announce], daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
+        """End the thread, and wait for it."""
         with self._changed:
             self._is_stopping = True
             self._changed.notify()
@@ -96,7 +110,7 @@ class Batcher:
             self._thread.join()
 
     def submit(self, program: Program, sequences: Sequences) -> Future[Readout]:
-        """Cancelling the future takes what is left of the request out of the queue."""
+        """Queue a request. Cancelling the future takes what is left of it out of the queue."""
         job = _Job(program, sequences)
         with self._changed:
             self.check_health()
@@ -107,6 +121,7 @@ class Batcher:
         return job.future
 
     def check_health(self) -> None:
+        """Refuse a request while the server is compiling, stopping or broken."""
         if self.problem:
             raise Refusal(UNHEALTHY, self.problem)
 
@@ -130,7 +145,8 @@ class Batcher:
     def _serve(self) -> None:
         running: deque[_Running] = deque()
         while not self._is_stopping:
-            if started := self._start_next(is_idle=not running):
+            started = self._start_next(is_idle=not running)
+            if started:
                 running.append(started)
             if running and (len(running) > 1 or not started):
                 self._deliver(running.popleft())
@@ -141,20 +157,27 @@ class Batcher:
             self._changed.wait_for(lambda: self._queue or self._is_stopping or not is_idle)
             self._queue = [job for job in self._queue if not job.future.cancelled()]
             jobs = [job for job in self._queue if job.program is self._queue[0].program]
-        tokens = itertools.accumulate(size for job in jobs for size in job.waiting.values())
-        if not (jobs and (is_idle or any(total >= self.batch_tokens for total in tokens))):
+        if not jobs or not (is_idle or self._fill_a_batch(jobs)):
             return None
+
         plan = plan_batch([job.waiting for job in jobs], self.shapes)
-        picks, served = [(jobs[turn], number) for turn, number in plan.picks], dict[_Job, list[int]]()
+        picks = [(jobs[turn], number) for turn, number in plan.picks]
+        served: dict[_Job, list[int]] = {}
         for job, number in picks:
             served.setdefault(job, []).append(number)
             del job.waiting[number]
         with self._changed:  # those that were served go to the back
             self._queue = [job for job in self._queue if job not in served] + [job for job in served if job.waiting]
+
         sequences = join([_part(job.sequences, numbers) for job, numbers in served.items()])
         self._metrics.count_batch(sequences.lengths, plan.shape)
         sizes = sequences.lengths if sequences.reads_tokens else np.ones_like(sequences.lengths)
-        return _Running(jobs[0].program.start(sequences, plan.placement, plan.shape), picks, offsets_of(sizes).tolist())
+        call = jobs[0].program.start(sequences, plan.placement, plan.shape)
+        return _Running(call, picks, offsets_of(sizes).tolist())
+
+    def _fill_a_batch(self, jobs: list[_Job]) -> bool:
+        totals = itertools.accumulate(length for job in jobs for length in job.waiting.values())
+        return any(total >= self.batch_tokens for total in totals)
 
     def _deliver(self, running: _Running) -> None:
         places, readout, _ = running.call.result()
@@ -164,11 +187,14 @@ class Batcher:
 
     def _close(self, problem: str) -> None:
         with self._changed:
-            self.problem, self._queue = problem, []
+            self.problem = problem
+            self._queue = []
         for future in self._unfinished.copy():
             with suppress(InvalidStateError):
                 future.set_exception(Refusal(UNHEALTHY, problem))
 
 
 def _part(sequences: Sequences, numbers: list[int]) -> Sequences:
-    return sequences if len(numbers) == len(sequences.lengths) else sequences.take(np.array(numbers))
+    if len(numbers) == len(sequences.lengths):
+        return sequences
+    return sequences.take(np.array(numbers))

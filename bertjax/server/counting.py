@@ -12,16 +12,16 @@ _MARGIN = 1.1  # a piece's edge may add tokens, so a request that is near the li
 
 
 class Input(NamedTuple):
-    """What will become a sequence, or its windows."""
+    """The texts that will become one sequence, or its windows."""
 
     texts: Sequence[str]
     cut_at: int | None
-    """The most tokens that are kept of it, or None if it is read whole"""
+    """The most tokens that are kept of it, or None if it is read whole."""
     copies: int = 1
 
 
 def check_size(inputs: Sequence[Input], tokenizer: Tokenizer, limits: Limits) -> None:
-    """Refuses only what is surely too large."""
+    """Refuse the inputs if they surely have too many tokens."""
     most = int(_MARGIN * limits.max_request_tokens)
 
     @functools.cache  # a query or a context stands in many inputs
@@ -33,17 +33,20 @@ def check_size(inputs: Sequence[Input], tokenizer: Tokenizer, limits: Limits) ->
         count = 0
         for start in range(0, len(text), _PIECE):
             [piece] = tokenizer.backend.encode_batch_fast([text[start : start + _PIECE]], add_special_tokens=False)
-            if (count := count + len(piece)) >= enough:
+            count += len(piece)
+            if count >= enough:
                 break
         return count
 
-    def kept(one: Input, count: int) -> int:
-        return one.copies * min(count, one.cut_at or count)
+    def kept(sequence: Input, count: int) -> int:
+        return sequence.copies * min(count, sequence.cut_at or count)
 
-    if sum(kept(one, sum(map(bytes_in, one.texts))) for one in inputs) <= most:  # a token is at least a byte
+    at_most = sum(kept(sequence, sum(map(bytes_in, sequence.texts))) for sequence in inputs)
+    if at_most <= most:  # a token is at least a byte
         return
     total = 0
-    for one in inputs:
-        total += kept(one, sum(tokens_in(text, one.cut_at or most + 1) for text in one.texts))
+    for sequence in inputs:
+        enough = sequence.cut_at or most + 1
+        total += kept(sequence, sum(tokens_in(text, enough) for text in sequence.texts))
         if total > most:
             limits.check_tokens(total, is_whole_count=False)

@@ -1,4 +1,4 @@
-"""The socket, and the process's life around it."""
+"""Listening on a socket, and starting and stopping the server."""
 
 import asyncio
 import gc
@@ -24,6 +24,7 @@ _SECONDS_TO_READ = 30
 
 
 def read_key(is_declined: bool = False) -> str | None:
+    """Return the key that requests must carry, from the environment. `is_declined` is `--no-key`."""
     key = os.environ.get(_KEY)
     if key is not None and (not key or key != key.strip()):
         raise BertjaxError(f"{_KEY} is empty, or has white space at an end; set a key, or unset it")
@@ -33,7 +34,7 @@ def read_key(is_declined: bool = False) -> str | None:
 
 
 def bind(host: str, port: int, may_be_wide: bool = False) -> socket.socket:
-    """Before the model is loaded, so that a port that is taken does not wait for it."""
+    """Open the socket. Call this before the model is loaded, so that a port that is taken is reported at once."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = str(socket.getaddrinfo(host or None, 0, family, flags=socket.AI_PASSIVE)[0][4][0])
@@ -48,7 +49,7 @@ def bind(host: str, port: int, may_be_wide: bool = False) -> socket.socket:
 
 
 class _Protocol(HttpToolsProtocol):
-    """httptools is quicker than h11, but would keep a request's line, headers or trailers at any size."""
+    """HTTP with limits. httptools is quicker than h11, but keeps a request line, headers or trailers of any size."""
 
     _outside_body = 0
     _watch: asyncio.TimerHandle | None = None
@@ -72,7 +73,7 @@ class _Protocol(HttpToolsProtocol):
         self._watch_reading()
 
     def _watch_reading(self, unread_before: int | None = None) -> None:
-        """A client that stops reading would hold its answer in memory for ever."""
+        """Drop a client that has stopped reading, as it would hold its answer in memory for ever."""
         if self._watch:
             self._watch.cancel()
         unread = self.transport.get_write_buffer_size()
@@ -83,7 +84,7 @@ class _Protocol(HttpToolsProtocol):
 
 
 class _Server(uvicorn.Server):
-    """uvicorn's own limit ends only its tasks, and would still wait for a compilation or a device that hangs."""
+    """A server that stops in time. uvicorn's own limit would still wait for a compilation or a device that hangs."""
 
     def __init__(self, config: uvicorn.Config, seconds_to_stop: float) -> None:
         super().__init__(config)
@@ -112,14 +113,17 @@ class _Server(uvicorn.Server):
 
 
 def server_for(app: App, seconds_to_stop: float = SECONDS_TO_STOP) -> uvicorn.Server:
+    """Return a server for the app, which exits at most so many seconds after it is told to stop."""
     config = uvicorn.Config(app, http=_Protocol, ws="none", log_level="warning", access_log=False)
     return _Server(config, seconds_to_stop)
 
 
 def run(service: Service, listener: socket.socket, key: str | None, seconds_to_stop: float) -> None:
-    """Until SIGTERM or Ctrl-C, after which it has so many seconds to finish what it has accepted."""
+    """Serve until SIGTERM or Ctrl-C, and then take at most so many seconds to finish what was accepted."""
     host, port = listener.getsockname()[:2]
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    url = f"http://{host}:{port}"
 
     def when_ready() -> None:
         gc.freeze()  # or each full collection holds every request up, to look through all that compiling left

@@ -15,13 +15,15 @@ _ROLES = {"retrieval.query": "query", "retrieval.passage": "document", "passage"
 
 
 class Embeddings(tei.Cut, kw_only=True):
+    """A request to `/v1/embeddings` or `/embeddings`."""
+
     input: tei.Texts
     encoding_format: _Encoding | None = None
     dimensions: tei.Count | None = None
     user: str | None = None
     prompt_name: str | None = None
     input_type: str | None = None
-    # Jina's:
+    # These three are Jina's.
     task: str | None = None
     encoding_type: _Encoding | None = None
     late_chunking: bool = False
@@ -32,8 +34,8 @@ class Embeddings(tei.Cut, kw_only=True):
 
         def answer(vectors: np.ndarray, sequences: Sequences) -> dict[str, Any]:
             data = [
-                {"object": "embedding", "embedding": self._encoded(vector), "index": at} | mark
-                for at, (vector, mark) in enumerate(zip(vectors, cut_marks(sequences), strict=True))
+                {"object": "embedding", "embedding": self._encoded(vector), "index": index} | mark
+                for index, (vector, mark) in enumerate(zip(vectors, cut_marks(sequences), strict=True))
             ]
             usage = dict.fromkeys(("prompt_tokens", "total_tokens"), len(sequences.token_ids))
             return {"object": "list", "data": data, "model": service.name, "usage": usage}
@@ -48,9 +50,14 @@ class Embeddings(tei.Cut, kw_only=True):
         return embed.work(service, answer)
 
     def _prompt_name(self, service: Service) -> str | None:
-        own = dict(service.model.pooling.prompts)
-        given = (name for name in (self.prompt_name, self.input_type, self.task) if name is not None)
-        names = {name if name in own else _ROLES.get(name, name) for name in given}
+        """Return the prompt that the request names. Other services' words for a role stand for ours."""
+        prompts = dict(service.model.pooling.prompts)
+        names = set()
+        for name in self.prompt_name, self.input_type, self.task:
+            if name in prompts:
+                names.add(name)
+            elif name is not None:
+                names.add(_ROLES.get(name, name))
         if len(names) > 1:
             raise BertjaxError("prompt_name, input_type and task each name a prompt; give one of them")
         return next(iter(names), None)

@@ -14,6 +14,8 @@ from bertjax.server.service import Service, Work, cut_marks
 
 
 class Predictions(tei.Request, kw_only=True):
+    """A request to `/v1/predict`, which takes what `Model.predict` does."""
+
     inputs: list[Any]
 
     def __call__(self, service: Service) -> Work:
@@ -23,34 +25,39 @@ class Predictions(tei.Request, kw_only=True):
 
 
 class Questions(tei.Request, kw_only=True):
+    """A request to `/faq` for the server's own index."""
+
     inputs: str | list[str]
     top_k: tei.Count = 3
 
     def __call__(self, service: Service) -> Work:
-        if (index := service.index) is None:
+        index = service.index
+        if index is None:
             raise Refusal(BACKEND, "the server has no FAQ index; start it with --index, or send a support set")
-        if not (texts := tei.listed(self.inputs)):
+        texts = tei.listed(self.inputs)
+        if not texts:
             raise Refusal(EMPTY, "there are no inputs")
         service.limits.check_inputs(len(texts))
         program = service.program("faq", "/faq")
         sequences = tokenize(index._predictor, texts)
 
-        def answer(readout: Readout) -> list[dict[str, Any]]:
+        def finish(readout: Readout) -> list[dict[str, Any]]:
             (vectors,) = readout.values()
             answers = index._answers(vectors, self.top_k)
-            shown = answers if service.shows_examples else map(_without_examples, answers)
-            return [one | mark for one, mark in zip(shown, cut_marks(sequences), strict=True)]
+            if not service.shows_examples:
+                answers = map(_without_examples, answers)
+            return [answer | mark for answer, mark in zip(answers, cut_marks(sequences), strict=True)]
 
-        return Work(program, sequences, answer)
+        return Work(program, sequences, finish)
 
 
 def _without_examples(answer: dict[str, Any]) -> dict[str, Any]:
-    """Stored examples are often what real customers wrote."""
-    return answer | {"ranking": [{"label": one["label"], "score": one["score"]} for one in answer["ranking"]]}
+    """Leave the stored examples out of an answer, as they are often what real customers wrote."""
+    return answer | {"ranking": [{"label": entry["label"], "score": entry["score"]} for entry in answer["ranking"]]}
 
 
-OPENAIS_PATHS = "/v1/embeddings", "/embeddings"
-JINAS_PATHS = "/v1/embeddings", "/v1/rerank"
+OPENAIS_PATHS = ("/v1/embeddings", "/embeddings")
+JINAS_PATHS = ("/v1/embeddings", "/v1/rerank")
 _REQUESTS: dict[str, type[tei.Request]] = {
     "/embed": tei.Embed,
     "/predict": tei.Predict,
@@ -63,37 +70,43 @@ _REQUESTS: dict[str, type[tei.Request]] = {
     "/v1/predict": Predictions,
     "/faq": Questions,
 }
-PATHS = "/", *_REQUESTS
+PATHS = ("/", *_REQUESTS)
 
 
 def read(service: Service, path: str, body: Any) -> Any:
-    """The `Work` for the devices, or else the answer itself."""
+    """Return a request's `Work` for the devices, or its answer if it needs none."""
     if path == "/faq" and not (isinstance(body, dict) and "inputs" in body):
-        return _modelscopes(service, body)
-    kind = _REQUESTS.get(path) or tei.at_the_root(service, body)
+        return _with_support_set(service, body)
+    request_type = _REQUESTS.get(path) or tei.at_the_root(service, body)
     if isinstance(body, dict):
-        kind = cohere.Rerank if kind is tei.Rerank and "documents" in body else kind
+        if request_type is tei.Rerank and "documents" in body:
+            request_type = cohere.Rerank
         # Many clients send null for what was not set.
-        body = {name: value for name, value in body.items() if value is not None or name in _required(kind)}
-    request: Any = msgspec.convert(body, kind)
+        body = {name: value for name, value in body.items() if value is not None or name in _required(request_type)}
+    request: Any = msgspec.convert(body, request_type)
     return request(service)
 
 
 @functools.cache
-def _required(kind: type[tei.Request]) -> set[str]:
-    return {field.name for field in msgspec.structs.fields(kind) if field.required}
+def _required(request_type: type[tei.Request]) -> set[str]:
+    return {field.name for field in msgspec.structs.fields(request_type) if field.required}
 
 
-def _modelscopes(service: Service, body: Any) -> Any:
-    program, pipeline = service.program("faq", "/faq without --index"), service.pipeline
+def _with_support_set(service: Service, body: Any) -> Any:
+    """Return the work for a request in ModelScope's form, which brings its own support set."""
+    program = service.program("faq", "/faq without --index")
+    pipeline = service.pipeline
     assert pipeline is not None
     keys = pipeline.preprocessor._keys
-    lists = [body.get(key) for key in (keys.query_set, keys.support_set)] if isinstance(body, dict) else []
-    service.limits.check_inputs(sum(len(one) for one in lists if isinstance(one, list)), "questions and examples")
+    if isinstance(body, dict):
+        parts = [body.get(keys.query_set), body.get(keys.support_set)]
+        count = sum(len(part) for part in parts if isinstance(part, list))
+        service.limits.check_inputs(count, "questions and examples")
     request = pipeline.preprocessor._read(body)
     sequences = request.sequences
     service.limits.check_inputs(len(request.support), "examples once every label has as many")
     if "tokens" in service.programs:
         service.limits.check_tokens(len(request.support) * int(sequences.lengths.max()))
-        program, sequences = service.programs["tokens"], dataclasses.replace(sequences, reads_tokens=True)
+        program = service.programs["tokens"]
+        sequences = dataclasses.replace(sequences, reads_tokens=True)
     return Work(program, sequences, lambda readout: pipeline._respond(request, *readout.values()))

@@ -15,39 +15,49 @@ _WORTH_PADDING = 0.95  # a batch that would fill less of its rows leaves some se
 
 
 class Plan(NamedTuple):
+    """The next batch."""
+
     picks: list[tuple[int, int]]
-    """The request and the sequence, ascending"""
+    """The request and the number of each sequence, in ascending order."""
     placement: Placement
     shape: Shape
 
 
 def shapes_for(max_length: int, grid: Grid) -> list[Shape]:
-    """Ascending. Most texts are short, so the shortest rows come in more counts."""
+    """Return the shapes to compile, ascending. Most texts are short, so the shortest rows come in more counts."""
     lengths = _ladder(round_up(SHORTEST_ROW, grid.length_multiple), round_up(max_length, grid.length_multiple), 2)
     shapes = []
     for length in lengths:
         most = round_up(max(grid.sweep_tokens // length, 1), grid.row_multiple)
-        counts = _ladder(grid.row_multiple, most, 2 if length == lengths[0] else 4)
+        step = 2 if length == lengths[0] else 4
+        counts = _ladder(grid.row_multiple, most, step)
         shapes += [Shape(rows, length, slots_in(length)) for rows in counts]
     return shapes
 
 
 def plan_batch(requests: Sequence[Mapping[int, int]], shapes: Sequence[Shape]) -> Plan:
-    """Each request is its waiting sequences' lengths by their numbers, longest first.
+    """Choose the next batch. Each request is its waiting sequences' lengths by their numbers, longest first.
 
     The first request sets the row length, and is always served. All share the room equally, by tokens.
     """
     longest = next(iter(requests[0].values()))
     length = next(shape.length for shape in shapes if shape.length >= longest)
     options = [shape for shape in shapes if shape.length == length]
-    offers, room = [], options[-1].rows * length
-    for _, *offer in heapq.merge(*(_offers(turn, own, length) for turn, own in enumerate(requests))):
-        if (room := room - offer[-1]) < 0:
+
+    room = options[-1].rows * length
+    offers = []
+    by_request = [_offers(turn, waiting, length) for turn, waiting in enumerate(requests)]
+    for _, turn, number, size in heapq.merge(*by_request):
+        room -= size
+        if room < 0:
             break
-        offers.append(offer)
+        offers.append((turn, number, size))
     turns, numbers, sizes = np.array(offers).T
+
     placement = pack(sizes, length, options[0].slots)
-    shape = [options[0], *(one for one in options if _WORTH_PADDING * one.rows <= placement.rows)][-1]
+    well_filled = [shape for shape in options if _WORTH_PADDING * shape.rows <= placement.rows]
+    shape = well_filled[-1] if well_filled else options[0]
+
     first_offers = np.unique(placement.row, return_index=True)[1]
     rows = first_offers.argsort().argsort()[placement.row]  # so that the rows that are left over have the latest offers
     order = np.lexsort((numbers, turns))
@@ -57,7 +67,7 @@ def plan_batch(requests: Sequence[Mapping[int, int]], shapes: Sequence[Shape]) -
 
 
 def _offers(turn: int, waiting: Mapping[int, int], length: int) -> Iterator[tuple[int, int, int, int]]:
-    """The sequences that fit a row, each after the tokens that its request has offered before."""
+    """Yield the sequences that fit a row. Each is led by the tokens that its request offered before it, to sort by."""
     before = 0
     for number, size in waiting.items():
         if size <= length:
@@ -66,4 +76,10 @@ def _offers(turn: int, waiting: Mapping[int, int], length: int) -> Iterator[tupl
 
 
 def _ladder(first: int, last: int, step: int) -> list[int]:
-    return [*(rung for power in range(last.bit_length()) if (rung := first * step**power) < last), last]
+    """Return `first`, `first * step` and so on while they are below `last`, and then `last`."""
+    rungs = []
+    rung = first
+    while rung < last:
+        rungs.append(rung)
+        rung *= step
+    return [*rungs, last]

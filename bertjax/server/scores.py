@@ -25,18 +25,23 @@ _FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class Rank(NamedTuple):
-    at: int
-    """Its place among the request's passages"""
+    """One passage in a ranking."""
+
+    passage: int
+    """Its place among the request's passages."""
     score: float
 
 
 def label_scores(task: Task | None, logits: np.ndarray, sequences: Sequences, function: str) -> np.ndarray:
-    """[inputs, labels]. The windows of a long text are merged as the task merges them."""
+    """Return the `[inputs, labels]` scores. The windows of a long text are merged as the task merges them."""
     scores = _FUNCTIONS[function](logits)
-    return task.of_records(scores, sequences) if isinstance(task, MERGING_WINDOWS) else scores
+    if isinstance(task, MERGING_WINDOWS):
+        return task.of_records(scores, sequences)
+    return scores
 
 
 def cross_encoder(service: Service) -> Program:
+    """Return the program that scores pairs, or refuse the request if the model is no cross-encoder."""
     program = service.program("logits", "reranking")
     if widths(program.task.heads)["classifier"] > 2:
         raise Refusal(BACKEND, "reranking needs a cross-encoder, with one output or two classes; use /predict")
@@ -44,21 +49,27 @@ def cross_encoder(service: Service) -> Program:
 
 
 def ranking(task: Task | None, logits: np.ndarray, top_n: int | None, raw_scores: bool | None) -> list[Rank]:
-    """Best first. A `top_n` of 0 means all, as it does in `Model.rerank`."""
+    """Rank the passages, best first. A `top_n` of 0 means all, as it does in `Model.rerank`."""
     odds = as_one_logit(logits)[:, 0]
     scores = _FUNCTIONS[function_for(task, 1, raw_scores)](odds).tolist()
-    return [Rank(at, scores[at]) for at in np.argsort(-odds, kind="stable")[: top_n or None].tolist()]
+    order = np.argsort(-odds, kind="stable")[: top_n or None]
+    return [Rank(passage, scores[passage]) for passage in order.tolist()]
 
 
 def function_for(task: Task | None, outputs: int, raw_scores: bool | None) -> str:
-    """What the model's files declare. Failing that, a logit becomes a probability, and a regressor's number stays.
+    """Name the function that turns logits into scores.
 
-    A cross-encoder may declare that its logit stays as it is. A request that says "not raw" still gets a probability.
+    It is the one that the model's files declare. Failing that, a logit becomes a probability, and a regressor's number
+    stays. A cross-encoder may declare that its logit stays as it is, but a request that says "not raw" still gets a
+    probability.
     """
     if raw_scores:
         return "none"
     if not isinstance(task, Regress):
-        return "sigmoid" if outputs == 1 or isinstance(task, Multilabel) else "softmax"
+        are_independent = outputs == 1 or isinstance(task, Multilabel)
+        return "sigmoid" if are_independent else "softmax"
     if task.activation and (task.activation != "none" or raw_scores is None):
         return task.activation
-    return "sigmoid" if isinstance(task, Rerank) or task.is_logit else "none"
+    if isinstance(task, Rerank) or task.is_logit:
+        return "sigmoid"
+    return "none"

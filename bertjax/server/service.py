@@ -27,7 +27,7 @@ from bertjax.retrieval.faq.index import FaqIndex
 from bertjax.retrieval.faq.pipeline import FaqPipeline
 from bertjax.server.batcher import Program
 from bertjax.server.counting import Input, check_size
-from bertjax.server.limits import BACKEND, Limits, Refusal
+from bertjax.server.limits import BACKEND, TOO_LARGE, Limits, Refusal
 from bertjax.tasks.base import Task, strings_in
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.multilabel import Multilabel
@@ -35,27 +35,31 @@ from bertjax.tasks.output import Output
 from bertjax.tasks.regress import Regress
 from bertjax.tasks.rerank import Rerank
 
-_EMBEDDERS = "embed", "faq", "pretrain"
 MERGING_WINDOWS = Classify | Multilabel | Regress
-"""The tasks that give one answer for all the windows of a long text"""
-_TEXTS_AN_INPUT = 8  # options or masks, on average. Each becomes a sequence with a copy of its context.
+"""The tasks that give one prediction for all the windows of a long text."""
+_PIECES_AN_INPUT = 8  # options or masks, on average. Each becomes a sequence with a copy of its context.
 
 
 class Work(NamedTuple):
+    """What a request needs of the devices, and how their readout becomes its answer."""
+
     program: Program
     sequences: Sequences
     answer: Callable[[Readout], Any]
     is_quick: bool = False
-    """Whether `answer` takes less time than handing it to another thread would"""
+    """Whether `answer` takes less time than handing it to another thread would."""
 
 
 def cut_marks(sequences: Sequences) -> list[dict[str, bool]]:
-    """What to add to each input's answer, so that one that was cut says so."""
-    were_cut = np.zeros(len(sequences.lengths), bool) if sequences.was_cut is None else sequences.was_cut
-    return [{"truncated": True} if was_cut else {} for was_cut in were_cut.tolist()]
+    """Return what to add to each input's answer, so that the answer for one that was cut says so."""
+    if sequences.was_cut is None:
+        return [{} for _ in sequences.lengths]
+    return [{"truncated": True} if was_cut else {} for was_cut in sequences.was_cut.tolist()]
 
 
 class Service:
+    """The programs that a model's task allows, by name, and the tokenizing of requests for them."""
+
     def __init__(
         self,
         model: Model,
@@ -70,13 +74,16 @@ class Service:
         self.index = index
         self.shows_examples = shows_examples
         self.featurizer = model.featurizer()
-        self.max_length = max(self.featurizer.max_length, index._predictor.featurizer.max_length if index else 0)
+        self.max_length = self.featurizer.max_length
+        if index:
+            self.max_length = max(self.max_length, index._predictor.featurizer.max_length)
         self.programs: dict[str, Program] = {}
         self.pipeline: FaqPipeline | None = None
+
         task = model.checked_task() if model.task or model.unknown_task else None
-        if task is None or task.name in _EMBEDDERS:
-            self._add("embed", Output.embedding(self.model.params), self._sample(), normalize=False)
-        if task and task.name != "faq":
+        if task is None or task.is_embedder:
+            self._add("embed", Output.embedding(model.params), self._sample(), normalize=False)
+        if task and not task.needs_support_set:
             self._add("predict", task, self._sample_for(task))
         if task and "classifier" in widths(task.heads):
             self._add("logits", Output.logits(task), self._sample())
@@ -84,44 +91,46 @@ class Service:
             self._add_faq()
 
     def program(self, name: str, route: str) -> Program:
+        """Return the program that a route needs, or refuse the request if the model has none."""
         if name not in self.programs:
             others = "/embed" if "embed" in self.programs else "/v1/predict"
             raise Refusal(BACKEND, f"{route} does not suit {describe_task(self.model.task)}; use {others}")
         return self.programs[name]
 
     def encode(self, texts: Sequence[Text], side: Side | None = None, prompt: str = "") -> Sequences:
-        """One sequence for each text, which is cut if it is long."""
+        """Make one sequence of each text, which is cut if it is long."""
         self.check_size([Input(list(strings_in(text)), self.featurizer.max_length) for text in texts])
         return Sequences.encode(_as_records(texts), self._cutting(side), prompts=[prompt])
 
     def encode_as_predict_does(self, texts: Sequence[Text]) -> Sequences:
-        """For the classifier's logits. A long text may have several windows."""
+        """Tokenize texts for the classifier's logits. A long text may become several windows."""
         task = self.model.task
         if isinstance(task, Rerank) or not isinstance(task, MERGING_WINDOWS):
             return self.encode(texts)
         return self._featurize(_as_records(texts))
 
     def check_size(self, inputs: Sequence[Input]) -> None:
+        """Refuse inputs that surely have too many tokens, before they are tokenized whole."""
         check_size(inputs, self.featurizer.tokenizer, self.limits)
 
     def prompt(self, name: str | None) -> str:
-        """A name only: any other word would be joined to the texts."""
+        """Return the text of the prompt with this name. Any other word is refused, as it would join the texts."""
         known = dict.fromkeys([*dict(self.model.pooling.prompts), *prompts.ROLES])
         if name is not None and name not in known:
             raise BertjaxError(f"the model has no prompt called {name!r:.60}; it has {', '.join(known)}")
         return prompts.text_of(self.model.pooling, name)
 
     def predict(self, inputs: Sequence[Any]) -> Work:
-        program, mask = self.program("predict", "/v1/predict"), self.featurizer.tokenizer.special.mask
+        """Return the work that gives what `Model.predict` does."""
+        program = self.program("predict", "/v1/predict")
         self.limits.check_inputs(len(inputs))
         records = self._records(inputs)
-        pieces = sum(max(text.count(mask), 1) for record in records for text in strings_in(record.text))
-        self.limits.check_inputs(pieces // _TEXTS_AN_INPUT, f"times {_TEXTS_AN_INPUT} options or masks")
-        data = self._featurize(records)
-        return Work(program, data, lambda readout: list(program.predictor.decode(readout, data)))
+        self._check_pieces(records)
+        sequences = self._featurize(records)
+        return Work(program, sequences, lambda readout: list(program.predictor.decode(readout, sequences)))
 
     def warm_up(self) -> None:
-        """What runs after the encoder: an index's fit, and a trained FAQ head."""
+        """Prepare what runs after the encoder: an index's fit, and a trained FAQ head."""
         if self.index:
             self.index._selection(self.index._set)
             self.index._threshold_of(self.index._set)  # its notice is for the operator, and requests are quiet
@@ -130,26 +139,31 @@ class Service:
             example = {keys.text_in_support_set: "a", keys.label_in_support_set: "a"}
             self.pipeline({keys.query_set: ["a"], keys.support_set: [example]})
 
+    def _check_pieces(self, records: Sequence[Record]) -> None:
+        mask = self.featurizer.tokenizer.special.mask
+        pieces = sum(max(text.count(mask), 1) for record in records for text in strings_in(record.text))
+        most_inputs = self.limits.max_client_batch_size
+        if pieces // _PIECES_AN_INPUT > most_inputs:
+            limit = f"{_PIECES_AN_INPUT * most_inputs} ({_PIECES_AN_INPUT} times --max-client-batch-size)"
+            raise Refusal(TOO_LARGE, f"the request has {pieces} options or masks, and the limit is {limit}")
+
     def _featurize(self, records: Sequence[Record]) -> Sequences:
-        self.check_size([one for record in records for one in self._inputs_of(record.text)])
+        self.check_size([piece for record in records for piece in self._inputs_of(record)])
         return self.programs["predict"].task.featurize(records, self.featurizer)
 
-    def _inputs_of(self, text: Any) -> Iterator[Input]:
-        """What the model's task will make of a record's text, as far as its size goes."""
+    def _inputs_of(self, record: Record) -> Iterator[Input]:
+        """Yield what the model's task will make of a record, as far as its size goes."""
         program = self.programs["predict"]
-        strings = list(strings_in(text))
-        limit = self.featurizer.max_length
-        reads_whole = isinstance(program.task, MERGING_WINDOWS) and self.featurizer.long_texts == "windows"
-        if isinstance(program.sample, Windows) or (reads_whole and isinstance(text, str)):
-            yield Input(strings, None)
-        elif program.task.name == "choice":
-            yield from (Input((text.context, option), limit) for option in text.options)
-        elif program.sample.masked_offsets is not None:
-            yield Input(
-                strings, limit, copies=sum(one.count(self.featurizer.tokenizer.special.mask) for one in strings)
-            )
-        else:
-            yield Input(strings, limit)
+        merges_windows = isinstance(program.task, MERGING_WINDOWS) and self.featurizer.long_texts == "windows"
+        is_read_whole = isinstance(program.sample, Windows) or (merges_windows and isinstance(record.text, str))
+        mask = self.featurizer.tokenizer.special.mask
+        for texts in program.task.sequence_texts(record):
+            if is_read_whole:
+                yield Input(texts, None)
+            elif program.sample.masked_offsets is not None:
+                yield Input(texts, self.featurizer.max_length, copies=sum(text.count(mask) for text in texts))
+            else:
+                yield Input(texts, self.featurizer.max_length)
 
     def _add(self, name: str, task: Task, sample: Sequences, **pooling: Any) -> None:
         """Add a program. Two names for the same readout share one, so that their requests share batches."""
@@ -163,8 +177,10 @@ class Service:
     def _add_faq(self) -> None:
         self.pipeline = FaqPipeline(self.model)
         task = faq_task(self.model)
-        is_plain = not task.attention_pooling and task.network != "relation"
-        self._add("faq", Output.embedding(self.model.params) if is_plain else task, self._sample(), normalize=False)
+        if task.attention_pooling or task.network == "relation":
+            self._add("faq", task, self._sample(), normalize=False)
+        else:  # its vectors are those of /embed, so the two share a program
+            self._add("faq", Output.embedding(self.model.params), self._sample(), normalize=False)
         if task.network == "mgimn":
             tokens = dataclasses.replace(self._sample(), reads_tokens=True)
             self._add("tokens", Output("last_hidden_state"), tokens, normalize=False)
@@ -173,6 +189,7 @@ class Service:
         return self.encode(["a"])
 
     def _sample_for(self, task: Task) -> Sequences:
+        """Return a short input that the task takes, to compile its program with."""
         text = self.featurizer.tokenizer.special.mask
         for sample in text, (text, text), {"context": text, "options": ["a", "b"]}:
             with suppress(BertjaxError):
@@ -186,20 +203,22 @@ class Service:
             return list(records)
 
     def _cutting(self, side: Side | None) -> Featurizer:
-        own = self.featurizer.tokenizer
-        if side in (None, own.truncation_side):
+        """Return the featurizer that cuts long texts on this side."""
+        tokenizer = self.featurizer.tokenizer
+        if side in (None, tokenizer.truncation_side):
             return self.featurizer
-        return dataclasses.replace(self.featurizer, tokenizer=Tokenizer(own.backend, own.special, side))
+        return dataclasses.replace(self.featurizer, tokenizer=Tokenizer(tokenizer.backend, tokenizer.special, side))
 
 
 def _as_records(texts: Sequence[Text]) -> list[Record]:
-    return [Record(text, None, f"input {at}") for at, text in enumerate(texts)]
+    return [Record(text, None, f"input {number}") for number, text in enumerate(texts)]
 
 
 def _public_name(source: str) -> str:
-    """A Hub name as it is. Of a path only the last part, as the rest tells of the machine and its users."""
+    """Return a Hub name as it is, but only the last part of a path, as the rest tells of the machine and its users."""
     path = as_path(source)
     if is_remote(source):
         return path.name
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.exists()
-    return source if is_hub_name else Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.exists():
+        return source
+    return Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)

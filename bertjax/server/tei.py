@@ -21,14 +21,15 @@ from bertjax.server.counting import Input
 from bertjax.server.limits import EMPTY, TOO_LARGE, Refusal
 from bertjax.server.service import Service, Work, cut_marks
 
-_FEW = 4
+_FEW = 4  # inputs, whose answer is written sooner than another thread could take it over
 _SEND_TEXTS = "send texts instead, which LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
+_SIDES: dict[str | None, Side] = {"left": "left", "Left": "left", "right": "right", "Right": "right"}
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Texts = str | list[str | int | list[int]]
-"""A text, a text's token ids, or a list of either"""
+"""A text, a text's token ids, or a list of either."""
 Document = str | dict[str, Any]
-"""A text, or an object with a `text`"""
+"""A text, or an object with a `text`."""
 
 
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,23 +40,26 @@ class _Options(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    """A field that is not known might have been meant to change the answer, so it is refused."""
+    """The body of a request. An unknown field might change the answer, so it is refused."""
 
     model: str | None = None
     options: _Options | None = None
 
 
 class Cut(Request, kw_only=True):
+    """A request that may say whether, and on which side, long texts are cut."""
+
     truncate: bool | None = None
     truncation_direction: Literal["left", "Left", "right", "Right"] | None = None
 
     def encode(self, service: Service, texts: Sequence[Text], prompt: str = "") -> Sequences:
+        """Make one sequence of each text, cut as the request asks."""
         _check(service, texts)
-        side: Side | None = self.truncation_direction and self.truncation_direction.lower()  # type: ignore[assignment]
+        side = _SIDES.get(self.truncation_direction)
         return self._allowed(service, service.encode(texts, side, prompt))
 
     def encode_for_classifier(self, service: Service, texts: Sequence[Text]) -> Sequences:
-        """All of a long text is read, as in `predict`, unless the request asks for a cut."""
+        """Read all of a long text, as in `predict`, unless the request asks for a cut."""
         if self.truncate or (self.truncate is None and self.truncation_direction):
             return self.encode(service, texts)
         _check(service, texts)
@@ -69,6 +73,8 @@ class Cut(Request, kw_only=True):
 
 
 class Embed(Cut, kw_only=True):
+    """A request to `/embed`."""
+
     inputs: Texts
     normalize: bool | None = None
     prompt_name: str | None = None
@@ -79,29 +85,36 @@ class Embed(Cut, kw_only=True):
         return self.work(service, lambda vectors, sequences: vectors.tolist())
 
     def work(self, service: Service, answer: Callable[[np.ndarray, Sequences], Any]) -> Work:
-        program, width = service.program("embed", "embedding"), service.model.embedding_size
+        """Return the work of embedding the inputs. `answer` puts the vectors in the protocol's form."""
+        program = service.program("embed", "embedding")
+        width = service.model.embedding_size
         if (self.dimensions or 0) > width:
             raise BertjaxError(f"dimensions is {self.dimensions}, but the model's vectors have only {width}")
         sequences = self._sequences(service)
-        # Where a model is not scored by cosines, its vectors' lengths count.
-        pooling = service.model.pooling
-        is_unit = (pooling.normalize or pooling.similarity == "cosine") if self.normalize is None else self.normalize
+        is_unit = self.normalize
+        if is_unit is None:  # where a model is not scored by cosines, its vectors' lengths count
+            is_unit = service.model.pooling.normalize or service.model.pooling.similarity == "cosine"
 
         def finish(readout: Readout) -> Any:
             vectors = readout["sentence_embedding"][:, : self.dimensions]
-            return answer(unit(vectors) if is_unit else vectors, sequences)
+            if is_unit:
+                vectors = unit(vectors)
+            return answer(vectors, sequences)
 
         return Work(program, sequences, finish, is_quick=len(sequences.lengths) <= _FEW)
 
     def _sequences(self, service: Service) -> Sequences:
         inputs = listed(self.inputs)
-        if len(kinds := set(map(type, inputs))) > 1:
+        types = set(map(type, inputs))
+        if len(types) > 1:
             raise BertjaxError("the inputs must all be texts, or all be token ids")
-        if kinds <= {str}:
+        if types <= {str}:
             return self.encode(service, inputs, service.prompt(self.prompt_name))
         if self.prompt_name is not None:
             raise BertjaxError("token ids are taken as they are, so they get no prompt; leave prompt_name out")
-        return _as_they_are(service, [inputs] if kinds == {int} else inputs)
+        if types == {int}:  # one text's ids
+            inputs = [inputs]
+        return _from_token_ids(service, inputs)
 
 
 class _Compared(msgspec.Struct, forbid_unknown_fields=True):
@@ -114,6 +127,8 @@ class _SimilarityParameters(Cut, kw_only=True):
 
 
 class Similarity(Request, kw_only=True):
+    """A request to `/similarity`."""
+
     inputs: _Compared
     parameters: _SimilarityParameters | None = None
 
@@ -126,18 +141,23 @@ class Similarity(Request, kw_only=True):
 
 
 class Predict(Cut, kw_only=True):
+    """A request to `/predict`."""
+
     inputs: str | list[str | list[str]]
-    """A text; one or two texts, which make one input; or a list of such lists"""
+    """A text; one or two texts, which make one input; or a list of such lists."""
     raw_scores: bool | None = None
 
     def __call__(self, service: Service) -> Work:
         given = listed(self.inputs)
-        is_batch = all(isinstance(one, list) for one in given)
+        is_batch = all(isinstance(entry, list) for entry in given)
         inputs = given if is_batch else [given]
-        if not all(len(one) in (1, 2) and all(isinstance(text, str) for text in one) for one in inputs):
-            raise BertjaxError('an input is a text or a pair; a batch of texts is written [["one"], ["another"]]')
+        for texts in inputs:
+            if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
+                raise BertjaxError('an input is a text or a pair; a batch of texts is written [["one"], ["another"]]')
         work = _classified(service, self, inputs, raw_scores=self.raw_scores)
-        return work if is_batch else work._replace(answer=lambda readout: work.answer(readout)[0])
+        if is_batch:
+            return work
+        return work._replace(answer=lambda readout: work.answer(readout)[0])
 
 
 class _ClassifyParameters(Request, kw_only=True):
@@ -146,7 +166,7 @@ class _ClassifyParameters(Request, kw_only=True):
 
 
 class Classify(Cut, kw_only=True):
-    """As the Hub's client sends it: a list is a batch, and the answer always has a list for each text."""
+    """A request to `/` from the Hub's client. A list is a batch, and the answer always has a list for each text."""
 
     inputs: str | list[str]
     parameters: _ClassifyParameters = msgspec.field(default_factory=_ClassifyParameters)
@@ -157,6 +177,8 @@ class Classify(Cut, kw_only=True):
 
 
 class Rerank(Cut, kw_only=True):
+    """A request to `/rerank`."""
+
     query: str
     texts: list[Document]
     raw_scores: bool | None = None
@@ -170,58 +192,70 @@ class Rerank(Cut, kw_only=True):
 
         def finish(readout: Readout) -> list[dict[str, Any]]:
             marks = cut_marks(sequences)
-            return [
-                {"index": at, "score": score} | ({"text": texts[at]} if self.return_text else {}) | marks[at]
-                for at, score in scores.ranking(service.model.task, readout["logits"], self.top_n, self.raw_scores)
-            ]
+            results = []
+            for index, score in scores.ranking(service.model.task, readout["logits"], self.top_n, self.raw_scores):
+                result: dict[str, Any] = {"index": index, "score": score}
+                if self.return_text:
+                    result["text"] = texts[index]
+                results.append(result | marks[index])
+            return results
 
         return Work(program, sequences, finish)
 
 
 class Tokenize(Request, kw_only=True):
+    """A request to `/tokenize`, which needs no device."""
+
     inputs: str | list[str]
     add_special_tokens: bool = True
     prompt_name: str | None = None
 
     def __call__(self, service: Service) -> list[list[dict[str, Any]]]:
-        inputs, prompt = listed(self.inputs), service.prompt(self.prompt_name)
+        inputs = listed(self.inputs)
+        prompt = service.prompt(self.prompt_name)
         _check(service, inputs)
-        service.check_size([Input((prompt + text,), None) for text in inputs])
-        texts, backend = [prompt + text for text in inputs], service.featurizer.tokenizer.backend
+        texts = [prompt + text for text in inputs]
+        service.check_size([Input((text,), None) for text in texts])
+        backend = service.featurizer.tokenizer.backend
         encodings = backend.encode_batch(texts, add_special_tokens=self.add_special_tokens)
         service.limits.check_tokens(sum(map(len, encodings)))
         return [_tokens(text, encoding) for text, encoding in zip(texts, encodings, strict=True)]
 
 
 def listed(inputs: str | list[Any]) -> list[Any]:
+    """Return the inputs as a list, where one text stands for a list of it."""
     return [inputs] if isinstance(inputs, str) else inputs
 
 
 def texts_of(documents: Sequence[Document]) -> list[str]:
-    texts: list[Any] = [one if isinstance(one, str) else one.get("text") for one in documents]
-    if odd := [at for at, text in enumerate(texts) if not isinstance(text, str)]:
-        raise BertjaxError(f"document {odd[0]} must be a text, or an object with a `text`")
+    """Return each document's text."""
+    texts = []
+    for index, document in enumerate(documents):
+        text = document if isinstance(document, str) else document.get("text")
+        if not isinstance(text, str):
+            raise BertjaxError(f"document {index} must be a text, or an object with a `text`")
+        texts.append(text)
     return texts
 
 
 def at_the_root(service: Service, body: Any) -> type[Request]:
-    """What a request to `/` is, going by the model and the body."""
+    """Say what a request to `/` is, going by the model and the body."""
+    fields = body if isinstance(body, dict) else {}
     if "logits" in service.programs:
-        return Rerank if isinstance(body, dict) and "query" in body else Classify
-    return Similarity if isinstance(body, dict) and isinstance(body.get("inputs"), dict) else Embed
+        return Rerank if "query" in fields else Classify
+    return Similarity if isinstance(fields.get("inputs"), dict) else Embed
 
 
 def info(service: Service, batch_tokens: int, workers: int) -> dict[str, Any]:
-    model, limits = service.model, service.limits
-    classes = {"id2label": dict(enumerate(model.labels)), "label2id": {x: at for at, x in enumerate(model.labels)}}
-    kind = "reranker" if len(model.labels) == 1 else "classifier"
-    is_embedder = "embed" in service.programs
+    """Return the answer of `/info`."""
+    model = service.model
+    limits = service.limits
     return {
         "model_id": service.name,
         "model_sha": None,
         "model_dtype": compute_dtype(model.compute, model.config, jax.local_devices()[0]),
-        "model_type": {"embedding": {"pooling": model.pooling.mode}} if is_embedder else {kind: classes},
-        "task": model.task and model.task.name,
+        "model_type": _model_type(service),
+        "task": model.task.name if model.task else None,
         "max_concurrent_requests": limits.max_concurrent_requests,
         "max_input_length": service.featurizer.max_length,
         "max_batch_tokens": batch_tokens,
@@ -233,40 +267,56 @@ def info(service: Service, batch_tokens: int, workers: int) -> dict[str, Any]:
     }
 
 
+def _model_type(service: Service) -> dict[str, Any]:
+    if "embed" in service.programs:
+        return {"embedding": {"pooling": service.model.pooling.mode}}
+    labels = service.model.labels
+    classes = {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}
+    if len(labels) == 1:
+        return {"reranker": classes}
+    return {"classifier": classes}
+
+
 def _check(service: Service, inputs: Sequence[Any]) -> None:
+    """Refuse too many inputs, none, or an empty one. A pair is empty if both its texts are."""
     service.limits.check_inputs(len(inputs))
     if not inputs:
         raise Refusal(EMPTY, "there are no inputs")
-    if empty := [at for at, one in enumerate(inputs) if not (any(one) if isinstance(one, tuple) else one)]:
-        raise Refusal(EMPTY, f"input {empty[0]} is empty")
+    for index, given in enumerate(inputs):
+        if not given or given == ("", ""):
+            raise Refusal(EMPTY, f"input {index} is empty")
 
 
-def _as_they_are(service: Service, inputs: list[list[int]]) -> Sequences:
+def _from_token_ids(service: Service, inputs: list[list[int]]) -> Sequences:
+    """Take token ids as they are, once it is checked that they are this model's and not another tokenizer's."""
     _check(service, inputs)
-    size, limit = service.featurizer.tokenizer.vocab_size, service.featurizer.max_length
     service.limits.check_tokens(sum(map(len, inputs)))
     before, after = _special_ids(service.featurizer.tokenizer)
     if not (before or after):
         raise BertjaxError(f"the model has no special tokens by which to know its own ids; {_SEND_TEXTS}")
-    for at, own in enumerate(inputs):
-        if own[: len(before)] != before or own[max(len(own) - len(after), len(before)) :] != after:
-            problem = (
-                f"the token ids of input {at} are not this model's, which begin with {before} and end with {after}"
-            )
-            raise BertjaxError(f"{problem}; {_SEND_TEXTS}")
-    if not all(0 <= token < size for own in inputs for token in own):
-        raise BertjaxError(f"token ids must be this model's, from 0 to {size - 1}; {_SEND_TEXTS}")
-    if (longest := max(map(len, inputs))) > limit:
+    for index, ids in enumerate(inputs):
+        text_end = max(len(ids) - len(after), len(before))
+        if ids[: len(before)] != before or ids[text_end:] != after:
+            expected = f"which begin with {before} and end with {after}"
+            raise BertjaxError(f"the token ids of input {index} are not this model's, {expected}; {_SEND_TEXTS}")
+
+    vocab_size = service.featurizer.tokenizer.vocab_size
+    if not all(0 <= token < vocab_size for ids in inputs for token in ids):
+        raise BertjaxError(f"token ids must be this model's, from 0 to {vocab_size - 1}; {_SEND_TEXTS}")
+    lengths = np.array([len(ids) for ids in inputs])
+    longest = lengths.max()
+    limit = service.featurizer.max_length
+    if longest > limit:
         raise Refusal(TOO_LARGE, f"an input has {longest} token ids, and the model takes {limit}; ids are never cut")
-    ids = np.concatenate(inputs).astype(np.int32)
-    return Sequences(ids, np.zeros(len(ids), np.int8), np.array([len(own) for own in inputs]))
+    token_ids = np.concatenate(inputs).astype(np.int32)
+    return Sequences(token_ids, np.zeros(len(token_ids), np.int8), lengths)
 
 
 def _special_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """Those that stand before a text, and those after it."""
+    """Return the ids that stand before a text, and those after it."""
     encoding = tokenizer.encode("a")
-    own = [at for at, side in enumerate(encoding.sequence_ids) if side is not None]
-    return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+    in_text = [position for position, side in enumerate(encoding.sequence_ids) if side is not None]
+    return encoding.ids[: in_text[0]], encoding.ids[in_text[-1] + 1 :]
 
 
 def _classified(
@@ -277,27 +327,34 @@ def _classified(
     top_k: int | None = None,
     raw_scores: bool | None = None,
 ) -> Work:
-    program, model = service.program("logits", "/predict"), service.model
-    labels = model.labels or [f"LABEL_{at}" for at in range(widths(program.task.heads)["classifier"])]
-    chosen = function or scores.function_for(model.task, len(labels), raw_scores)
-    sequences = cut.encode_for_classifier(service, [one[0] if len(one) == 1 else (one[0], one[1]) for one in inputs])
+    """Return the work that ranks the labels for each input, which is a list of one or two texts."""
+    program = service.program("logits", "/predict")
+    model = service.model
+    labels = model.labels or [f"LABEL_{index}" for index in range(widths(program.task.heads)["classifier"])]
+    function = function or scores.function_for(model.task, len(labels), raw_scores)
+    texts = [given[0] if len(given) == 1 else (given[0], given[1]) for given in inputs]
+    sequences = cut.encode_for_classifier(service, texts)
 
     def finish(readout: Readout) -> list[list[dict[str, Any]]]:
-        found = scores.label_scores(model.task, readout["logits"], sequences, chosen)
-        orders = np.argsort(-found, kind="stable")[:, :top_k]
-        rows = zip(orders.tolist(), found.tolist(), cut_marks(sequences), strict=True)
-        return [[{"score": own[at], "label": labels[at]} | mark for at in order] for order, own, mark in rows]
+        by_input = scores.label_scores(model.task, readout["logits"], sequences, function)
+        orders = np.argsort(-by_input, kind="stable")[:, :top_k]
+        rankings = []
+        for order, by_label, mark in zip(orders.tolist(), by_input.tolist(), cut_marks(sequences), strict=True):
+            rankings.append([{"score": by_label[index], "label": labels[index]} | mark for index in order])
+        return rankings
 
     return Work(program, sequences, finish)
 
 
 def _tokens(text: str, encoding: Any) -> list[dict[str, Any]]:
-    """TEI's offsets count bytes."""
-    at = [0, *np.cumsum([len(character.encode()) for character in text]).tolist()]
+    """Describe each token. TEI's offsets count bytes."""
+    bytes_before = [0, *np.cumsum([len(character.encode()) for character in text]).tolist()]
     parts = zip(encoding.ids, encoding.tokens, encoding.special_tokens_mask, encoding.offsets, strict=True)
-    return [
-        {"id": number, "text": token, "special": True, "start": None, "stop": None}
-        if is_special
-        else {"id": number, "text": text[start:stop], "special": False, "start": at[start], "stop": at[stop]}
-        for number, token, is_special, (start, stop) in parts
-    ]
+    tokens = []
+    for token_id, token, is_special, (start, stop) in parts:
+        if is_special:
+            tokens.append({"id": token_id, "text": token, "special": True, "start": None, "stop": None})
+        else:
+            span = {"start": bytes_before[start], "stop": bytes_before[stop]}
+            tokens.append({"id": token_id, "text": text[start:stop], "special": False, **span})
+    return tokens

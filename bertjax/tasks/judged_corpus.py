@@ -1,6 +1,6 @@
 """Searching a corpus with weights that are still being trained."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,42 +20,54 @@ from bertjax.tasks import search_metrics
 
 @dataclass(frozen=True)
 class JudgedCorpus:
-    """Tokenized once, for every evaluation of a run."""
+    """Queries, documents and judgements, which are tokenized once for all the evaluations of a run."""
 
     queries: Sequences
     documents: Sequences
     qrels: collection.Qrels
     names: Sequence[str]
+    """The metrics to report."""
 
     @classmethod
     def read(
         cls, files: Inputs, data: DataConfig, featurizer: Featurizer, best_by: str | None, only: Collection[str] | None
     ) -> Self:
-        """The queries that these files judge, or `only` those of them with these texts."""
-        qrels, queries = collection.read_qrels(files, data), collection.read_queries(data.queries, data)
-        queries = {name: text for name, text in queries.items() if name in qrels and (only is None or text in only)}
-        sides = queries, collection.read_corpus(data.corpus, data)
-        asked, documents = (
-            Sequences.encode([Record(text, name, "") for name, text in side.items()], featurizer, prompts=[prompt])
-            for side, prompt in zip(sides, prompts.for_pairs(featurizer.pooling), strict=True)
-        )
+        """Read the corpus, and the queries that these files judge, or `only` those of them with these texts."""
+        qrels = collection.read_qrels(files, data)
+        query_texts = {
+            name: text
+            for name, text in collection.read_queries(data.queries, data).items()
+            if name in qrels and (only is None or text in only)
+        }
+        document_texts = collection.read_corpus(data.corpus, data)
+        query_prompt, document_prompt = prompts.for_pairs(featurizer.pooling)
+        queries = _encode(query_texts, featurizer, query_prompt)
+        documents = _encode(document_texts, featurizer, document_prompt)
         report_truncation(documents.truncated, "documents", featurizer)
-        more = [best_by] if best_by and best_by.partition("@")[0] in search_metrics.MEASURES else []
-        names = tuple(dict.fromkeys([*search_metrics.USUAL, *more]))
+
+        names = tuple(search_metrics.USUAL)
+        if best_by and best_by not in names and best_by.partition("@")[0] in search_metrics.MEASURES:
+            names += (best_by,)
         search_metrics.depth_for(names)  # a wrong name fails before the training
-        return cls(asked, documents, qrels, names)
+        return cls(queries, documents, qrels, names)
 
     def fingerprint(self) -> str:
+        """Return a digest that changes whenever the documents, queries or judgements do."""
         grades = np.frombuffer(repr(self.qrels).encode(), np.uint8)
         return digest(self.queries.token_ids, self.documents.token_ids, self.documents.lengths, grades)
 
     def evaluate(self, predict: Callable[[Dataset], Readout]) -> dict[str, float]:
-        """All hosts embed together, and each then searches on its own devices."""
-        queries = predict(self.queries)["vectors"]
-        documents = predict(self.documents)["vectors"]
-        found = Scanner(documents, make_mesh(jax.local_devices())).top_k(queries, search_metrics.depth_for(self.names))
-        run = {
-            query.label: {self.documents.records[at].label: score for score, at in zip(scores, places, strict=True)}
-            for query, scores, places in zip(self.queries.records, *(x.tolist() for x in found), strict=True)
-        }
-        return search_metrics.evaluate(run, self.qrels, self.names)
+        """Return the search metrics. All hosts embed together, and each then searches on its own devices."""
+        query_vectors = predict(self.queries)["vectors"]
+        scanner = Scanner(predict(self.documents)["vectors"], make_mesh(jax.local_devices()))
+        all_scores, all_positions = scanner.top_k(query_vectors, search_metrics.depth_for(self.names))
+        hits = {}
+        for query, scores, positions in zip(self.queries.records, all_scores, all_positions, strict=True):
+            ids = [self.documents.records[position].label for position in positions.tolist()]
+            hits[query.label] = dict(zip(ids, scores.tolist(), strict=True))
+        return search_metrics.evaluate(hits, self.qrels, self.names)
+
+
+def _encode(texts: Mapping[str, str], featurizer: Featurizer, prompt: str) -> Sequences:
+    """Tokenize texts that are given by their ids. Each id becomes its record's label."""
+    return Sequences.encode([Record(text, name, "") for name, text in texts.items()], featurizer, prompts=[prompt])

@@ -30,14 +30,17 @@ _RECORDS_AT_ONCE = 16384
 
 
 def softmax_divergence(student: Array, teacher: Array) -> Array:
+    """Measure logits of classes that exclude one another."""
     return optax.kl_divergence(jax.nn.log_softmax(student), jax.nn.softmax(teacher))
 
 
 def sigmoid_cross_entropy(student: Array, teacher: Array) -> Array:
+    """Measure logits that each say yes or no."""
     return optax.sigmoid_binary_cross_entropy(student, jax.nn.sigmoid(teacher)).mean(-1)
 
 
 def squared_error(student: Array, teacher: Array) -> Array:
+    """Measure outputs that are plain numbers."""
     return ((student - teacher) ** 2).mean(-1)
 
 
@@ -92,6 +95,8 @@ class Distillation:
 
 @dataclass(frozen=True)
 class LogitStudent(OtherLosses):
+    """A task that also learns to give the teacher's logits."""
+
     settings: DistillConfig
     distance: Distance
     target: str
@@ -126,5 +131,6 @@ def refuse_copies(run: RunConfig) -> None:
 
 
 def in_chunks(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
+    """Yield the records in pieces that a teacher tokenizes and labels at once."""
     for first in range(0, len(records), _RECORDS_AT_ONCE):
         yield records[first : first + _RECORDS_AT_ONCE]

@@ -6,34 +6,42 @@ import numpy as np
 
 from bertjax.core.task import Record
 from bertjax.core.tokenizer import Text
+from bertjax.tasks.base import strings_in
 
-_DROPPED = _REPLACED = 0.12
+_DROPPED = 0.12
+_REPLACED = 0.12
 
 
 def perturbed(records: Sequence[Record], copies: int, seed: int) -> list[Record]:
-    """Copies with some words dropped, and some replaced by others from the data."""
+    """Return copies of the records with some words dropped, and some replaced by others from the data."""
     if not copies:
         return []
     rng = np.random.default_rng([seed, copies])
-    pool = [word for record in records for side in _sides(record.text) for word in _words(side)]
+    pool = [word for record in records for side in strings_in(record.text) for word in _words(side)]
 
     def change(text: str) -> str:
         words = _words(text)
-        draws, picks = rng.random(len(words)), rng.integers(max(len(pool), 1), size=len(words))
-        chances = zip(words, draws.tolist(), picks.tolist(), strict=True)
-        kept = [pool[pick] if draw < _REPLACED else word for word, draw, pick in chances if draw < 1 - _DROPPED]
-        return (" " if " " in text else "").join(kept)
+        draws = rng.random(len(words))
+        picks = rng.integers(max(len(pool), 1), size=len(words))
+        changed = []
+        for word, draw, pick in zip(words, draws.tolist(), picks.tolist(), strict=True):
+            if draw < _REPLACED:
+                changed.append(pool[pick])
+            elif draw < 1 - _DROPPED:
+                changed.append(word)
+        separator = " " if " " in text else ""
+        return separator.join(changed)
 
     def copy(text: Text) -> Text:
-        return change(text) if isinstance(text, str) else (change(text[0]), change(text[1]))
+        if isinstance(text, str):
+            return change(text)
+        return change(text[0]), change(text[1])
 
     return [record._replace(text=copy(record.text)) for _ in range(copies) for record in records]
 
 
-def _sides(text: Text) -> Sequence[str]:
-    return [text] if isinstance(text, str) else text
-
-
 def _words(text: str) -> list[str]:
-    """Characters stand in for words in scripts without spaces."""
-    return text.split() if " " in text or text.isascii() else list(text)
+    """Split a text into words. Characters stand in for them in scripts without spaces."""
+    if " " in text or text.isascii():
+        return text.split()
+    return list(text)

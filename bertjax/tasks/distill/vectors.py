@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class VectorDistillation(Distillation):
+    """How an embedder learns from a reranker, or from another embedder."""
+
     def adapt_teacher(self, task: Task, teacher: "Model", run: RunConfig) -> "Model":
         refuse_copies(run)
         if run.distill.match == "vectors" and is_cross_encoder(teacher.task):
@@ -61,6 +63,8 @@ class VectorDistillation(Distillation):
 
 @dataclass(frozen=True)
 class _VectorStudent(OtherLosses):
+    """An embedding task that also learns to give the teacher's scores or vectors."""
+
     settings: DistillConfig
 
     def compare(self, encoded: Array, batch: Batch, most: int | None) -> dict[str, Array]:
@@ -84,6 +88,7 @@ def _unpaired(dataset: Sequences) -> Sequences:
 
 
 def _with_reranker_scores(dataset: Sequences, teacher: "Model") -> Sequences:
+    """Give each positive and negative the teacher's score for it and its anchor."""
     is_anchor = dataset.targets["role"] == ANCHOR
     has_negatives = np.diff(dataset.record_offsets)[dataset.owners] > 2
     if not has_negatives.any():

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class WordDistillation(Distillation):
+    """How a tagger learns from another tagger."""
+
     def adapt_teacher(self, task: Task, teacher: "Model", run: RunConfig) -> "Model":
         refuse_copies(run)
         return super().adapt_teacher(task, teacher, run)
