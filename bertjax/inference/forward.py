@@ -58,7 +58,7 @@ def forward(
     weights = jax.tree.map(jnp.asarray, (params["heads"]["masked_lm"], params["encoder"]["embeddings"]["words"]))
     head = MaskedLm(bert.config, bert.compute, parent=None)
     logits = Deferred(functools.partial(_fill_masks, head, *weights, outputs.last_hidden_state))
-    return outputs._replace(logits=logits)
+    return outputs.replace(logits=logits)
 
 
 def _run(
@@ -96,13 +96,13 @@ def _forward(
     outputs, state = bert.apply({"params": params}, batch, seed, **replacements, rngs=rngs, mutable=sown)
     encoder = state.get("intermediates", {}).get("encoder")
     if "hidden_states" in wanted:
-        outputs = outputs._replace(hidden_states=tuple(x.astype(jnp.float32) for x in encoder["hidden_states"]))
+        outputs = outputs.replace(hidden_states=tuple(x.astype(jnp.float32) for x in encoder["hidden_states"]))
     if "attentions" in wanted:
         layers = (encoder[f"layer_{index}"] for index in range(bert.config.distinct_layers))
         attentions = tuple(weights for layer in layers for weights in layer["attention"]["weights"])
-        outputs = outputs._replace(attentions=attentions)
+        outputs = outputs.replace(attentions=attentions)
     if len(outer) != 1:
         outputs = jax.tree.map(lambda x: x.reshape((*outer, *x.shape[1:])), outputs)
     if len(outer) == 2:  # one logit for each choice
-        outputs = outputs._replace(logits=outputs.logits[..., 0])
+        outputs = outputs.replace(logits=outputs.logits[..., 0])
     return outputs
