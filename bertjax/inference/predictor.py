@@ -20,6 +20,7 @@ from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import ComputeConfig
 from bertjax.core.schema import Params, with_heads
 from bertjax.core.task import Dataset, Featurizer, Grid, Readout, Record
+from bertjax.data.ragged import in_chunks
 from bertjax.data.sequences import Sequences, report_truncation
 from bertjax.inference import programs
 from bertjax.inference.fallback import ForwardPass
@@ -257,17 +258,7 @@ def round_kernels(params: Params, compute: ComputeConfig, config: ModelConfig, d
 
 
 def _chunks(records: Iterable[Record]) -> Iterator[_Chunk]:
-    chunk = []
-    characters = 0
-    for row in with_skipped(records):
-        chunk.append(row)
-        characters += len(str(row[0]))
-        if len(chunk) == _CHUNK_RECORDS or characters >= _CHUNK_CHARACTERS:
-            yield chunk
-            chunk = []
-            characters = 0
-    if chunk:
-        yield chunk
+    return in_chunks(with_skipped(records), lambda row: len(str(row[0])), _CHUNK_CHARACTERS, _CHUNK_RECORDS)
 
 
 def _without_skipped(chunk: _Chunk) -> list[Record]:

@@ -102,6 +102,16 @@ def test_no_call_rounds_a_matrix_and_the_results_are_the_same():
     assert jax.tree.all(jax.tree.map(np.array_equal, run(model._rounded_params), run(model.params)))
 
 
+def test_plain_strings_skip_the_file_readers_and_give_the_same(monkeypatch):
+    model, texts = Model(CONFIG, random_params(CONFIG), TOKENIZER), ["my card", "", " a\trefund\n"]
+    as_read = model.tokenize(iter(texts))["input_ids"]
+    with pytest.raises(BertjaxError, match=r"texts\[1\]"):
+        model.embed(["my card", "\ud800"])
+    monkeypatch.setattr("bertjax.inference.model.records_from", None)
+    np.testing.assert_array_equal(model.tokenize(texts)["input_ids"], as_read)
+    assert model.embed(texts).shape == (3, 16)
+
+
 def test_a_traced_first_call_keeps_no_tracer():
     model = Model(CONFIG, jax.device_put(random_params(CONFIG)), compute=ComputeConfig("bfloat16"))
     jax.eval_shape(model, jnp.ones((1, 3), int))
