@@ -97,7 +97,7 @@ def _has_columns(source: Source, data: DataConfig, wanted: Mapping[str, Any]) ->
     # Every file has a first column, so a remembered number does not count against a header with the usual names.
     if any(column.isdecimal() for column in wanted.values()):
         plain = _columns(source, data)
-        if plain and plain._first_row is None and _has_usual_names(plain):
+        if plain and plain.has_header and _has_usual_names(plain):
             return False
     with suppress(BertjaxError):
         columns = _columns(source, dataclasses.replace(data, **wanted))
