@@ -1,6 +1,5 @@
 """Faults whose correction spans several packages."""
 
-import dataclasses
 import json
 import shutil
 
@@ -8,8 +7,6 @@ import pytest
 
 import bertjax
 from bertjax.base.notices import notice
-from bertjax.core import registry
-from bertjax.tasks.classify import Classify
 from tests.support.helpers import REFERENCE, ROOT
 
 BERT = REFERENCE / "hf-safetensors/model"
@@ -39,22 +36,9 @@ def test_a_notice_sends_no_escape_code(capsys):
     assert capsys.readouterr().err == "notice: \\x1b[2J\n"
 
 
-def test_a_program_keeps_its_own_task_called_rerank(monkeypatch):
-    monkeypatch.setattr(registry, "TASKS", dict(registry.TASKS))
-    mine = bertjax.register_task(dataclasses.dataclass(frozen=True)(type("Mine", (Classify,), {"name": "rerank"})))
-    assert isinstance(bertjax.load(BERT, {"task": "rerank"}).task, mine)
-
-
 def test_a_stored_reranker_remembers_its_columns(tmp_path):
     model = bertjax.load(ROOT / "tests/stored/model_v2_rerank")
     [answer] = model.predict([{"body": "a refund", "ask": "my card"}])
     assert answer["score"] == pytest.approx(-0.486654, abs=1e-5)
     model.save(tmp_path / "copy")
     assert json.loads((tmp_path / "copy/bertjax.json").read_text())["version"] == 3
-
-
-def test_a_model_of_a_users_own_task_called_rerank_still_opens(tmp_path):
-    stored = {"name": "rerank", "margin": 0.5}
-    dataclasses.replace(bertjax.load(BERT), task=None, unknown_task=stored).save(tmp_path / "model")
-    model = bertjax.load(tmp_path / "model")
-    assert (model.task, model.unknown_task) == (None, stored)

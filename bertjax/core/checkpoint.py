@@ -11,16 +11,6 @@ from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.schema import Params, flatten, heads_in, inner_widths, unflatten
 from bertjax.core.tokenizer import Tokenizer
 
-# These are stored only when they are set.
-LATER_TASK_FIELDS = {
-    "classify": ("windows", "alphabetical"),
-    "multilabel": ("windows", "thresholds", "tune_thresholds", "alphabetical"),
-    "tag": ("alphabetical",),
-    "regress": ("activation", "is_logit"),
-    "rerank": ("activation", "is_logit"),
-    "faq": ("label_names", "tuned_on", "held_out"),
-}
-
 
 class TensorStatus(NamedTuple):
     """What became of one tensor in the source's files."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.settings import Limit, Parser, Rate
+from bertjax.core.keys import key, section
 
 SequenceLength = Annotated[int, Limit("of at least 5", lambda value: value >= 5)]  # a pair and its special tokens
 LongTexts = Literal["windows", "cut"]
@@ -21,9 +22,9 @@ class Listed:
 
     items: Any = field(repr=False)
     name: str = "texts"
-    """What messages call them"""
+    """What messages call them."""
     labelled: bool = False
-    """Whether tuples end with a label even when none is asked for"""
+    """Whether tuples end with a label even when none is asked for."""
     is_read: bool = False
     """Whether the items are records that a task has read already, such as one side of a split."""
 
@@ -41,35 +42,50 @@ class ClassId(int):
 
 
 def by_rows(items: Any) -> Any:
-    """A pandas table iterates over its column names, which would pass for texts. A data set's rows lack its classes."""
+    """Return a pandas table or a `datasets` data set as rows, and anything else as it is.
+
+    A table iterates over its column names, which would pass for texts. A data set's own rows lack their classes.
+    """
     if hasattr(items, "iloc") and hasattr(items, "columns"):
         return items.to_dict("records")
-    if isinstance(features := getattr(items, "features", None), Mapping):
-        return ({key: with_classes(cell, features.get(key)) for key, cell in row.items()} for row in items)
+    features = getattr(items, "features", None)
+    if isinstance(features, Mapping):
+        return ({column: with_classes(cell, features.get(column)) for column, cell in row.items()} for row in items)
     return items
 
 
 def with_classes(cell: Any, feature: Any) -> Any:
-    """`feature` describes the cell's column, as an object of `datasets` or as the JSON that it puts in Parquet."""
+    """Return the cell with each number of a ClassLabel as a `ClassId`.
+
+    `feature` describes the cell's column, as an object of `datasets` or as the JSON that it puts in Parquet.
+    """
     if isinstance(feature, list):
-        feature = {"feature": feature[0]}
-    fields = feature if isinstance(feature, Mapping) else getattr(feature, "__dict__", {})
+        fields: Mapping[str, Any] = {"feature": feature[0]}
+    elif isinstance(feature, Mapping):
+        fields = feature
+    else:
+        fields = getattr(feature, "__dict__", {})
     if fields.get("feature") and isinstance(cell, list | np.ndarray):
         return [with_classes(item, fields["feature"]) for item in cell]
-    if isinstance(names := fields.get("names"), list) and isinstance(cell, Integral):
+    names = fields.get("names")
+    if isinstance(names, list) and isinstance(cell, Integral):
         cell = ClassId(cell)
         cell.names = names
     return cell
 
 
-def _inputs(key: str) -> Parser:
+def _inputs(name: str) -> Parser:
+    """Return the parser of a key that takes files or examples. Messages call the examples by its `name`."""
+
     def parse(value: Any) -> tuple[str | Listed, ...]:
         value = by_rows(value)
-        items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        if isinstance(value, str) or not isinstance(value, Iterable):
+            value = [value]
+        items = list(value)
         if all(isinstance(item, str | os.PathLike | Listed) for item in items):
             return tuple(item if isinstance(item, Listed) else os.fspath(item) for item in items)
         if isinstance(items[0], Mapping | tuple | list):
-            return (Listed(items, key, labelled=True),)
+            return (Listed(items, name, labelled=True),)
         raise TypeError
 
     return Parser("a file, a list of files, or a list of examples as dicts or tuples", parse)
@@ -93,6 +109,7 @@ Encoding = Annotated[str, Parser("the name of a text encoding, such as utf-8, cp
 Column = Annotated[str, Parser("a column's name or path, or its number from 1", _column)]
 
 
+@section(on_resume="free")
 @dataclass(frozen=True)
 class DataConfig:
     """The `[data]` keys of a config.
@@ -102,10 +119,14 @@ class DataConfig:
         'intent'
     """
 
-    train: Annotated[tuple[str | Listed, ...], _inputs("data.train")] = ()
+    train: Annotated[tuple[str | Listed, ...], _inputs("data.train")] = key(
+        (), on_card="as_files", per_host=True, training_only=True
+    )
     """A [file](data.md), a glob or a list of them; in Python also a list of examples. Or prepared folders, of [a
     corpus](pretraining.md#bertjax-prepare) or of [examples](training.md#data-larger-than-memory)."""
-    eval: Annotated[tuple[str | Listed, ...], _inputs("data.eval")] = ()
+    eval: Annotated[tuple[str | Listed, ...], _inputs("data.eval")] = key(
+        (), on_card="as_files", per_host=True, replaced_by="eval_share"
+    )
     """Held-out examples, given as `data.train` is."""
     text: Column | None = None
     """The text column's name, its [path](data.md#paths) in nested JSON, or its number from 1 in a table with no header.
@@ -120,21 +141,21 @@ class DataConfig:
     skip_bad_rows: bool = False
     """Skip and count rows that cannot be read. `predict` prints an `error` in each one's place, and `embed` writes
     NaN."""
-    max_length: SequenceLength | None = None
+    max_length: SequenceLength | None = key(None, on_resume="fixed")
     """Tokens a sequence, special ones included. In pretraining it is the row length. Unset: the model's limit."""
     long_texts: LongTexts | None = None
     """What `predict` and `eval` do with a single text that is over `data.max_length`: read all of it
     [by windows](tasks.md#long-texts), or `cut` it and keep its start. Unset: the model's, or `windows`."""
-    pack: bool = True
+    pack: bool = key(True, on_resume="recipe")
     """`false` gives each example a row of its own, for comparison. Pretraining always packs."""
     encoding: Encoding | None = None
     """The text files' encoding, such as `gbk` or `cp1250`. Unset: guessed."""
-    corpus: Annotated[tuple[str | Listed, ...], _inputs("data.corpus")] = ()
+    corpus: Annotated[tuple[str | Listed, ...], _inputs("data.corpus")] = key((), on_card="as_files", per_host=True)
     """For `task=embed`: the documents, which makes `data.train` and `data.eval`
     [judgements](search.md#training-on-judgements)."""
-    queries: Annotated[tuple[str | Listed, ...], _inputs("data.queries")] = ()
+    queries: Annotated[tuple[str | Listed, ...], _inputs("data.queries")] = key((), on_card="as_files", per_host=True)
     """The queries that those judgements name."""
-    eval_share: Rate = 0.0
+    eval_share: Rate = key(0.0, training_only=True, replaced_by="eval")
     """The share of `data.train` to [hold out](training.md#holding-examples-out). As an override it replaces the file's
     `data.eval`, and the reverse."""
 

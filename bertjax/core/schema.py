@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from bertjax.base.errors import BertjaxError, some
-from bertjax.core import registry
 from bertjax.core.model_config import ModelConfig, Pooling
 
 Params = dict[str, Any]
@@ -134,8 +133,8 @@ def with_heads(params: Params, heads: Heads) -> Params:
 
 
 def validate(params: Params, config: ModelConfig, source: object, task: Mapping[str, Any] | None = None) -> None:
-    """Raise unless `params` is exactly an encoder of this config with whole heads. A user's task may have its own."""
-    if task and task.get("name") not in registry.BUILT_IN:
+    """Raise unless `params` is exactly an encoder of this config with whole heads. A task may bring its own."""
+    if task:
         known = {name: head for name, head in params.get("heads", {}).items() if name in BUILT_IN_HEADS}
         params = params | {"heads": known}
     found, heads = flatten(params), heads_in(params)

@@ -14,23 +14,22 @@ from bertjax.base.notices import notice
 from bertjax.base.settings import Count
 from bertjax.core import unrun
 from bertjax.core.checkpoint import Checkpoint, TensorStatus, check_pooling
-from bertjax.core.model_config import BLOCKS, ModelConfig, Pooling
-from bertjax.core.privacy import without_paths
+from bertjax.core.model_config import ModelConfig, Pooling
 from bertjax.core.run_config import TokenizerConfig
 from bertjax.core.schema import flatten, unflatten
 from bertjax.core.tokenizer import Side, SpecialTokens, Tokenizer
 from bertjax.formats import native_adapter
 from bertjax.formats.containers import safetensors
 from bertjax.formats.tokenizer_files import adjust, read_pipeline
-from bertjax.formats.upgrades import upgrade
+from bertjax.formats.upgrades import upgrade, upgrade_provenance
 
 VERSION = 3
 _PROVENANCE_VERSION = 2
 MANIFEST = "bertjax.json"
-_TOKENIZER, _PROVENANCE = "tokenizer.json", "provenance.json"
+_TOKENIZER = "tokenizer.json"
+_PROVENANCE = "provenance.json"
 _PARTS = {"encoder": "encoder.safetensors", "heads": "heads.safetensors"}
 FILES = (MANIFEST, _TOKENIZER, *_PARTS.values(), native_adapter.FILE, _PROVENANCE)
-_LATER_KEYS = ("position_offset", "family", "padding_position", *BLOCKS)  # which are left out at their defaults
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ class _Overlap:
 
 @dataclass(frozen=True)
 class _Provenance:
+    """The keys of `provenance.json`, to check them by."""
+
     base_model: str | None = None
     data: dict[str, tuple[str, ...]] | None = None
     settings: dict[str, Any] | None = None
@@ -56,6 +57,8 @@ class _Provenance:
 
 @dataclass(frozen=True)
 class _Manifest:
+    """The keys of `bertjax.json`, but for its `version`, `task` and `adapter`."""
+
     config: ModelConfig
     pooling: Pooling
     special_tokens: SpecialTokens
@@ -66,13 +69,16 @@ class _Manifest:
 
 
 def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint:
+    """Return the model in the folder, with the `given` changes to its tokenizer."""
     path = folder / MANIFEST
     values = read_json(path)
     version = values.pop("version", None)
     check_version(path, version, VERSION)
     task = values.pop("task", None)
+    adapter = None
     with about(path):
-        adapter = native_adapter.read(folder, values.pop("adapter")) if "adapter" in values else None
+        if "adapter" in values:
+            adapter = native_adapter.read(folder, values.pop("adapter"))
         manifest = settings.build(_Manifest, settings.dotted(values))
         if not isinstance(task, dict | None):
             raise BertjaxError("task must be an object")
@@ -91,37 +97,53 @@ def read(folder: Path, given: TokenizerConfig = TokenizerConfig()) -> Checkpoint
     with about(path):
         check_pooling(params, manifest.pooling)
     checkpoint = Checkpoint(
-        manifest.config, params, tokenizer, task, manifest.pooling, manifest.max_length, "native", statuses, adapter
+        config=manifest.config,
+        params=params,
+        tokenizer=tokenizer,
+        task=task,
+        pooling=manifest.pooling,
+        max_length=manifest.max_length,
+        format="native",
+        statuses=statuses,
+        adapter=adapter,
+        provenance=_read_provenance(folder / _PROVENANCE, manifest.crc32),
     )
-    provenance = without_paths(_read_provenance(folder / _PROVENANCE, manifest.crc32))  # earlier releases kept some
-    return upgrade(dataclasses.replace(checkpoint, provenance=provenance), version)
+    return upgrade(checkpoint, version)
 
 
 def _read_provenance(path: Path, checksums: _Checksums) -> dict[str, Any]:
-    """The model opens without it. The first release leaves it behind when it saves other weights over these."""
+    """Return the provenance if it is sound and of these weights. The model opens without it.
+
+    The first release leaves the file behind when it saves other weights over those that it describes.
+    """
     try:
         values = read_optional_json(path)
         if values.pop("crc32", None) != dataclasses.asdict(checksums):
             return {}
-        check_version(path, values.pop("version", None), _PROVENANCE_VERSION)
+        version = values.pop("version", None)
+        check_version(path, version, _PROVENANCE_VERSION)
         with about(path):
             settings.build(_Provenance, values)
     except BertjaxError as error:
         notice(f"{error}; the model's card will not say how it was trained")
         return {}
-    return values
+    return upgrade_provenance(values, version)
 
 
 def check_destination(folder: Path) -> None:
-    """Only an earlier bertjax model is ever replaced."""
+    """Refuse a folder that holds anything but an earlier bertjax model, which alone is ever replaced."""
     with file_errors("write", folder):
         names = contents(folder)
-        # An upload that was cut short leaves some of the files, and no manifest.
-        if names - set(FILES if storage.is_remote(folder) else ()) and MANIFEST not in names:
+        if MANIFEST in names:
+            return
+        if storage.is_remote(folder):  # an upload that was cut short leaves some of the files, and no manifest
+            names = names - set(FILES)
+        if names:
             raise BertjaxError(f"{folder} holds other files and no bertjax model; choose a new or empty folder")
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
+    """Save the model in the folder, whole or not at all."""
     unrun.refuse(checkpoint.unrun)
     folder = storage.as_path(folder)
     check_destination(folder)
@@ -130,28 +152,26 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_files(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the model's files straight into a folder, the manifest last."""
     checkpoint.check_vocabulary()
     for part, name in _PARTS.items():
         safetensors.write(folder / name, flatten(checkpoint.params.get(part, {})))
+    manifest = _Manifest(
+        config=checkpoint.config,
+        pooling=checkpoint.pooling,
+        special_tokens=SpecialTokens(),
+        has_tokenizer=False,
+        max_length=checkpoint.max_length,
+        crc32=_Checksums(**{part: _crc32(folder / name) for part, name in _PARTS.items()}),
+    )
     tokenizer = checkpoint.tokenizer
     if tokenizer:
         (folder / _TOKENIZER).write_text(tokenizer.backend.to_str(), encoding="utf-8")
-    manifest = _Manifest(
-        checkpoint.config,
-        checkpoint.pooling,
-        tokenizer.special if tokenizer else SpecialTokens(),
-        tokenizer is not None,
-        checkpoint.max_length,
-        _Checksums(**{part: _crc32(folder / name) for part, name in _PARTS.items()}),
-        tokenizer.truncation_side if tokenizer else "right",
-    )
+        manifest = dataclasses.replace(
+            manifest, special_tokens=tokenizer.special, has_tokenizer=True, truncation_side=tokenizer.truncation_side
+        )
     manifest = settings.build(_Manifest, settings.dotted(dataclasses.asdict(manifest)))  # as it will be on reading
-    values = dataclasses.asdict(manifest) | {"pooling": manifest.pooling.stored()}
-    for key in _LATER_KEYS:
-        if values["config"][key] == getattr(ModelConfig, key):
-            del values["config"][key]
-    if manifest.truncation_side == "right":
-        del values["truncation_side"]
+    values = dataclasses.asdict(manifest)
     if checkpoint.adapter:
         values["adapter"] = native_adapter.write(checkpoint.adapter, folder)
     if checkpoint.provenance:

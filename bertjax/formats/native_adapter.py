@@ -32,26 +32,31 @@ class _Entry:
     model_type: str | None = None
 
 
-def read(folder: Path, values: Any) -> Adapter:
-    if not isinstance(values, dict):
+def read(folder: Path, entry: Any) -> Adapter:
+    """Return the folder's adapter, given the manifest's entry for it."""
+    if not isinstance(entry, dict):
         raise BertjaxError("adapter must be an object")
-    fields, tensors = dataclasses.asdict(settings.build(_Entry, values)), safetensors.read(folder / FILE)
-    if fields.pop("crc32") != zlib.crc32((folder / FILE).read_bytes()):
-        raise BertjaxError(f"{folder / FILE} is damaged: its checksum is not the one in the manifest")
-    names = (name.removesuffix("/a") for name in tensors if name.endswith("/a"))
-    factors = {
-        name: Factors(tensors[f"{name}/a"], tensors[f"{name}/b"], tensors[f"{name}/scale"].item()) for name in names
-    }
+    fields = dataclasses.asdict(settings.build(_Entry, entry))
+    path = folder / FILE
+    tensors = safetensors.read(path)
+    if fields.pop("crc32") != zlib.crc32(path.read_bytes()):
+        raise BertjaxError(f"{path} is damaged: its checksum is not the one in the manifest")
+    layers = [name.removesuffix("/a") for name in tensors if name.endswith("/a")]
+    factors = {}
+    for layer in layers:
+        factors[layer] = Factors(tensors[f"{layer}/a"], tensors[f"{layer}/b"], tensors[f"{layer}/scale"].item())
     location = adapter_base.recall(fields.pop("base_key"))
     return Adapter(factors, **fields, location=location)
 
 
 def write(adapter: Adapter, folder: Path) -> dict[str, Any]:
-    """Gives the manifest's entry."""
-    tensors = {
-        f"{name}/{key}": np.asarray(x) for name, one in adapter.factors.items() for key, x in one._asdict().items()
-    }
-    safetensors.write(folder / FILE, tensors)
+    """Write the adapter's tensors, and return the manifest's entry for it."""
+    tensors = {}
+    for layer, factors in adapter.factors.items():
+        for name, value in factors._asdict().items():
+            tensors[f"{layer}/{name}"] = np.asarray(value)
+    path = folder / FILE
+    safetensors.write(path, tensors)
     fields = {key: value for key, value in vars(adapter).items() if key not in ("factors", "location")}
-    fields["base_key"] = adapter_base.remember(adapter.location)
-    return dataclasses.asdict(_Entry(**fields, crc32=zlib.crc32((folder / FILE).read_bytes())))
+    entry = _Entry(**fields, base_key=adapter_base.remember(adapter.location), crc32=zlib.crc32(path.read_bytes()))
+    return dataclasses.asdict(entry)

@@ -1,56 +1,65 @@
 """The keys of the fine-tuning tasks that have any. They lie apart from the tasks, so that a typo waits for no JAX."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.settings import Count, Natural, Positive, Share
 from bertjax.core.checkpoint import Checkpoint
+from bertjax.core.keys import key
 from bertjax.core.model_config import Pooling
 from bertjax.core.prompts import text_of
 from bertjax.core.schema import heads_in
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClassifyConfig:
-    _: KW_ONLY
-    windows: bool = False
+    """The `[classify]` keys."""
+
+    windows: bool = key(False, on_resume="recipe")
     """Train on every window of [a long text](tasks.md#long-texts), and not only on its start."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MultilabelConfig:
-    threshold: Share = 0.5
+    """The `[multilabel]` keys."""
+
+    threshold: Share = key(0.5, on_resume="recipe")
     """The least probability of a predicted label."""
-    _: KW_ONLY
-    thresholds: tuple[Share, ...] = ()
+    thresholds: tuple[Share, ...] = key((), on_resume="recipe", replaced_by="threshold")
     """One threshold for each label, in place of `multilabel.threshold`."""
-    tune_thresholds: bool = False
+    tune_thresholds: bool = key(False, on_resume="free")
     """[Choose the thresholds](tasks.md#thresholds) on the held-out examples, after training."""
-    windows: bool = False
+    windows: bool = key(False, on_resume="recipe")
     """Train on every window of a long text, and not only on its start."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TagConfig:
+    """The `[tag]` keys."""
+
     overlap: Natural | None = None
     """Tokens that neighbouring windows of a long text share. Unset: 128, or half a window if less."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SpanConfig:
+    """The `[span]` keys."""
+
     overlap: Natural | None = None
     """Tokens that neighbouring windows of a long context share. Unset: 128, or half a window if less."""
-    max_answer: Count = 30
+    max_answer: Count = key(30, on_resume="recipe")
     """The most tokens in an answer."""
-    no_answer: bool | None = None
+    no_answer: bool | None = key(None, on_resume="recipe")
     """Whether the answer may be empty. Unset: `true` if the data has unanswerable questions."""
-    no_answer_margin: float = 0.0
+    no_answer_margin: float = key(0.0, on_resume="recipe")
     """By how much the empty answer's logits must beat the best span's."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EmbedConfig:
+    """The `[embed]` keys."""
+
     pooling: Literal["mean", "cls", "max"] | None = None
     """How token vectors become one vector. Unset: the model's, or `mean`."""
     normalize: bool | None = None
@@ -71,24 +80,30 @@ class EmbedConfig:
     """The prompt called `document`, which positives and negatives get. Unset: the model's, or none."""
 
     def apply(self, pooling: Pooling) -> Pooling:
-        given = {
+        """Return a model's pooling with the keys that are set here."""
+        fields = {
             "mode": self.pooling,
             "normalize": self.normalize,
             "truncate_dim": self.dimensions,
             "prompt": self.prompt,
         }
-        named = {"query": self.query_prompt, "document": self.document_prompt}
-        prompts = dict(pooling.prompts) | {
-            name: text_of(pooling, one) for name, one in named.items() if one is not None
-        }
-        changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+        changes: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+        prompts = dict(pooling.prompts)
+        if self.query_prompt is not None:
+            prompts["query"] = text_of(pooling, self.query_prompt)
+        if self.document_prompt is not None:
+            prompts["document"] = text_of(pooling, self.document_prompt)
         return replace(pooling, **changes, prompts=tuple(prompts.items()))
 
     def pooling_for(self, checkpoint: Checkpoint) -> Pooling:
-        width = dict(heads_in(checkpoint.params)).get("projection", checkpoint.config.hidden_size)
-        if (self.dimensions or 0) > width:
-            raise BertjaxError(f"embed.dimensions is {self.dimensions}, but the model's vectors have only {width}")
+        """Return the checkpoint's pooling with these keys, and refuse widths that its vectors do not have."""
+        full_width = dict(heads_in(checkpoint.params)).get("projection", checkpoint.config.hidden_size)
+        if self.dimensions and self.dimensions > full_width:
+            problem = f"embed.dimensions is {self.dimensions}"
+            raise BertjaxError(f"{problem}, but the model's vectors have only {full_width}")
         pooling = self.apply(checkpoint.pooling)
-        if (widest := max(self.matryoshka, default=0)) > (width := min(pooling.truncate_dim or width, width)):
+        width = pooling.width(full_width)
+        widest = max(self.matryoshka, default=0)
+        if widest > width:
             raise BertjaxError(f"embed.matryoshka has the width {widest}, but the model's vectors have only {width}")
         return pooling

@@ -12,48 +12,56 @@ from typing import Any
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
-from bertjax.base.files import check_version, file_errors, read_json, read_optional_json, write_json
+from bertjax.base.files import file_errors, write_json
 from bertjax.base.notices import notice
-from bertjax.training.run_record import VERSION, RunRecord, written_steps
-
-ARRAYS, MARKER = "default", "checkpoint.json"
-_ORBAX_NOTES = _VERSION_1_MARKER = "_CHECKPOINT_METADATA"
+from bertjax.core.checkpoint import Checkpoint
+from bertjax.formats.training_checkpoint import ARRAYS, MARKER, ORBAX_NOTES, VERSION, is_complete, read_marker
+from bertjax.training.run_record import RunRecord, written_steps
 
 
 def complete_steps(folder: Path) -> list[int]:
+    """Return the steps that have a whole checkpoint, in order."""
     with file_errors("read", folder):
         steps = [int(name) for name in storage.names_in(folder) if name.isdecimal() and name == str(int(name))]
-        return sorted(step for step in steps if {MARKER, _VERSION_1_MARKER} & {*storage.names_in(folder / str(step))})
+        return sorted(step for step in steps if is_complete(storage.names_in(folder / str(step))))
 
 
-def read_marker(checkpoint: Path) -> dict[str, Any]:
-    if not (checkpoint / MARKER).exists() and (checkpoint / _VERSION_1_MARKER).exists():
-        return {}
-    marker = read_json(checkpoint / MARKER)
-    check_version(checkpoint / MARKER, marker.get("version"), VERSION)
-    found = _sizes(checkpoint)
-    if wrong := [name for name, size in marker["sizes"].items() if found.get(name) != size]:
-        raise BertjaxError(f"{ARRAYS}/{wrong[0]} is missing or cut short")
+def read_checked_marker(checkpoint: Path) -> dict[str, Any]:
+    """Return a checkpoint's marker, and refuse it if a file of its arrays is not of the size that it lists."""
+    marker = read_marker(checkpoint)
+    sizes = _sizes(checkpoint)
+    for name, size in marker["sizes"].items():
+        if sizes.get(name) != size:
+            raise BertjaxError(f"{ARRAYS}/{name} is missing or cut short")
     return marker
 
 
 def _sizes(checkpoint: Path) -> dict[str, int]:
     sizes = storage.sizes_in(checkpoint / ARRAYS)
-    return {name: size for name, size in sizes.items() if name not in (_ORBAX_NOTES, "commit_success.txt")}
+    return {name: size for name, size in sizes.items() if name not in (ORBAX_NOTES, "commit_success.txt")}
 
 
 class CheckpointFolder:
-    def __init__(self, path: Path, description: Mapping[str, Any]) -> None:
-        self.path, self.complete = path, complete_steps(path)
+    """The leader's view of a run's checkpoints."""
+
+    def __init__(self, path: Path, description: Mapping[str, Any], model: Checkpoint | None = None) -> None:
+        """Open the folder for the run of this description, and delete the checkpoints that it left unfinished."""
+        self.path = path
+        self.complete = complete_steps(path)
         with file_errors("write", path):
-            self._record = RunRecord(path, description, bool(self.complete))
+            self._record = RunRecord(path, description, bool(self.complete), model)
         self.keep_only(self.complete)
 
-    def description_at(self, step: int) -> Mapping[str, Any]:
-        """Of the run that saved this checkpoint."""
-        return read_marker(self.path / str(step)).get("run", self._record.description)
+    def description_at(self, step: int) -> tuple[Mapping[str, Any], str | None]:
+        """Return the description of the run that saved this checkpoint, and how the pipeline has changed since."""
+        marker = read_marker(self.path / str(step))
+        description = marker.get("run", self._record.description)
+        if marker.get("before_pipeline_change"):
+            return description, self._record.pipeline_change
+        return description, None
 
     def begin(self, step: int) -> None:
+        """Make room for this step's checkpoint, and enter it in the record."""
         place = self.path / str(step)
         with file_errors("write", place):
             if step in self._record.written:
@@ -62,10 +70,15 @@ class CheckpointFolder:
                 _set_aside(place)
         self._record.set_written(self._record.written | {step})
 
-    def commit(self, step: int, marker: Mapping[str, Any]) -> None:
-        """What a marker says of its arrays stays, as they may be of an earlier version."""
+    def commit(self, step: int, entries: Mapping[str, Any], checksum: int | None) -> None:
+        """Write the marker, with the `checksum` of new arrays. With None, what it says of its arrays stays."""
         place = self.path / str(step)
-        write_json(place / MARKER, {**read_optional_json(place / MARKER), **marker, "sizes": _sizes(place)})
+        if checksum is None:
+            marker = read_marker(place)
+            marker.pop("before_pipeline_change", None)  # `entries` has today's fingerprints
+        else:
+            marker = {"version": VERSION, "layout": "paths", "checksum": checksum}
+        write_json(place / MARKER, {**marker, **entries, "sizes": _sizes(place)})
 
     def keep_only(self, steps: Collection[int]) -> None:
         """Delete the others that this run wrote, finished or not."""
@@ -74,6 +87,7 @@ class CheckpointFolder:
         self._record.set_written(self._record.written & set(steps))
 
     def delete(self, step: int) -> None:
+        """Delete this step's marker and arrays."""
         _delete(self.path / str(step))
 
 
@@ -87,7 +101,7 @@ def clear(folder: Path) -> None:
 
 
 def _delete(place: Path) -> None:
-    """Whatever the user has put beside the arrays stays."""
+    """Delete a checkpoint, marker first. Whatever the user has put beside the arrays stays."""
     with file_errors("delete", place):
         storage.remove(place / MARKER)
         for name in storage.names_in(place):

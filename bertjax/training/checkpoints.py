@@ -15,12 +15,13 @@ import orbax.checkpoint as ocp
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice
+from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.schema import Params, flatten, unflatten
+from bertjax.formats.training_checkpoint import ARRAYS, read_arrays
 from bertjax.parallel import hosts, transfer
 from bertjax.training import divergence, stored_state
 from bertjax.training.best import Best
-from bertjax.training.checkpoint_folder import ARRAYS, CheckpointFolder, read_marker
-from bertjax.training.run_record import VERSION
+from bertjax.training.checkpoint_folder import CheckpointFolder, read_checked_marker
 from bertjax.training.step import TrainState
 
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
@@ -32,25 +33,43 @@ class Progress(NamedTuple):
 
     best: Best = Best()
     unlogged: dict[str, float] | None = None
-    """The step's scalars, if the run was stopped before it had evaluated and logged that step"""
+    """The step's scalars, if the run was stopped before it had evaluated and logged that step."""
     first_loss: float | None = None
+    """The loss of the run's first step, which a divergence is measured against."""
     sound_step: int | None = None
-    """If this state may have begun to diverge: the newest checkpoint that has not, or 0"""
+    """If this state may have begun to diverge, the newest checkpoint that has not, or 0 if there is none."""
 
 
 class Checkpoints:
-    """Every host makes the same calls."""
+    """A run's checkpoints. Every host makes the same calls."""
 
-    def __init__(self, folder: Path, keep: int, description: Mapping[str, Any], fixed: Params | None = None) -> None:
-        """Open `folder` for the run of this description. Another run's checkpoints are refused.
+    def __init__(
+        self,
+        folder: Path,
+        keep: int,
+        description: Mapping[str, Any],
+        fixed: Params | None = None,
+        model: Checkpoint | None = None,
+    ) -> None:
+        """Open a folder, and refuse another run's checkpoints.
 
-        `fixed` parameters, by name, are not stored but put back on reading.
+        Args:
+            folder: Where the checkpoints lie.
+            keep: How many of the newest are kept.
+            description: Everything that this attempt is compared with an earlier one by.
+            fixed: Parameters, by name, that are not stored but put back on reading.
+            model: What the run starts from.
         """
-        self.path, self._keep, self.description = folder, keep, description
-        self._fixed = {f"params/{name}": x for name, x in (fixed or {}).items()}
+        self.path = folder
+        self.description = description
+        self._keep = keep
+        self._fixed = {f"params/{name}": array for name, array in (fixed or {}).items()}
+        self._folder: CheckpointFolder | None = None
         with hosts.together("opening the checkpoints"):
-            self._folder = CheckpointFolder(folder, description) if hosts.is_leader() else None
-        self._steps: list[int] = hosts.exchange("listing the checkpoints", self._folder and self._folder.complete)[0]
+            if hosts.is_leader():
+                self._folder = CheckpointFolder(folder, description, model)
+        leaders_steps = self._folder.complete if self._folder else None
+        self._steps: list[int] = hosts.exchange("listing the checkpoints", leaders_steps)[0]
         self._handler = ocp.StandardCheckpointHandler()
         self._writer = ThreadPoolExecutor(1, "bertjax-checkpoint")
         self._unwritten: deque[Future[None]] = deque()
@@ -59,10 +78,10 @@ class Checkpoints:
     @property
     def latest(self) -> int:
         """The newest checkpoint's step, or 0."""
-        return self._steps[-1] if self._steps else 0
+        return max(self._steps, default=0)
 
     def resume(self, like: TrainState) -> tuple[TrainState, Progress] | None:
-        """The newest checkpoint that is sound, if there are any."""
+        """Return the newest checkpoint that is sound, or None if there are no checkpoints."""
         while self._steps:
             try:
                 return self.restore(self.latest, like)
@@ -75,52 +94,69 @@ class Checkpoints:
         return None
 
     def restore(self, step: int, like: TrainState) -> tuple[TrainState, Progress]:
-        """That step's state, sharded as `like` whatever devices saved it."""
+        """Return that step's state, sharded as `like` whatever devices saved it."""
         place = self.path / str(step)
         self.finish()
 
         def read(shapes: Params) -> Params:
             stored = self._handler.restore(_for_orbax(place), args=ocp.args.StandardRestore(self._changing(shapes)))
             wanted = flatten(shapes)
-            fixed = {name: transfer.place_copy(x, wanted[name].sharding) for name, x in self._fixed.items()}
+            fixed = {name: transfer.place_copy(array, wanted[name].sharding) for name, array in self._fixed.items()}
             return unflatten(flatten(stored) | fixed)
 
         # The handler waits for no other host, so one that meets a damaged file leaves none of them hanging.
         with hosts.together("reading a checkpoint"), _errors(f"the checkpoint {place} is damaged or unreadable"):
-            marker = read_marker(place)
-            progress = Progress(Best(**marker.get("best", {})), *map(marker.get, Progress._fields[1:]))
-            state, arrays = stored_state.restore(read, like, marker.get("version", 1))
-        arrays = stored_state.to_host(self._changing(arrays) if self._fixed else arrays)
-        checksum = hosts.from_leader("proving a checkpoint", lambda: stored_state.checksum(arrays))
-        if marker and (marker.get("checksum") != checksum or int(state.step) != step):
+            marker = read_checked_marker(place)
+            progress = Progress(
+                best=Best(**marker.get("best", {})),
+                unlogged=marker.get("unlogged"),
+                first_loss=marker.get("first_loss"),
+                sound_step=marker.get("sound_step"),
+            )
+            saved_checksum = marker["checksum"]
+            arrays, summed = read_arrays(marker, read, stored_state.to_arrays(like))
+            state = stored_state.from_arrays(arrays, like)
+        if self._fixed:
+            summed = self._changing(summed)
+        summed = stored_state.to_host(summed)
+        checksum = hosts.from_leader("proving a checkpoint", lambda: stored_state.checksum(summed))
+        if saved_checksum not in (None, checksum) or int(state.step) != step:
             raise BertjaxError(f"the checkpoint {place} is damaged: its arrays are not those saved at that step")
         health = divergence.examine(state)
         if not health.is_finite or health.is_hopeless:
             raise BertjaxError(f"the checkpoint {place} is of a run that had diverged")
         return state, progress
 
-    def saved_description(self) -> Mapping[str, Any]:
-        """Of the run that saved the newest checkpoint."""
-        return hosts.from_leader(
-            "reading the settings", lambda: self._folder and self._folder.description_at(self.latest)
-        )
+    def saved_description(self) -> tuple[Mapping[str, Any], str | None]:
+        """Return the description of the run that saved the newest checkpoint, and any change to the pipeline since."""
+
+        def read() -> tuple[Mapping[str, Any], str | None]:
+            assert self._folder
+            return self._folder.description_at(self.latest)
+
+        return hosts.from_leader("reading the settings", read)
 
     def discard_after(self, step: int) -> None:
+        """Delete the checkpoints of later steps."""
         with hosts.together("deleting checkpoints"):
             self._wait()
-            self._steps = [one for one in self._steps if one <= step]
+            self._steps = [saved for saved in self._steps if saved <= step]
             if self._folder:
                 self._folder.keep_only(self._steps)
 
     def save(self, step: int, state: TrainState, progress: Progress, first: Callable[[], None] = lambda: None) -> None:
-        """Returns once the state is on the host. Saving the newest step again only records its `progress`.
+        """Copy the state to the host, and write it in the background. Saving the newest step again
+        only records its `progress`.
 
         The leader calls `first` in the background, and writes nothing if that raises.
         """
         with hosts.together("saving a checkpoint"):
             self._wait(leaving=_MOST_UNWRITTEN - 1)
-        arrays = stored_state.to_host(self._changing(stored_state.to_arrays(state))) if step != self.latest else {}
-        earlier, self._steps = self._steps, sorted({*self._steps, step})
+        arrays = {}
+        if step != self.latest:
+            arrays = stored_state.to_host(self._changing(stored_state.to_arrays(state)))
+        earlier = self._steps
+        self._steps = sorted({*earlier, step})
         previous = self._unwritten[-1] if self._unwritten else None
 
         def write() -> None:
@@ -142,6 +178,7 @@ class Checkpoints:
             self._wait()
 
     def close(self) -> None:
+        """Wait for this host's writes, and end its thread."""
         try:
             self._wait()
         finally:
@@ -149,29 +186,34 @@ class Checkpoints:
             logging.getLogger("absl").removeFilter(_is_news)
 
     def _changing(self, arrays: Params) -> Params:
-        return unflatten({name: x for name, x in flatten(arrays).items() if name not in self._fixed})
+        """Return the arrays without the fixed parameters."""
+        return unflatten({name: array for name, array in flatten(arrays).items() if name not in self._fixed})
 
     def _wait(self, leaving: int = 0) -> None:
+        """Wait until at most so many saves are unwritten, and raise the error of any that has failed."""
         while self._unwritten and (len(self._unwritten) > leaving or self._unwritten[0].done()):
-            if error := self._unwritten.popleft().exception():
+            error = self._unwritten.popleft().exception()
+            if error:
                 self._unwritten.clear()
                 raise error
 
     def _write(self, step: int, arrays: Params, progress: Progress, earlier: list[int]) -> None:
         assert self._folder
-        marker: dict[str, Any] = progress._asdict() | {"best": progress.best._asdict(), "run": self.description}
+        entries: dict[str, Any] = progress._asdict() | {"best": progress.best._asdict(), "run": self.description}
+        checksum = None
         if arrays:
             self._folder.begin(step)
         with self._writing(step, earlier):
             if arrays:
-                marker |= {"version": VERSION, "checksum": stored_state.checksum(arrays)}
+                checksum = stored_state.checksum(arrays)
                 _hand_over(arrays, self.path / str(step))
-            self._folder.commit(step, marker)
+            self._folder.commit(step, entries, checksum)
         newest = sorted({*earlier, step})[-self._keep :]
         self._folder.keep_only({*newest, progress.best.step, progress.sound_step or 0})
 
     @contextlib.contextmanager
     def _writing(self, step: int, earlier: list[int]) -> Iterator[None]:
+        """Delete a checkpoint that could not be written, and say which one is left."""
         try:
             with _errors(f"cannot write a checkpoint to {self.path}"):
                 yield
@@ -179,8 +221,10 @@ class Checkpoints:
             if self._folder and step not in earlier:
                 with contextlib.suppress(BertjaxError):
                     self._folder.delete(step)
-            kept = f"that of step {earlier[-1]} is kept, and the same command resumes from it" if earlier else None
-            raise BertjaxError(f"{error}; {kept or 'none had been saved'}") from error
+            kept = "none had been saved"
+            if earlier:
+                kept = f"that of step {earlier[-1]} is kept, and the same command resumes from it"
+            raise BertjaxError(f"{error}; {kept}") from error
 
 
 def _hand_over(arrays: Params, checkpoint: Path) -> None:
@@ -193,18 +237,21 @@ def _hand_over(arrays: Params, checkpoint: Path) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a traceback of the error that it then raises, and that gets its one line here."""
+    """Filter out the traceback that each of Orbax's threads logs of an error that it then raises."""
     return record.levelno < logging.ERROR or "orbax" not in record.pathname
 
 
 def _for_orbax(checkpoint: Path) -> Any:
-    """Where the arrays are, as Orbax's own kind of path."""
-    folder = checkpoint.parent if storage.is_remote(checkpoint) else checkpoint.parent.resolve()
+    """Return where the arrays are, as Orbax's own kind of path."""
+    folder = checkpoint.parent
+    if not storage.is_remote(folder):
+        folder = folder.resolve()
     return ocp.utils.get_save_directory(int(checkpoint.name), str(folder), ARRAYS)
 
 
 @contextlib.contextmanager
 def _errors(message: str) -> Iterator[None]:
+    """Turn any error into this message, with one line of its reason."""
     try:
         yield
     except Exception as error:  # Orbax passes on whatever its storage layers raise

@@ -7,34 +7,45 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from bertjax.core.data_config import Listed
+from bertjax.core.keys import effects_of
 from bertjax.core.privacy import without_paths
 from bertjax.training.start import Start
 
-_FILES = "train", "eval", "corpus", "queries"
-_ALWAYS = "optimizer", "batch_size", "learning_rate", "warmup", "decay", "weight_decay", "seed"
-_NEVER = (
-    *("model", "output", "cluster.", "compute.device", "tokenizer.source", "tokenizer.add_tokens", "train.epochs"),
-    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "overwrite"),
-)
-
 
 def describe(start: Start, results: Mapping[str, Any]) -> dict[str, Any]:
-    run = start.config
-    keys = {*run.given, *(f"train.{key}" for key in _ALWAYS)} - {f"data.{key}" for key in _FILES}
-    settings = {key: value for key, value in run.dotted().items() if key in keys and not key.startswith(_NEVER)}
-    settings |= {"train.steps": results["train"]["steps"], "data.max_length": start.featurizer.max_length}
-    settings |= {"distill.teacher": _name(run.distill.teacher)} if run.distill.teacher else {}
-    found = {
+    """Return the provenance of the model that a run with these results has trained."""
+    config = start.config
+    data = {}
+    settings = {}
+    for key, value in config.dotted().items():
+        on_card = effects_of(config, key).on_card
+        if on_card == "as_files" and value:
+            role = key.removeprefix("data.")
+            data[role] = [_name(source) for source in getattr(config.data, role)]
+        elif on_card == "always" or (on_card == "if_set" and key in config.given):
+            settings[key] = value
+    settings["train.steps"] = results["train"]["steps"]
+    settings["data.max_length"] = start.featurizer.max_length
+    if config.distill.teacher:
+        settings["distill.teacher"] = _name(config.distill.teacher)
+
+    provenance = {
         "base_model": start.checkpoint.provenance.get("base_model"),
-        "data": {key: list(map(_name, files)) for key in _FILES if (files := getattr(run.data, key))},
+        "data": data,
         "settings": dict(sorted(settings.items())),
-        "metrics": {name: value for name, value in results["eval"].items() if math.isfinite(value)},
+        "metrics": _finite(results["eval"]),
     }
-    if overlap := results.get("overlap"):
-        scores = {name: value for name, value in overlap["eval_without_them"].items() if math.isfinite(value)}
-        found["overlap"] = overlap | {"eval_without_them": scores}
-    return json.loads(json.dumps(without_paths(found), default=repr))
+    overlap = results.get("overlap")
+    if overlap:
+        provenance["overlap"] = overlap | {"eval_without_them": _finite(overlap["eval_without_them"])}
+    return json.loads(json.dumps(without_paths(provenance), default=repr))
+
+
+def _finite(scores: Mapping[str, float]) -> dict[str, float]:
+    return {name: score for name, score in scores.items() if math.isfinite(score)}
 
 
 def _name(source: str | Listed) -> str:
-    return "examples given in Python" if isinstance(source, Listed) else PurePosixPath(source).name
+    if isinstance(source, Listed):
+        return "examples given in Python"
+    return PurePosixPath(source).name

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,20 @@ from bertjax.tasks.stored import store_task
 from bertjax.training.build import Run
 from bertjax.training.checkpoints import Checkpoints, Progress
 from bertjax.training.datasets import HeldOut
-from bertjax.training.run_record import changes_between, describe_run, refusal
+from bertjax.training.run_record import (
+    CORPUS_FINGERPRINT,
+    DATA_FINGERPRINTS,
+    STEPS_FROM_EPOCHS,
+    UPDATE_RULE,
+    changes_between,
+    describe_run,
+    refusal,
+)
 from bertjax.training.start import Start, fields_are_keys
 from bertjax.training.step import TrainState
 from bertjax.training.stored_state import to_arrays
 from bertjax.training.task_step import TaskStep
-from bertjax.training.written import RESULTS
+from bertjax.training.written import MANIFEST, RESULTS
 
 _LENGTHS = {"train.steps", "train.patience"}
 _CHOICE_OF_BEST = {"train.best_by", "train.patience"}
@@ -38,8 +47,11 @@ _CHOICE_OF_BEST = {"train.best_by", "train.patience"}
 def open_checkpoints(run: Run, held_out: HeldOut | None, folder: Path) -> Checkpoints:
     """Open the folder for this run, and refuse another run's checkpoints."""
     start = run.start
-    frozen = flatten({"encoder": start.checkpoint.params["encoder"]}) if start.lora else None
-    checkpoints = Checkpoints(folder, run.config.train.keep_checkpoints, _describe(run, held_out), frozen)
+    frozen = None
+    if start.lora:
+        frozen = flatten({"encoder": start.checkpoint.params["encoder"]})
+    description = _describe(run, held_out)
+    checkpoints = Checkpoints(folder, run.config.train.keep_checkpoints, description, frozen, start.checkpoint)
     if hosts.is_leader() and not checkpoints.latest:
         _keep_trained_vocabulary(start, folder)
     return checkpoints
@@ -48,20 +60,33 @@ def open_checkpoints(run: Run, held_out: HeldOut | None, folder: Path) -> Checkp
 def check_may_resume(checkpoints: Checkpoints, output: Path, steps_left: int, progress: Progress) -> None:
     """Say what a run that has a checkpoint will do. A finished one may only be repeated or lengthened."""
     step = checkpoints.latest
-    earlier = checkpoints.saved_description()
+    earlier, pipeline_change = checkpoints.saved_description()
     now = checkpoints.description
     changes = changes_between(earlier, now)
     has_ended = hosts.from_leader("reading the results", lambda: _last_step(output)) == step
-    if steps_left > 0:
-        is_longer = any((now[key] or math.inf) > (earlier[key] or math.inf) for key in changes.keys() & _LENGTHS)
-        may_change = is_longer or not has_ended
-    else:
-        is_cut_short = changes.keys() == {"train.steps"} and now["train.steps"] == step
-        takes_last_model = not has_ended and now["train.best_by"] is None and changes.keys() <= _CHOICE_OF_BEST
-        may_change = is_cut_short or takes_last_model
 
-    if changes and not may_change:
+    data_changes = [changes.pop(key) for key in DATA_FINGERPRINTS if key in changes]
+    if data_changes and not pipeline_change:
+        raise refusal("cannot resume, as these have changed", data_changes)
+    if data_changes:
+        has_model = hosts.from_leader("looking for the model", (output / MANIFEST).exists)
+        is_finished = has_ended or (has_model and steps_left <= 0)
+        # Other examples may make an epoch a few steps longer, which nobody has asked for.
+        is_continued = steps_left > 0 and STEPS_FROM_EPOCHS not in now
+        if is_finished and not is_continued:
+            raise BertjaxError(
+                f"{output} holds a run that an earlier bertjax finished at step {step}, and this one "
+                f"{pipeline_change}, so it cannot tell whether the data is the same. The saved model stays as it is. "
+                f"To train on, set train.steps above {step}; or choose another output, or set overwrite=true"
+            )
+
+    if changes and not _may_change(earlier, now, step, steps_left, has_ended):
         raise refusal(f"{output} holds a run that reached step {step} with other settings", changes.values())
+    if data_changes:
+        notice(
+            f"an earlier bertjax began this run, and this one {pipeline_change}, so it cannot tell whether the data "
+            "is the same; the run goes on with the data as it is read now"
+        )
     if changes:
         notice(f"resuming with changes to {'; '.join(changes.values())}")
     if steps_left > 0 or progress.unlogged:
@@ -70,7 +95,33 @@ def check_may_resume(checkpoints: Checkpoints, output: Path, steps_left: int, pr
         notice(f"{output} has already reached step {step}; set overwrite=true to train afresh")
 
 
+def _may_change(
+    earlier: Mapping[str, Any], now: Mapping[str, Any], step: int, steps_left: int, has_ended: bool
+) -> bool:
+    """Say whether a run at this step may take today's recipe in place of its earlier one."""
+    changed = changes_between(earlier, now).keys() - set(DATA_FINGERPRINTS)
+    if steps_left > 0:
+        is_longer = any((now[key] or math.inf) > (earlier[key] or math.inf) for key in changed & _LENGTHS)
+        return is_longer or not has_ended
+    is_cut_short = changed == {"train.steps"} and now["train.steps"] == step
+    takes_last_model = not has_ended and now["train.best_by"] is None and changed <= _CHOICE_OF_BEST
+    return is_cut_short or takes_last_model
+
+
+def with_comparable_best(run: Run, held_out: HeldOut | None, checkpoints: Checkpoints, progress: Progress) -> Progress:
+    """Score the best checkpoint again if the pipeline has changed since, so that later scores compare with it."""
+    best = progress.best
+    _, pipeline_change = checkpoints.saved_description()
+    if not (pipeline_change and best.step and held_out):
+        return progress
+    state = restore_best(checkpoints, best.step, run.step.state_shapes())
+    scores = run.evaluate(state.params, held_out).metrics
+    leaders_scores = hosts.exchange("evaluating", scores)[0]
+    return progress._replace(best=best._replace(evaluation=leaders_scores))
+
+
 def restore_best(checkpoints: Checkpoints, step: int, like: TrainState) -> TrainState:
+    """Return the state of the step that has scored best."""
     try:
         state, _ = checkpoints.restore(step, like)
     except BertjaxError as error:
@@ -90,30 +141,36 @@ def _describe(run: Run, held_out: HeldOut | None) -> dict[str, Any]:
         config, start.featurizer.config, run.steps, run.train_data.fingerprint(), eval_fingerprint
     )
     if held_out and held_out.corpus and config.train.best_metric:
-        description["data.fingerprint_of_corpus"] = held_out.corpus.fingerprint()
-    if labels := getattr(start.task, "labels", ()):  # the data's fingerprint has only their numbers
+        description[CORPUS_FINGERPRINT] = held_out.corpus.fingerprint()
+    labels = getattr(start.task, "labels", ())
+    if labels:  # the data's fingerprint has only their numbers
         description["data.fingerprint_of_labels"] = zlib.crc32(json.dumps(labels, default=repr).encode())
     if fields_are_keys(config, type(start.task)):
         description |= settings.dotted({"task": json.loads(json.dumps(store_task(start.task)))})
     if run.step.schedule is None:
         description |= _describe_given_optimizer(run.step)
-    weights = start.checkpoint.params, start.teacher and start.teacher.model.params
+    weights = [start.checkpoint.params]
+    if start.teacher:
+        weights.append(start.teacher.model.params)
     description["model.fingerprint"] = digest(*map(np.asarray, jax.tree.leaves(weights)))
     return description
 
 
 def _describe_given_optimizer(step: TaskStep) -> dict[str, Any]:
-    """An optimizer's settings are hidden in closures. They show in its state, and as its traced update's constants."""
+    """Return digests of an optimizer that was passed in.
+
+    Its settings are hidden in closures. They show in its state, and as the constants of its traced update.
+    """
     like = step.state_shapes()
-    state_shapes = {name: x.shape for name, x in flatten(to_arrays(like._replace(params={}))).items()}
+    state_shapes = {name: array.shape for name, array in flatten(to_arrays(like._replace(params={}))).items()}
     optimizer = optax.with_extra_args_support(step.optimizer)
-    params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), step._trainable(like.params))
+    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), step._trainable(like.params))
     update = jax.make_jaxpr(lambda tree: optimizer.update(tree, optimizer.init(tree), tree, value=1.0))(params)
     without_addresses = re.sub(r"0x\w+", "", f"{update}{update.consts}")
     return {
         "train.optimizer": "passed in",
         "train.optimizer_state": zlib.crc32(str(state_shapes).encode()),
-        f"train.update_rule in JAX {jax.__version__}": zlib.crc32(without_addresses.encode()),
+        f"{UPDATE_RULE} in JAX {jax.__version__}": zlib.crc32(without_addresses.encode()),
     }
 
 

@@ -9,33 +9,39 @@ from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, some
 from bertjax.base.files import check_version, file_errors, read_json, write_json
 from bertjax.base.folders import whole_copy
-from bertjax.training import run_record
+from bertjax.formats import training_checkpoint
 
 VERSION = 1
 NAME = "bertjax-run.json"
-METRICS, RESULTS, REPORT = "metrics.jsonl", "results.json", "report.html"
+METRICS = "metrics.jsonl"
+RESULTS = "results.json"
+REPORT = "report.html"
 MANIFEST = "model/bertjax.json"
-"""It has the checksums of the weights, so it stands for the whole model"""
-RUN_RECORD = f"checkpoints/{run_record.NAME}"
+"""It has the checksums of the weights, so it stands for the whole model."""
+RUN_RECORD = f"checkpoints/{training_checkpoint.RECORD}"
 WHILE_TRAINING = METRICS, "checkpoints/tokenizer.json", "checkpoints/special_tokens_map.json", RUN_RECORD
 FILES = MANIFEST, RESULTS, REPORT, *WHILE_TRAINING
 
 
 class Written:
-    """Only the leader keeps it."""
+    """The record of the files that runs have written in an output folder. Only the leader keeps it."""
 
     def __init__(self, output: Path) -> None:
         self._output = output
         with file_errors("read", output):
-            self._digests = self._read() if (output / NAME).exists() else self._of_earlier_release()
+            if (output / NAME).exists():
+                self._digests = self._read()
+            else:
+                self._digests = self._unrecorded()
 
     def has(self, name: str) -> bool:
-        """Whether the file is there, and as a run left it."""
+        """Say whether the file is there, and as a run left it."""
         return name in self._digests and self._is_there(name) and self._digests[name] in (None, self._digest(name))
 
     def check(self) -> None:
         """Refuse a folder in which a run would replace somebody else's file."""
-        if others := [name for name in FILES if self._is_there(name) and not self.has(name)]:
+        others = [name for name in FILES if self._is_there(name) and not self.has(name)]
+        if others:
             shown = some(name.replace(MANIFEST, "model/") for name in others)
             raise BertjaxError(
                 f"{self._output} has {shown}, which training would replace, and no run is recorded as having "
@@ -49,13 +55,14 @@ class Written:
 
     @contextmanager
     def writing(self, *names: str) -> Iterator[None]:
-        """For files that are written whole. A later change to one makes it the user's."""
+        """Record the files that the block writes whole. A later change to one makes it the user's."""
         self.begin(*names)
         yield
         self._digests |= {name: self._digest(name) for name in names}
         self._write()
 
     def remove(self, *names: str) -> None:
+        """Delete those of the files that are as a run left them, and forget them all."""
         for name in filter(self.has, names):
             with file_errors("delete", self._output / name):
                 storage.remove(self._output / name)
@@ -63,7 +70,9 @@ class Written:
         self._write()
 
     def _path(self, name: str) -> Path:
-        return whole_copy(self._output / "model") / Path(name).name if name == MANIFEST else self._output / name
+        if name == MANIFEST:
+            return whole_copy(self._output / "model") / Path(name).name
+        return self._output / name
 
     def _is_there(self, name: str) -> bool:
         with file_errors("read", self._output / name):
@@ -73,7 +82,9 @@ class Written:
     def _digest(self, name: str) -> str | None:
         path = self._path(name)
         with file_errors("read", path):
-            return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+            if not path.is_file():
+                return None
+            return hashlib.sha256(path.read_bytes()).hexdigest()
 
     def _read(self) -> dict[str, str | None]:
         record = read_json(self._output / NAME)
@@ -82,8 +93,8 @@ class Written:
             raise BertjaxError(f"{self._output / NAME} is damaged; delete it")
         return record["files"]
 
-    def _of_earlier_release(self) -> dict[str, str | None]:
-        """Such a run is known by its checkpoints' record, and its results by their keys."""
+    def _unrecorded(self) -> dict[str, str | None]:
+        """Return the files of a run without this record, known by `run.json` and by the keys of its results."""
         names: set[str] = set()
         with suppress(BertjaxError, LookupError, TypeError):
             if "task" in read_json(self._output / RUN_RECORD)["run"]:

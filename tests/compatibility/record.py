@@ -4,8 +4,6 @@ It writes only what is missing: a stored file is never written again.
 """
 
 import contextlib
-import dataclasses
-import inspect
 import itertools
 import json
 import os
@@ -13,7 +11,6 @@ import shutil
 import signal
 import tarfile
 import tempfile
-import typing
 from pathlib import Path
 from unittest import mock
 
@@ -22,12 +19,8 @@ from safetensors.numpy import save_file
 
 import bertjax
 from bertjax.training.reporting import FileReporter
-from tests.compatibility import interface, runs
-from tests.compatibility.interface import MODEL, STORED
-
-# Tried on every key. Those that name a model get a stored one or none, so that nothing is looked up on the Hub.
-TRIED = [-1, 0, 0.001, 0.5, 1, 2, 8, True, False, "a", ["a", "b"], [1, 2]]
-MODELS = {"model": ["model_v1"], "tokenizer.source": ["model_v1"], "distill.teacher": [None], "task": []}
+from tests.compatibility import runs
+from tests.compatibility.runs import MODEL, STORED
 
 
 def write(path, value, depth):
@@ -46,66 +39,6 @@ def write(path, value, depth):
 def among_inputs():
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(shutil.copytree(STORED / "inputs", f"{folder}/in")):
         yield
-
-
-def members(owner):
-    if inspect.ismodule(owner):
-        names = owner.__all__
-    else:
-        kind = owner if inspect.isclass(owner) else type(owner)
-        own = [name for one in kind.__mro__ if one.__module__.startswith("bertjax") for name in vars(one)]
-        flax = {"name", "parent", "scope"} if hasattr(kind, "init_with_output") else set()
-        names = {*own, *getattr(owner, "__dict__", ())} - flax
-        names = sorted(name for name in names if not name.startswith("_") or name in ("__call__", "__len__"))
-    for name in names:
-        found = interface.member(owner, name)
-        if name in ("BertjaxError", "Outputs"):
-            yield name, "class"
-        elif inspect.isclass(found) or inspect.isfunction(found) or inspect.ismethod(found):
-            yield name, str(interface.signature(found))
-        else:
-            yield name, "attribute"
-
-
-def choices(hint):
-    if typing.get_origin(hint) is typing.Literal:
-        return list(typing.get_args(hint))
-    return [choice for part in typing.get_args(hint) for choice in choices(part)]
-
-
-def takes(key, value):
-    try:
-        interface.run_with({key: value})
-    except bertjax.BertjaxError:
-        return False
-    return True
-
-
-def keys_of(section, prefix):
-    for name, hint in typing.get_type_hints(type(section)).items():
-        if not dataclasses.is_dataclass(default := getattr(section, name)):
-            key = prefix + name
-            values = [value for value in MODELS.get(key, choices(hint) or TRIED) if takes(key, value)]
-            yield key, ({} if key in interface.NEEDED else {"default": interface.plain(default)}) | {"takes": values}
-
-
-def record_interface():
-    owners = interface.owners()
-    sections = {name.removeprefix("run."): one for name, one in owners.items() if name.startswith("run.")}
-    with contextlib.chdir(STORED):
-        config = {"top": dict(keys_of(owners["run"], ""))}
-        config |= {name: dict(keys_of(section, f"{name}.")) for name, section in sections.items()}
-    verbs = {
-        verb: {name: {key: value for key, value in one.items() if value is not None} for name, one in arguments.items()}
-        for verb, arguments in interface.verbs().items()
-    }
-    sizes = "vocab_size", "num_layers", "hidden_size", "num_heads", "intermediate_size", "pooler", "pooler_activation"
-    presets = {
-        name: {key: value for key, value in interface.preset(name).items() if key in sizes}
-        for name in ("tiny", "mini", "small", "medium", "base", "large", "textcnn")
-    }
-    python = {name: dict(members(owner)) for name, owner in owners.items()}
-    write(interface.PINNED, {"python": python, "command line": verbs, "config": config, "presets": presets}, 3)
 
 
 def record_model():
@@ -166,8 +99,6 @@ def record_interrupted(name, stem):
 if __name__ == "__main__":
     if not MODEL.exists():
         record_model()
-    if not interface.PINNED.exists():
-        record_interface()
     for name in runs.INTERRUPTED:
         if not (stem := STORED / "v2_interrupted" / name).with_suffix(".tar.xz").exists():
             record_interrupted(name, stem)

@@ -9,6 +9,8 @@ import numpy as np
 
 import bertjax
 
+STORED = Path(__file__).parents[1] / "stored"
+MODEL = STORED / "model_v1"
 SMALL = {
     "model": "tiny",
     "tokenizer.source": "vocab.txt",

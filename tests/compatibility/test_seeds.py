@@ -6,10 +6,10 @@ import pytest
 
 import bertjax
 from tests.compatibility import runs
-from tests.compatibility.interface import STORED
+from tests.compatibility.runs import STORED
 
 RELEASE = json.loads((STORED / "seeded.json").read_text())
-pytestmark = pytest.mark.usefixtures("among_inputs")
+pytestmark = pytest.mark.usefixtures("among_inputs", "released_order")
 
 
 @pytest.mark.parametrize("name", runs.BATCHED)

@@ -1,6 +1,7 @@
 """Files that the release wrote. tests/stored/README.md says which tests open the others."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -10,9 +11,11 @@ from safetensors.numpy import load_file
 
 import bertjax
 from tests.compatibility import runs
-from tests.compatibility.interface import MODEL, STORED
+from tests.compatibility.runs import MODEL, STORED
+from tests.support.helpers import logged, results
 
 INTERRUPTED = STORED / "v2_interrupted"
+pytestmark = pytest.mark.usefixtures("released_order")
 
 
 def read(path):
@@ -36,7 +39,7 @@ def test_a_version_1_model_folder_gives_its_answers():
 
 def test_serving_json_keeps_its_keys_and_their_meanings(tmp_path):
     bertjax.load(MODEL).export(tmp_path, "hf")
-    release = read(STORED / "serving_v1.json")
+    release = read(STORED / "serving_v1.json") | {"version": 2}
     assert restricted(read(tmp_path / "serving.json"), release) == release
 
 
@@ -70,3 +73,22 @@ def test_a_version_2_run_stopped_in_an_evaluation_resumes_twice(among_inputs):
     bertjax.train(runs.INTERRUPTED["unlogged"], {"train.steps": 4})
     assert runs.history()["eval_loss"] == pytest.approx(read(INTERRUPTED / "unlogged.json")["eval_loss"][:2], rel=1e-4)
     assert_resumes_as_if_never_stopped("unlogged", 4)
+
+
+def test_a_version_1_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "v1", tmp_path / "v1"))
+    [answer] = bertjax.load("run/model").predict(["where is my card"])
+    assert answer == {"label": "password", "score": pytest.approx(0.401772, abs=1e-5)}
+    bertjax.train("run.toml", {"train.steps": 4})
+    assert results("run")["train"]["resumed_from"] == 2
+    assert logged("run")[-1]["loss"] == pytest.approx(0.978426, abs=1e-5)
+
+
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_a_later_run_resumes(version, tmp_path, monkeypatch):
+    """The two are the same run, stopped at step 2."""
+    monkeypatch.chdir(shutil.copytree(STORED / version, tmp_path / version))
+    bertjax.train("run.toml")
+    assert results("run")["train"]["resumed_from"] == 2
+    expected = [entry["loss"] for entry in logged(STORED / "v3/whole")]
+    assert [entry["loss"] for entry in logged("run")] == pytest.approx(expected, abs=1e-5)

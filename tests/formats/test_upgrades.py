@@ -1,11 +1,18 @@
 """Earlier model folders get what they did not record."""
 
+import dataclasses
+import shutil
+
 import numpy as np
 import pytest
 
 import bertjax
+from bertjax.core import registry
 from bertjax.formats import native
 from bertjax.formats.detect import read_checkpoint
+from bertjax.readers.tag_records import Words
+from bertjax.tasks.classify import Classify
+from bertjax.tasks.tag import Tag
 from tests.formats.samples import roberta_tokenizer, sample
 from tests.support.folders import copy, read_json, update_json
 from tests.support.helpers import ROOT
@@ -53,3 +60,46 @@ def test_version_3_opens():
     assert (model.pooling.similarity, model.pooling.is_cross_encoder, model.pooling.prompt) == ("dot", True, "ask")
     assert (model.adapter.base, model.adapter.model_type) == ("./base", "ernie") and model.adapter.is_in(model.params)
     assert model.provenance["overlap"]["in_training"] == 1
+
+
+@pytest.mark.parametrize(("stored", "fields"), [("model_v1", {}), ("model_v2_rerank", {"margin": 0.5})])
+def test_a_users_own_task_called_rerank_opens_under_another_name(tmp_path, monkeypatch, stored, fields):
+    labels = read_json(copy(STORED / stored, tmp_path) / native.MANIFEST)["task"]["labels"]
+    update_json(tmp_path / native.MANIFEST, task={"name": "rerank", "labels": labels, **fields})
+    model = bertjax.load(tmp_path)
+    assert (model.task, model.unknown_task) == (None, {"name": "custom_rerank", "labels": labels, **fields})
+
+    monkeypatch.setattr(registry, "TASKS", dict(registry.TASKS))
+    namespace = {"name": "custom_rerank"}
+    mine = dataclasses.make_dataclass(
+        "Mine", [("margin", float, 0.0)], bases=(Classify,), namespace=namespace, frozen=True
+    )
+    bertjax.register_task(mine)
+    assert bertjax.load(tmp_path).task == mine(tuple(labels), **fields)
+
+
+def test_an_earlier_roberta_tagger_keeps_its_rule_for_a_lone_space(tmp_path):
+    def first_token(folder):
+        model = bertjax.load(folder)
+        words = bertjax.Record(Words("a ☃", [(0, 1), (2, 3)]), None, "test")
+        [passage] = model.task.featurize([words], bertjax.Featurizer(model.tokenizer, model.config, 16)).passages
+        return passage.words.tolist().index(1)
+
+    start = bertjax.load(STORED / "model_v1_roberta")
+    tagger = {"kernel": np.zeros((start.config.hidden_size, 2), np.float32), "bias": np.zeros(2, np.float32)}
+    params = {"encoder": start.params["encoder"], "heads": {"tagger": tagger}}
+    new = dataclasses.replace(start, params=params, task=Tag(labels=("O", "B-X")))
+    new.save(tmp_path / "new")
+    new.export(tmp_path / "old_export", "hf")
+    task = {"name": "tag", "labels": ["O", "B-X"]}
+    update_json(copy(tmp_path / "new", tmp_path / "old") / native.MANIFEST, version=2, task=task)
+    update_json(tmp_path / "old_export/serving.json", version=1, task=task)
+    bertjax.load(tmp_path / "old").save(tmp_path / "saved_again")
+    for name in "old", "old_export", "saved_again":
+        assert first_token(tmp_path / name) == first_token(tmp_path / "new") + 1
+
+
+def test_serving_json_2_opens(tmp_path):
+    bertjax.load(STORED / "model_v1").export(tmp_path, "hf")
+    shutil.copy(STORED / "serving_v2.json", tmp_path / "serving.json")
+    assert bertjax.load(tmp_path).task.windows

@@ -202,6 +202,6 @@ def test_a_version_2_run_resumes_with_its_own_vocabulary(tmp_path, monkeypatch):
     model = bertjax.train("run.toml")
     assert results("run")["train"]["resumed_from"] == 2
     assert flatten(model.params)["encoder/embeddings/words"].sum() == pytest.approx(3.028276, abs=1e-5)
-    edit_json(tmp_path / "v2/run/checkpoints/run.json", version=4)
+    edit_json(tmp_path / "v2/run/checkpoints/run.json", version=5)
     with pytest.raises(BertjaxError, match="upgrade bertjax"):
         bertjax.train("run.toml")
