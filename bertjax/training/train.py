@@ -137,6 +137,7 @@ def _fit(
         last_step = first_step if progress.best.has_outlasted(train.patience) else run.steps
         if first_step:
             resuming.check_may_resume(checkpoints, output, last_step - first_step, progress)
+            progress = resuming.with_comparable_best(run, held_out, checkpoints, progress)
         preemption.check_interrupt()
 
         logged_steps = first_step - bool(progress.unlogged)

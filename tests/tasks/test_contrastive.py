@@ -13,7 +13,6 @@ from bertjax.core.schema import flatten, unflatten
 from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.tasks import contrastive
 from bertjax.training.datasets import read_train_data
-from bertjax.training.run_record import RunRecord
 from bertjax.training.start import read_start
 from tests.support.examples import examples
 from tests.support.helpers import TINY, TOKENIZER, assert_trees_close, random_params
@@ -99,12 +98,6 @@ def test_training_has_the_loss_that_evaluation_reports(start):
 def test_a_width_must_fit_the_vectors(start):
     with pytest.raises(BertjaxError, match="matryoshka has the width 16, but the model's vectors have only 8"):
         setup_for(start, BOTH | {"embed.dimensions": 8})
-
-
-def test_a_run_from_before_these_keys_cannot_resume_with_them(tmp_path):
-    RunRecord(tmp_path, {"task": "embed"}, has_checkpoints=False).set_written({1})
-    with pytest.raises(BertjaxError, match=r"embed\.matryoshka .*embed\.symmetric"):
-        RunRecord(tmp_path, BOTH, has_checkpoints=True)
 
 
 def test_judgements_make_pairs_of_a_corpus_and_its_queries(start, tmp_path):

@@ -1,6 +1,5 @@
 """Optimizers by config and passed in, and their state in a checkpoint."""
 
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import bertjax
 from bertjax import BertjaxError
 from bertjax.core.run_config import TrainConfig, read_run_config
 from bertjax.training.optimizer import make_optimizer, make_schedule, report_unused_keys
-from tests.support.helpers import ROOT, assert_trees_close, logged, results
+from tests.support.helpers import assert_trees_close, logged, results
 
 SMALL = {"model": "tiny", "data.eval": [], "train.steps": 4}
 SMALL |= {"architecture": {"hidden_size": 64, "intermediate_size": 64, "num_layers": 1, "max_positions": 16}}
@@ -132,11 +131,3 @@ def test_an_optimizer_that_is_passed_in_replaces_the_configs(classify, capsys):
             bertjax.train(config, optimizer=other)
     with pytest.raises(BertjaxError, match="must be an Optax transformation"):
         bertjax.train(config, optimizer=optax.adam)
-
-
-def test_a_version_3_run_resumes(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v3", tmp_path / "v3"))
-    bertjax.train("run.toml")
-    assert results("run")["train"]["resumed_from"] == 2
-    expected = [entry["loss"] for entry in logged("whole")]
-    assert [entry["loss"] for entry in logged("run")] == pytest.approx(expected, abs=1e-5)

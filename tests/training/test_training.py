@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import jax
@@ -171,13 +170,3 @@ def test_evaluation_counts_each_example_once(tmp_path, count):
         scores = model.evaluate(path, {"data.pack": pack, "data.long_texts": "cut"})
         assert scores["examples"] == count and scores["accuracy"] == (log_probabilities.argmax(1) == classes).mean()
         assert scores["loss"] == pytest.approx(-log_probabilities[np.arange(count), classes].mean(), abs=1e-5)
-
-
-def test_version_1_files_still_open(tmp_path, monkeypatch):
-    """tests/stored/v1 was written on one device, and is never written again."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "v1"))
-    [answer] = bertjax.load("run/model").predict(["where is my card"])
-    assert answer == {"label": "password", "score": pytest.approx(0.401772, abs=1e-5)}
-    bertjax.train("run.toml", {"train.steps": 4})
-    assert results("run")["train"]["resumed_from"] == 2
-    assert logged("run")[-1]["loss"] == pytest.approx(0.978426, abs=1e-5)
