@@ -1,6 +1,5 @@
 """Optimizers by config and passed in, and their state in a checkpoint."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
