@@ -94,6 +94,14 @@ def _option_columns(columns: Columns) -> list[int]:
     indices = columns.numbered(OPTION) or columns.numbered(_LETTER)
     if not indices:
         raise columns.missing("options", "give a list called choices, or columns called choice1, choice2 and so on")
+    # A letter past H is an option only in an unbroken run, since `answers` is no option S.
+    last_name = columns.canonical[indices[-1]]
+    if last_name.endswith("h"):
+        for letter in "ijklmnopqrstuvwxyz":
+            index = columns.find((last_name[:-1] + letter,))
+            if index is None:
+                break
+            indices.append(index)
     return indices
 
 

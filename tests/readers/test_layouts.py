@@ -10,6 +10,7 @@ import pytest
 
 from bertjax import BertjaxError
 from bertjax.core.run_config import read_run_config
+from bertjax.readers.choice_records import read_choices
 from bertjax.readers.records import read_matches, read_records, read_scored
 from bertjax.readers.tag_records import read_tagged
 from bertjax.tasks.labels import choose_labels, match_labels, with_names
@@ -163,3 +164,11 @@ def test_class_labels_in_parquet(read, tmp_path, wrap):
     table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     assert read("a.parquet", None, read_tagged)[0][1] == ("B-PER", "O")
+
+
+@pytest.mark.parametrize("prefix", ["", "option_"])
+def test_options_go_on_past_the_letter_h(read, prefix):
+    options = tuple(f"text {number}" for number in range(10))
+    header = ",".join(prefix + letter for letter in "ABCDEFGHIJX")
+    content = f"question,{header},answer\nq,{','.join(options)},other,J\n"
+    assert read("a.csv", content, read_choices) == [(("q", options), 9)]
