@@ -17,6 +17,7 @@ from bertjax.readers.records import class_label, read_by_column, read_records
 from bertjax.readers.sources import Source
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False, "": False, "none": False}
+_MARKS = re.compile("[|;,]")
 _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed:\d+")
 
 
@@ -45,7 +46,8 @@ class _LabelSetReader:
         self._not_flags = are_flags.keys() - self._mostly_flags
         # No set repeats a name, so three 0s and 1s in a list are always flags.
         self._fewest_flags = 2 if _has_two_flags(source, sample) else 3
-        self._has_hashes = _are_joined_by_hashes(sample)
+        self._lone_labels = _lone_labels(sample)
+        self._has_hashes = any(map(self._is_joined_by_hashes, self._lone_labels))
         self._flag_columns = functools.lru_cache(self._find_flag_columns)
 
     def __call__(self, row: Row) -> tuple[str, ...]:
@@ -56,12 +58,19 @@ class _LabelSetReader:
         flags = cells.by_class(cell)
         if flags is not None:
             return tuple(map(class_label, cells.true_classes(flags)))
-        if self._has_hashes and isinstance(cell, str):
+        if isinstance(cell, str) and (self._has_hashes or self._is_joined_by_hashes(cell)):
             cell = cells.split_at_hashes(cell)
         names = _listed(cell)
         if len(names) >= self._fewest_flags and _are_flags(names):
             return tuple(str(index) for index, name in enumerate(names) if _flag(name))
         return tuple(dict.fromkeys(names))
+
+    def _is_joined_by_hashes(self, cell: str) -> bool:
+        """Say whether hashes join labels, as in doccano. A name may hold a hash too, so some part must occur alone."""
+        if "#" not in cell or _MARKS.search(cell):
+            return False
+        parts = cells.split_at_hashes(cell)
+        return len(parts) > 1 and not self._lone_labels.isdisjoint(parts)
 
     def _find_flag_columns(self, columns: Columns) -> list[int]:
         """Return the column of each label, or none if the labels are listed in one cell."""
@@ -123,21 +132,17 @@ def _has_two_flags(source: Source, sample: list[Row]) -> bool:
     return all(len(names) == 2 for names in lists)
 
 
-def _are_joined_by_hashes(sample: list[Row]) -> bool:
-    """Say whether hashes join the labels, as in doccano. A name may hold a hash too, so some part must occur alone."""
+def _lone_labels(sample: list[Row]) -> set[str]:
+    """Return the texts in the label column, or none if it has the usual marks between labels."""
     written = set()
     for row in sample:
         with contextlib.suppress(BertjaxError):  # a bad row is reported when it is read
             cell = row.label(LABEL_SETS)
             if isinstance(cell, str):
                 written.add(cell.strip())
-    if any(re.search("[|;,]", cell) for cell in written):
-        return False
-    for cell in written:
-        parts = cells.split_at_hashes(cell)
-        if len(parts) > 1 and not written.isdisjoint(parts):
-            return True
-    return False
+    if any(map(_MARKS.search, written)):
+        return set()
+    return written
 
 
 def _are_flags(names: list[str]) -> bool:

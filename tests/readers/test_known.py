@@ -308,3 +308,11 @@ def test_a_column_may_be_a_path(examples, name, write, text, label, expected):
     assert examples(read_label_sets, content, name, text=text, label=label) == [expected]
     with pytest.raises(BertjaxError, match=r"no column 'votes\.2\.tags'"):
         examples(read_label_sets, content, name, text=text, label="votes.2.tags")
+
+
+@pytest.mark.parametrize("others", [{}, {"id": 1, "Comments": ""}])
+def test_labels_are_split_at_hashes_in_any_row(examples, others):
+    rows = [{"text": "a", "label": "x", **others}] * 1001 + [{"text": "b", "label": "x#y", **others}]
+    assert examples(read_label_sets, table(*rows), "a.csv")[-1] == ("b", ("x", "y"))
+    listed = table({"text": "a", "label": ["C#", "x"], **others})
+    assert examples(read_label_sets, listed, "a.csv") == [("a", ("C#", "x"))]

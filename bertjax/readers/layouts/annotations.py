@@ -122,7 +122,7 @@ def doccano_labels(export: Export) -> LabelReader | None:
     if key is None or export.wanted == "positives" or (export.wanted == "label" and export.chosen == "label"):
         return None
     stated = [fields.get(key) for fields in export.sample]
-    has_hashes = any(isinstance(cell, str) and len(cells.split_at_hashes(cell)) > 1 for cell in stated)
+    has_hashes = any(map(_is_joined_by_hashes, stated))
     if export.labelled and export.wanted in ("labels", "entities") and any(cell in ("", []) for cell in stated):
         notice_once(
             f"{export.name}: a text with no labels is taken to have none; "
@@ -137,8 +137,13 @@ def doccano_labels(export: Export) -> LabelReader | None:
             if isinstance(labels, list):
                 return labels
         cell = fields.get(key)
-        if has_hashes and isinstance(cell, str):
-            return cells.split_at_hashes(cell)
+        if (has_hashes and isinstance(cell, str)) or _is_joined_by_hashes(cell):
+            return cells.split_at_hashes(str(cell))
         return cell
 
     return read
+
+
+def _is_joined_by_hashes(cell: Any) -> bool:
+    """Say whether the cell is several labels with hashes between them, and not a list such as `["C#", "F#"]`."""
+    return isinstance(cell, str) and len(cells.split_at_hashes(cell)) > 1 and isinstance(cells.nested(cell), str)
