@@ -316,3 +316,12 @@ def test_labels_are_split_at_hashes_in_any_row(examples, others):
     assert examples(read_label_sets, table(*rows), "a.csv")[-1] == ("b", ("x", "y"))
     listed = table({"text": "a", "label": ["C#", "x"], **others})
     assert examples(read_label_sets, listed, "a.csv") == [("a", ("C#", "x"))]
+
+
+def test_a_control_that_only_later_tasks_use_is_not_mixed_in(examples):
+    late = studio("b", {"choices": ["sad"]})
+    late["annotations"][0]["result"].append({"from_name": "topic", "value": {"choices": ["card"]}})
+    content = lines(*[studio("a", {"choices": ["glad"]})] * 1001, late)
+    with pytest.raises(BertjaxError, match=r"1002: the tasks have the labels 'mood', 'topic'; set data\.label"):
+        examples(read_label_sets, content)
+    assert examples(read_label_sets, content, label="mood")[-1] == ("b", ("sad",))

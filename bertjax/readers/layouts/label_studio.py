@@ -40,19 +40,29 @@ def task_labels(export: Export) -> LabelReader | None:
         if of_regions:
             raise MissingColumn(f"the annotations of {some(other_names)} are of whole texts; set task=classify")
         raise MissingColumn(f"the annotations of {some(other_names)} mark parts of texts; set task=tag")
-    if len(names) > 1 and not (export.chosen or of_regions):
-        raise BertjaxError(f"the tasks have the labels {some(names)}; set data.label to one of those")
+    if not export.chosen and not of_regions:
+        _check_one_control(names)
     if export.labelled and any(len(_done(task)) > 1 for task in export.sample):
         notice_once(f"{export.name}: of a task's annotations, the ground truth or else the last is read")
 
     def read(task: Fields) -> list[Any]:
+        controls = _controls(task, of_regions)
+        if not export.chosen and not of_regions:
+            if not names:  # none of the first tasks is annotated
+                names.extend(sorted(controls)[:1])
+            _check_one_control(sorted({*names, *controls}))
         values = []
-        for name, control_values in _controls(task, of_regions).items():
+        for name, control_values in controls.items():
             if export.chosen in (None, name):
                 values += control_values
         return values if of_regions else _classes(values)
 
     return read
+
+
+def _check_one_control(names: list[str]) -> None:
+    if len(names) > 1:
+        raise BertjaxError(f"the tasks have the labels {some(names)}; set data.label to one of those")
 
 
 def flat_labels(export: Export) -> LabelReader | None:
