@@ -325,3 +325,11 @@ def test_a_control_that_only_later_tasks_use_is_not_mixed_in(examples):
     with pytest.raises(BertjaxError, match=r"1002: the tasks have the labels 'mood', 'topic'; set data\.label"):
         examples(read_label_sets, content)
     assert examples(read_label_sets, content, label="mood")[-1] == ("b", ("sad",))
+
+
+def test_a_fasttext_label_with_a_comma_does_not_become_text(examples):
+    content = "__label__x a\n__label__x __label__food,drink b\n"
+    with pytest.raises(BertjaxError, match="2: a label holds a comma"):
+        examples(read_label_sets, content, "a.txt")
+    assert examples(read_label_sets, content.replace(",", "-"), "a.txt")[1] == ("b", ("x", "food-drink"))
+    assert examples(read_label_sets, content.replace(",", " "), "a.txt")[1] == ("drink b", ("x", "food"))

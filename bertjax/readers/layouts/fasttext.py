@@ -10,6 +10,7 @@ from bertjax.readers.layouts.annotations import UNANNOTATED
 from bertjax.readers.sources import Source
 
 _LABEL = re.compile(r"(?<!\S)__label__([^\s,;]+)(?:\s*,)?(?:\s+|$)")
+_UNSPLIT_LABEL = re.compile(r"__label__[^\s,;]+[,;]")
 _QUOTED = re.compile(r'"(__label__| )')
 
 
@@ -32,9 +33,14 @@ def read_fasttext(source: Source, data: DataConfig, labelled: bool) -> Iterator[
         labels = _LABEL.findall(line)
         if not line.strip():
             yield Row(origin, problem=EMPTY)
-        else:
-            problem = UNANNOTATED if labelled and not labels else ""
-            yield Row(origin, columns, (_LABEL.sub("", line).strip(), labels), problem)
+            continue
+        text = _LABEL.sub("", line).strip()
+        problem = ""
+        if labelled and _UNSPLIT_LABEL.search(text):
+            problem = "a label holds a comma or a semicolon; put a space there if the label ends, or else a hyphen"
+        elif labelled and not labels:
+            problem = UNANNOTATED
+        yield Row(origin, columns, (text, labels), problem)
 
 
 def _lines(source: Source) -> Iterator[tuple[str, str]]:
