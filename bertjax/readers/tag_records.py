@@ -21,6 +21,7 @@ from bertjax.readers.tables import find_layout, read_rows
 
 _WORD = (*WORDS, "word", "token")
 _TAG = ("ner_tags", "tags", "labels", "label", "tag", "ner", "ner_tag")
+_DOCUMENT_IDS = ("doc_id", "document_id")
 _TYPE_KEYS = ("label", "type", "entity_group", "entity", "tag", "labels")
 _ENTITY_KEYS = (("start", "start_offset"), ("end", "end_offset"), _TYPE_KEYS)
 _UNKNOWN = ("-", "-100")  # spaCy's mark for a word that nobody has tagged, and Transformers'
@@ -98,18 +99,18 @@ def _has_a_word_a_row(sample: list[Row]) -> bool:
 
 
 def _sentences(rows: Iterable[Row], labelled: bool) -> Iterator[Row]:
-    """Join consecutive rows that have one sentence id. The id may be written only in the first of them."""
-    current_id = None
+    """Join consecutive rows that have one sentence id and one document id. Only the first row need state them."""
+    current_ids = [None, None]
 
-    def sentence_id(row: Row) -> Any:
-        nonlocal current_id
-        with contextlib.suppress(IndexError):  # a bad row may be too short
-            cell = row.get(*SENTENCE_IDS)
-            if not cells.is_empty(cell):
-                current_id = cell
-        return current_id
+    def ids_of(row: Row) -> tuple[Any, ...]:
+        for place, names in enumerate((SENTENCE_IDS, _DOCUMENT_IDS)):
+            with contextlib.suppress(IndexError):  # a bad row may be too short
+                cell = row.get(*names)
+                if not cells.is_empty(cell) and cell == cell:  # pandas has NaN for an empty cell
+                    current_ids[place] = cell
+        return tuple(current_ids)
 
-    for _, group in itertools.groupby(rows, sentence_id):
+    for _, group in itertools.groupby(rows, ids_of):
         yield _sentence(list(group), labelled)
 
 

@@ -172,3 +172,19 @@ def test_options_go_on_past_the_letter_h(read, prefix):
     header = ",".join(prefix + letter for letter in "ABCDEFGHIJX")
     content = f"question,{header},answer\nq,{','.join(options)},other,J\n"
     assert read("a.csv", content, read_choices) == [(("q", options), 9)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.conll", "word tag\na O\nb O\n\nword tag\nc O\nd O\n"),
+        ("a.csv", "doc_id,sentence_id,word,tag\n1,0,a,O\n1,0,b,O\n2,0,c,O\n2,0,d,O\n"),
+        (
+            "a.jsonl",
+            '{"sentence_id": 1, "word": "a", "tag": "O"}\n{"sentence_id": NaN, "word": "b", "tag": "O"}\n'
+            '{"sentence_id": 2, "word": "c", "tag": "O"}\n{"sentence_id": NaN, "word": "d", "tag": "O"}\n',
+        ),
+    ],
+)
+def test_sentences_end_where_the_file_says(read, name, content):
+    assert [words.text for words, _ in read(name, content, read_tagged)] == ["a b", "c d"]

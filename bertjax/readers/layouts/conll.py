@@ -55,7 +55,8 @@ def read_conll(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row
     for index, (origin, lines, problem) in enumerate(_sentences(source, width)):
         if index == 0 and canonical(lines[0][0]) in _WORD_HEADERS and canonical(lines[0][-1]) in _TAG_HEADERS:
             columns = Columns(lines[0], data)
-            lines = lines[1:]
+        if columns.has_header:  # files that were joined have it more than once
+            lines = [line for line in lines if line != columns.names]
         if problem:
             yield Row(origin, problem=f"{problem}; give each word one line, with a blank line after each sentence")
             continue
