@@ -186,6 +186,9 @@ def _matches_in(source: Source, data: DataConfig, labelled: bool) -> Iterator[Re
         pairs = matches.pairs(row)
         negatives = matches.negatives(row)
         if is_scored and row.columns.find(_MATCH_SCORES, data.label) is not None:
+            if negatives and not data.label:
+                cause = "the row has both a score and negatives, and the rows before it have only scores"
+                raise BertjaxError(f"{cause}; set data.label to the scores' column, or remove that column")
             return pairs, read_score(row)
         if labelled and not all(map(str.strip, pairs[0])):
             raise BertjaxError("one text of the pair is empty, so it matches nothing; fill it in")

@@ -333,3 +333,12 @@ def test_a_fasttext_label_with_a_comma_does_not_become_text(examples):
         examples(read_label_sets, content, "a.txt")
     assert examples(read_label_sets, content.replace(",", "-"), "a.txt")[1] == ("b", ("x", "food-drink"))
     assert examples(read_label_sets, content.replace(",", " "), "a.txt")[1] == ("drink b", ("x", "food"))
+
+
+def test_negatives_that_only_later_rows_have_are_not_lost(examples):
+    row = {"anchor": "a", "positive": "b", "score": 1, "negatives": []}
+    content = lines(*[row] * 1001, row | {"negatives": ["c"]})
+    with pytest.raises(BertjaxError, match="1002: the row has both a score and negatives"):
+        examples(read_matches, content)
+    assert examples(read_matches, content, label="score")[-1] == (("a", "b"), 1)
+    assert examples(read_matches, content.replace('"score": 1, ', ""))[-1] == (("a", "b", "c"), None)
