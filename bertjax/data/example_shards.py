@@ -11,7 +11,8 @@ import numpy as np
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, reported_as
-from bertjax.base.files import check_version, file_errors, read_json, staged, write_json
+from bertjax.base.files import file_errors, staged
+from bertjax.base.shard_store import Document, ShardFormat, ShardStore
 from bertjax.core.data_config import Listed
 from bertjax.data.sequences import Sequences
 from bertjax.data.stream import Lengths
@@ -23,6 +24,14 @@ _ARRAYS = "token_ids", "type_ids", "lengths", "masked_offsets", "prompt_lengths"
 _TABLES = "targets", "weights", "token_targets", "token_vectors"
 
 
+def _settings_in(manifest: Document) -> Document:
+    with reported_as(f"{MANIFEST} is damaged"):
+        return {**manifest["settings"], **manifest["inputs"]}
+
+
+FORMAT = ShardFormat(VERSION, MANIFEST, MANIFEST, _settings_in)
+
+
 class Entry(NamedTuple):
     """What the manifest says of a shard."""
 
@@ -30,7 +39,7 @@ class Entry(NamedTuple):
     fingerprint: str
     records: int
     examples: int
-    """What `train.batch_size` counts: for some tasks, windows"""
+    """These are what `train.batch_size` counts, which for some tasks is windows."""
     truncated: int
     shortest: int
     longest: int
@@ -40,36 +49,57 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
+    """One archive of tokenized examples."""
+
     folder: Path
     entry: Entry
 
     @classmethod
     def write(cls, path: Path, data: Sequences) -> Self:
-        counts = int(data.summary()["examples"]), len(data), data.truncated
-        shortest, longest, largest_group, grouped, _ = data.extent
-        entry = Entry(path.name, data.fingerprint(), *counts, shortest, longest, largest_group, grouped)
-        arrays = {name: values for name in _ARRAYS if (values := getattr(data, name)) is not None}
-        arrays |= {f"{table}/{name}": values for table in _TABLES for name, values in getattr(data, table).items()}
-        arrays |= {"sizes": data.lengths_of(np.arange(len(data))).sizes, "entry": _as_bytes(entry)}
+        """Write the examples. The archive holds its own entry, and so needs no receipt."""
+        entry = Entry(
+            file=path.name,
+            fingerprint=data.fingerprint(),
+            records=int(data.summary()["examples"]),
+            examples=len(data),
+            truncated=data.truncated,
+            shortest=data.extent.shortest,
+            longest=data.extent.longest,
+            largest_group=data.extent.largest_group,
+            grouped=data.extent.grouped,
+        )
+        arrays: dict[str, Any] = {}
+        for name in _ARRAYS:
+            if getattr(data, name) is not None:
+                arrays[name] = getattr(data, name)
+        for table in _TABLES:
+            for name, values in getattr(data, table).items():
+                arrays[f"{table}/{name}"] = values
+        arrays["sizes"] = data.lengths_of(np.arange(len(data))).sizes
+        arrays["entry"] = _as_bytes(entry)
         with staged(path) as draft, draft.open("wb") as file:
             np.savez(file, **arrays)
         return cls(path.parent, entry)
 
     @classmethod
-    def found(cls, path: Path) -> Self:
-        """One that an earlier attempt wrote."""
+    def open(cls, path: Path) -> Self:
+        """Open a shard that an earlier attempt wrote."""
         with _opened(path) as archive:
             return cls(path.parent, Entry(*json.loads(archive["entry"].tobytes())))
 
     def lengths(self) -> Lengths:
+        """Read the lengths alone, which is all that planning needs."""
         with self._checked() as archive:
             return Lengths(archive["lengths"], archive["sizes"])
 
     def read(self) -> Sequences:
+        """Read all the shard's examples."""
         with self._checked() as archive:
             fields: dict[str, Any] = {name: archive[name] for name in _ARRAYS if name in archive}
-            for table, _, name in (key.partition("/") for key in archive if key.startswith(_TABLES)):
-                fields.setdefault(table, {})[name] = archive[f"{table}/{name}"]
+            for key in archive:
+                table, _, name = key.partition("/")
+                if table in _TABLES:
+                    fields.setdefault(table, {})[name] = archive[key]
             owners = np.arange(self.entry.examples).repeat(archive["sizes"])
             return Sequences(**fields, owners=owners, grouped=self.entry.grouped)
 
@@ -83,49 +113,45 @@ class Shard:
 
 @dataclass(frozen=True)
 class ExampleFolder:
+    """A finished folder of prepared examples."""
+
     path: Path
     task: dict[str, Any]
     settings: dict[str, Any]
-    """What shaped the examples, and must be the same in a run that trains on them"""
-    inputs: dict[str, Any]
-    """What they were read from, and how"""
-    shards: tuple[Shard, ...] = ()
-    """None until all are there"""
+    """These shaped the examples, and must be the same in a run that trains on them."""
+    shards: tuple[Shard, ...]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        manifest = read_json(path / MANIFEST)
-        check_version(path / MANIFEST, manifest.get("version"), VERSION)
+        """Read the manifest, and check that every shard is there."""
+        store = ShardStore(path, FORMAT)
+        manifest = store.read_manifest()
+        shards = []
         with reported_as(f"{path / MANIFEST} is damaged"):
-            entries = [Entry(**one) for one in manifest["shards"]]
-            shards = tuple(Shard(path, one._replace(file=Path(one.file).name)) for one in entries)
-            return cls(path, dict(manifest["task"]), dict(manifest["settings"]), dict(manifest["inputs"]), shards)
-
-    def write(self) -> None:
-        manifest = {"version": VERSION, "task": self.task, "settings": self.settings, "inputs": self.inputs}
-        write_json(self.path / MANIFEST, manifest | {"shards": [shard.entry._asdict() for shard in self.shards]})
-
-    def check_is_whole(self) -> None:
-        with file_errors("read", self.path):
-            present = storage.sizes_in(self.path)
-        if not self.shards:
-            raise BertjaxError(f"{self.path} is not fully prepared; {_AGAIN}")
-        if missing := [shard.entry.file for shard in self.shards if shard.entry.file not in present]:
-            raise BertjaxError(f"{self.path / missing[0]} is missing; {_AGAIN}")
+            for fields in manifest["shards"]:
+                entry = Entry(**fields)
+                shards.append(Shard(path, entry._replace(file=Path(entry.file).name)))
+            folder = cls(path, dict(manifest["task"]), dict(manifest["settings"]), tuple(shards))
+        if not shards:
+            raise BertjaxError(f"{path} is not fully prepared; {_AGAIN}")
+        names = store.names()
+        for shard in shards:
+            if shard.entry.file not in names:
+                raise BertjaxError(f"{path / shard.entry.file} is missing; {_AGAIN}")
+        return folder
 
 
 def find_examples(name: str | Listed) -> Path | None:
-    """The folder, if this entry of `data.train` holds prepared examples."""
+    """Return the folder, if this entry of `data.train` holds prepared examples."""
     if not isinstance(name, str):
         return None
-    folder = storage.as_path(name)
-    with file_errors("read", folder):
-        return folder if (folder / MANIFEST).exists() else None
+    store = ShardStore(storage.as_path(name), FORMAT)
+    return store.path if store.has(MANIFEST) else None
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
-    """The archive's checksums cover every array that is read."""
+    """Open an archive, whose checksums cover every array that is read."""
     damaged = f"{path} is damaged, so delete it and {_AGAIN}"
     with file_errors("read", path), path.open("rb") as file, reported_as(damaged), np.load(file) as archive:
         yield archive

@@ -9,7 +9,7 @@ from bertjax.base.files import staged
 
 
 def write_vectors(path: Path, blocks: Iterable[np.ndarray], width: int, dtype: np.dtype) -> int:
-    """Write `[count, width]`, whole or not at all, and give the count."""
+    """Write `[count, width]`, whole or not at all, and return the count."""
     header = {"descr": dtype.str, "fortran_order": False, "shape": (0, width)}
     count = 0
     with staged(path) as draft, draft.open("wb") as file:

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,24 +11,36 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertjax.base import storage
-from bertjax.base.errors import BertjaxError, reported_as, some
-from bertjax.base.files import check_version, file_errors, read_json, write_file, write_json
+from bertjax.base.errors import BertjaxError, about, reported_as, some
+from bertjax.base.files import file_errors, write_file
+from bertjax.base.shard_store import Document, ShardFormat, ShardStore, receipt_file
 from bertjax.retrieval.quantize import quantize
 
 VERSION = 1
-MANIFEST, _PROGRESS = "vectors.json", "progress"
+MANIFEST = "vectors.json"
 _AGAIN = "run the same `bertjax embed` again"
 
 
+def _settings_in(manifest: Document) -> Document:
+    if not isinstance(manifest.get("settings"), dict):
+        raise BertjaxError(f"{MANIFEST} is damaged: it has no settings")
+    return manifest["settings"]
+
+
+FORMAT = ShardFormat(VERSION, MANIFEST, MANIFEST, _settings_in, mismatch="has shards that differ in")
+
+
 class Shard(NamedTuple):
+    """The ids and vectors of consecutive texts."""
+
     ids: list[str]
     vectors: np.ndarray
     scales: np.ndarray | None
-    """As `quantize` gives them"""
+    """Only int8 vectors have scales, which are as `quantize` gives them."""
 
 
 class Place(NamedTuple):
-    """Which input file a shard is of, and which of that file's shards it is."""
+    """A shard's input file, and its number among that file's shards."""
 
     file: int
     number: int
@@ -39,10 +51,10 @@ class Place(NamedTuple):
 
 
 def read_shards(folder: storage.PathName) -> Iterator[Shard]:
-    """What `bertjax embed` wrote to a folder, a shard at a time and in the input's order.
+    """Read what `bertjax embed` wrote to a folder, a shard at a time and in the input's order.
 
     Args:
-        folder: On a disk, or a `gs://` name.
+        folder: A path on a disk, or a `gs://` name.
 
     Returns:
         Each shard's `ids`, `vectors` and `scales`, the last two as `bertjax.quantize` gives them.
@@ -55,63 +67,63 @@ def read_shards(folder: storage.PathName) -> Iterator[Shard]:
         [(24, (24, 16))]
     """
     path = storage.as_path(folder)
-    settings, counts = _read_manifest(path)
-    if counts is None:
+    store = ShardStore(path, FORMAT)
+    manifest = store.read_manifest()
+    with about(path):
+        shards = ShardFolder(path, _settings_in(manifest))
+    if manifest.get("counts") is None:
         raise BertjaxError(f"{path} is not finished; {_AGAIN}")
-    shards = ShardFolder(path, settings)
     with reported_as(f"{path / MANIFEST} is damaged"):
-        places = [place for file, count in enumerate(counts) for place in shards.places(file, count)]
-    present = shards.present()
-    if missing := [place.name for place in places if place.name not in present]:
+        places = [place for file, count in enumerate(manifest["counts"]) for place in shards.places(file, count)]
+    names = store.names()
+    missing = [place.name for place in places if place.name not in names]
+    if missing:
         raise BertjaxError(f"{path} lacks {some(missing)}; {_AGAIN}")
     return map(shards.read, places)
 
 
 @dataclass(frozen=True)
 class ShardFolder:
-    """A shard appears whole or not at all, so one that is there is finished."""
+    """The shards of one embedded corpus. Each appears whole or not at all, so one that is there is finished."""
 
     path: Path
     settings: dict[str, Any]
-    """Everything that the shards depend on"""
+    """These are all that the shards depend on."""
 
-    def check_is_ours(self) -> None:
-        if (names := {name for name in self.present() if not name.startswith(".")}) and MANIFEST not in names:
-            raise BertjaxError(f"{self.path} holds other files; choose a new or empty folder")
+    @property
+    def store(self) -> ShardStore:
+        return ShardStore(self.path, FORMAT)
 
     def claim(self) -> None:
         """Go on with shards that were made from the same things. Where there are none, start anew."""
-        present = self.present()
-        earlier = _read_manifest(self.path)[0] if MANIFEST in present else {}
-        if any(name.endswith(".npz") for name in present):
-            if changed := [key for key, now in self.settings.items() if earlier.get(key) != now]:
-                changes = ", ".join(f"{key} (it was {earlier.get(key)!r:.80})" for key in changed)
-                raise BertjaxError(f"{self.path} has shards that differ in {changes}; choose another folder")
-            return
-        with file_errors("write", self.path):
-            storage.remove(self.path / _PROGRESS)
-        self.write_manifest(None)
+        plan = {"settings": self.settings, "counts": None}
+        if finished_shards(self.store):
+            self.store.claim(plan)
+        else:
+            self.store.restart(plan)
 
-    def write_manifest(self, counts: Sequence[int] | None) -> None:
-        """Each input file's count of texts marks the folder as finished."""
-        write_json(self.path / MANIFEST, {"version": VERSION, "settings": self.settings, "counts": counts})
-
-    def present(self) -> set[str]:
-        with file_errors("read", self.path):
-            return set(storage.names_in(self.path))
+    def finish(self, counts: Sequence[int]) -> None:
+        """Mark the folder as finished, with each input file's count of texts."""
+        self.store.finish({"settings": self.settings, "counts": counts})
 
     def places(self, file: int, count: int) -> list[Place]:
-        return [Place(file, number) for number in range(-(-count // self.settings["shard_size"]))]
+        """List the shards of an input file that has `count` texts."""
+        shard_count = -(-count // self.settings["shard_size"])
+        return [Place(file, number) for number in range(shard_count)]
 
-    def note_count(self, file: int, count: int) -> None:
-        """So that a file whose shards are all there need not be parsed again."""
-        write_json(self._receipt(file), {"count": count})
+    def commit_count(self, file: int, count: int) -> None:
+        """Record a file's count of texts, so that it need not be parsed again once its shards are all there."""
+        self.store.commit(f"{file:05}", {"count": count})
 
-    def noted_count(self, file: int) -> int | None:
-        with file_errors("read", self.path):
-            return read_json(self._receipt(file)).get("count") if self._receipt(file).exists() else None
+    def committed_count(self, file: int) -> int | None:
+        """Return a file's count of texts, if an earlier attempt read to its end."""
+        name = f"{file:05}"
+        if not self.store.has(receipt_file(name)):
+            return None
+        return self.store.read_receipt(name).get("count")
 
     def write(self, place: Place, ids: Sequence[str], vectors: Sequence[np.ndarray]) -> None:
+        """Quantize the vectors, and write them as a shard."""
         quantized = quantize(vectors, self.settings["precision"])._asdict()
         arrays = {name: array for name, array in quantized.items() if array is not None}
         content = io.BytesIO()
@@ -119,7 +131,9 @@ class ShardFolder:
         write_file(self.path / place.name, content.getvalue())
 
     def read(self, place: Place) -> Shard:
-        path, remedy = self.path / place.name, f"delete it and {_AGAIN}"
+        """Read a shard, and check that it belongs at this place in this folder."""
+        path = self.path / place.name
+        remedy = f"delete it and {_AGAIN}"
         with file_errors("read", path):
             content = io.BytesIO(path.read_bytes())
         with reported_as(f"{path} is damaged; {remedy}"), np.load(content) as arrays:
@@ -130,25 +144,21 @@ class ShardFolder:
     def _stamp(self, place: Place) -> str:
         return fingerprint([self.settings, place])
 
-    def _receipt(self, file: int) -> Path:
-        return self.path / _PROGRESS / f"{file:05}.json"
-
 
 def fingerprint(values: Any) -> str:
+    """Return a short digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def finished_shards(store: ShardStore) -> set[str]:
+    """Return the names of the shards that are there."""
+    return {name for name in store.names() if name.endswith(".npz")}
+
+
 def prompt_of(folder: Path) -> str | None:
-    """The prompt that the shards in this folder were made with, if it has any."""
-    names = ShardFolder(folder, {}).present()
-    if MANIFEST not in names or not any(name.endswith(".npz") for name in names):
+    """Return the prompt that this folder's shards were made with, if it has any shards."""
+    store = ShardStore(folder, FORMAT)
+    if not finished_shards(store) or not store.has(MANIFEST):
         return None
-    return _read_manifest(folder)[0].get("prompt")
-
-
-def _read_manifest(folder: Path) -> tuple[dict[str, Any], list[int] | None]:
-    manifest = read_json(folder / MANIFEST)
-    check_version(folder / MANIFEST, manifest.get("version"), VERSION)
-    if not isinstance(manifest.get("settings"), Mapping):
-        raise BertjaxError(f"{folder / MANIFEST} is damaged: it has no settings")
-    return manifest["settings"], manifest.get("counts")
+    with about(folder):
+        return _settings_in(store.read_manifest()).get("prompt")

@@ -10,7 +10,6 @@ import pytest
 import bertjax
 from bertjax import BertjaxError, quantize, read_shards
 from bertjax.retrieval import embedding
-from bertjax.retrieval.embedding import Share
 from bertjax.retrieval.shards import ShardFolder
 from tests.support.helpers import ROOT, WORDS
 
@@ -160,13 +159,6 @@ def test_mistakes_are_named(embed, cli, out, tmp_path):
     out.mkdir()
     (out / "mine.npz").write_text("kept")
     assert "holds other files" in embed().error and [path.name for path in out.iterdir()] == ["mine.npz"]
-
-
-@pytest.mark.parametrize(("hosts", "files"), [(1, 3), (2, 5), (4, 1), (5, 2), (3, 3)])
-def test_every_shard_falls_to_one_host_and_no_host_is_idle(hosts, files):
-    shares = [Share.of(host, hosts, files) for host in range(hosts)]
-    taken = [(file, number) for one in shares for file in one.files for number in range(one.turn, 7, one.turns)]
-    assert sorted(taken) == list(np.ndindex(files, 7)) and all(share.files for share in shares)
 
 
 def test_hosts_must_have_the_same_copy_of_a_file(embed, monkeypatch):

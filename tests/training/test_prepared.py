@@ -100,6 +100,18 @@ def test_a_run_on_shards_resumes_as_if_never_stopped(prepare, tmp_path):
     assert_trees_close(resumed.params, whole.params)
 
 
+def test_a_second_preparation_is_refused_while_the_first_runs(prepare, monkeypatch):
+    deal = preparing._deal
+
+    def start_another(*arguments):
+        monkeypatch.setattr(preparing, "_deal", deal)
+        deal(*arguments)
+        assert "another run is using" in prepare("classify").error
+
+    monkeypatch.setattr(preparing, "_deal", start_another)
+    assert prepare("classify").code == 0
+
+
 def test_preparing_again_writes_only_what_is_missing(prepare, tmp_path):
     prepare("tag")
     before, kept = data_of("tag", tmp_path / "a").fingerprint(), (tmp_path / "a/00000.npz").stat().st_mtime_ns

@@ -109,6 +109,22 @@ def test_an_interrupted_preparation_goes_on_where_it_stopped(prepare, tmp_path, 
     assert len(written) == len(set(written)) + 1
 
 
+@pytest.mark.parametrize("first", [(), ("--part", "0/2")], ids=str)
+def test_a_second_run_is_refused_but_another_part_is_not(prepare, tmp_path, monkeypatch, first):
+    prepare("whole")
+    write = shards.write_shard
+
+    def start_others(path, cells):
+        monkeypatch.setattr(shards, "write_shard", write)
+        assert f"another run is using {tmp_path / 'out'};" in prepare("out", *first).error
+        assert prepare("out", "--part", "1/2").code == 0
+        return write(path, cells)
+
+    monkeypatch.setattr(shards, "write_shard", start_others)
+    assert prepare("out", *first).code == 0
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
 def test_changed_input_is_never_mixed_with_the_old(prepare, tmp_path):
     prepare("out")
     assert "other tokenizer" in prepare("out", "tokenizer.lowercase=false").error
