@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from bertjax.base.settings import Count, Limit, Positive
+from bertjax.core.keys import section
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class PretrainConfig:
     """A regular expression. A line that matches starts a document, and blank lines then end none."""
 
 
+@section(training_only=True)
 @dataclass(frozen=True)
 class CorpusConfig:
     weights: tuple[Positive, ...] = ()
