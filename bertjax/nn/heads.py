@@ -1,4 +1,7 @@
-"""What turns hidden states into pooled vectors and logits."""
+"""The heads, which turn hidden states into pooled vectors and logits. `_HEADS` lists those that are built in."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from bertjax.base.errors import BertjaxError
 from bertjax.core.batch import Batch
 from bertjax.core.model_config import ModelConfig, PoolerActivation, Pooling
-from bertjax.core.schema import FlaxHead, Heads, widths
+from bertjax.core.schema import FlaxHead, Head, Heads, widths
 from bertjax.nn.compute import Compute
 from bertjax.nn.dropout import Seed, derive, dropout, seed_for
 from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
@@ -19,7 +22,7 @@ from bertjax.nn.textcnn import TextCnn
 
 
 def _transform(x: Array, width: int, config: ModelConfig, compute: Compute, activation: PoolerActivation) -> Array:
-    """Dense, activation and norm, as submodules of the head that calls it."""
+    """Apply a dense layer, an activation and a norm, as submodules of the head that calls this."""
     x = dense(width, config, compute.dtype, "transform", config.head_bias)(x)
     return layer_norm(config, compute, "norm")(activate(x, activation))
 
@@ -49,22 +52,25 @@ class Pooler(nn.Module):
     def __call__(
         self, x: Tokens, starts: Int[ArrayLike, "rows *slots"] | None = None, sequence_ids: SequenceIds | None = None
     ) -> Float[Array, "rows *slots _"]:
-        kind = self.config.pooler
-        if kind == "cls":
-            return self._project(x[:, 0] if starts is None else gather(x, starts))
+        mode = self.config.pooler
+        if mode == "cls":
+            first_tokens = x[:, 0] if starts is None else gather(x, starts)
+            return self._project(first_tokens)
         if sequence_ids is None:
-            raise BertjaxError(f"a {kind} pooler needs sequence_ids, or the attention mask in their place")
-        batch = Batch(None, None, None, sequence_ids, sequence_ids[:, 0] if starts is None else starts)
-        if kind == "late":
+            raise BertjaxError(f"a {mode} pooler needs sequence_ids, or the attention mask in their place")
+        if starts is None:
+            starts = sequence_ids[:, 0]  # A mean reads only their shape.
+        batch = Batch(None, None, None, sequence_ids, starts)
+        if mode == "late":
             return pool(self._project(x), batch, "mean")
         return self._project(pool(x.astype(jnp.float32), batch, "mean"))
 
     @nn.nowrap
     def _project(self, x: Array) -> Array:
-        config, compute = self.config, self.compute
+        config = self.config
         if config.head_transform == "all":
-            return _transform(x, config.hidden_size, config, compute, config.pooler_activation).astype(jnp.float32)
-        layer = dense(config.hidden_size, config, compute.dtype)
+            return _transform(x, config.hidden_size, config, self.compute, config.pooler_activation).astype(jnp.float32)
+        layer = dense(config.hidden_size, config, self.compute.dtype)
         nn.share_scope(self, layer)
         return activate(layer(x).astype(jnp.float32), config.pooler_activation)
 
@@ -98,6 +104,8 @@ class Classifier(nn.Module):
 
 
 class TokenClassifier(nn.Module):
+    """A `Classifier` over each token, after the transform that some families put before every head."""
+
     config: ModelConfig
     compute: Compute
     outputs: int
@@ -113,7 +121,7 @@ class TokenClassifier(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """ELECTRA's pretraining head: a logit for each token, positive if it was replaced."""
+    """ELECTRA's pretraining head, which gives each token a logit that is positive if the token was replaced."""
 
     config: ModelConfig
     compute: Compute
@@ -126,7 +134,9 @@ class Discriminator(nn.Module):
 
 
 class MaskedLm(nn.Module):
-    """From hidden states and the word table, which is its decoder if they are tied, to logits over the vocabulary.
+    """The masked-LM head, which turns hidden states into logits over the vocabulary.
+
+    It also takes the word table, which is its decoder if the two are tied.
 
     Args:
         config: The architecture.
@@ -148,23 +158,100 @@ class MaskedLm(nn.Module):
     def __call__(
         self, x: Float[Array, "*each hidden"], words: Float[ArrayLike, "vocab width"]
     ) -> Float[Array, "*each vocab"]:
-        config, dtype = self.config, self.compute.dtype
+        config = self.config
+        dtype = self.compute.dtype
         with self.compute.precision():
             if config.head_transform != "none":
-                x = _transform(
-                    x, config.table_width, config, self.compute, config.masked_lm_activation or config.activation
-                )
+                activation = config.masked_lm_activation or config.activation
+                x = _transform(x, config.table_width, config, self.compute, activation)
             # Rounded to the compute dtype first, so that a training step never stores float32 logits.
             if config.tied_decoder:
                 logits = x.astype(dtype) @ jnp.asarray(words, dtype).T
             else:
                 logits = dense(config.vocab_size, config, dtype, "output", bias=False)(x)
-            if config.decoder_bias or self.has_variable("params", "bias"):  # fill-mask hides spare rows with one
+            if config.decoder_bias or self.has_variable("params", "bias"):  # Fill-mask hides spare rows with a bias.
                 logits = add_bias(logits, self.param("bias", nn.initializers.zeros, (config.vocab_size,)))
             return logits.astype(jnp.float32)
 
 
+class _Inputs(NamedTuple):
+    """What a built-in head may read."""
+
+    config: ModelConfig
+    compute: Compute
+    tokens: Array
+    """The encoder's last hidden state."""
+    words: ArrayLike
+    """The word table."""
+    batch: Batch
+    seed: Seed | None
+    results: dict[str, Array]
+    """The results of the earlier heads, by name."""
+
+
+def _pooler(head: Head, inputs: _Inputs) -> Array:
+    batch = inputs.batch
+    if inputs.config.pooler == "textcnn":
+        return TextCnn(inputs.config, inputs.compute, name=head.name)(inputs.tokens, batch, derive(inputs.seed, 0))
+    return Pooler(inputs.config, inputs.compute, name=head.name)(inputs.tokens, batch.starts, batch.sequence_ids)
+
+
+def _next_sentence(head: Head, inputs: _Inputs) -> Array:
+    return Classifier(inputs.config, 2, name=head.name)(inputs.results["pooler"])
+
+
+def _classifier(head: Head, inputs: _Inputs) -> Array:
+    return Classifier(inputs.config, head.outputs, name=head.name)(inputs.results["pooler"], inputs.seed)
+
+
+def _choice(head: Head, inputs: _Inputs) -> Array:
+    return Classifier(inputs.config, 1, name=head.name)(inputs.results["pooler"], inputs.seed)
+
+
+def _tagger(head: Head, inputs: _Inputs) -> Array:
+    return TokenClassifier(inputs.config, inputs.compute, head.outputs, name=head.name)(inputs.tokens, inputs.seed)
+
+
+def _masked_lm(head: Head, inputs: _Inputs) -> Array:
+    tokens = inputs.tokens
+    if inputs.batch.masked_positions is not None:
+        tokens = gather(tokens, inputs.batch.masked_positions)
+    return MaskedLm(inputs.config, inputs.compute, name=head.name)(tokens, inputs.words)
+
+
+def _discriminator(head: Head, inputs: _Inputs) -> Array:
+    return Discriminator(inputs.config, inputs.compute, name=head.name)(inputs.tokens)
+
+
+def _span(head: Head, inputs: _Inputs) -> Array:
+    return TokenClassifier(inputs.config, inputs.compute, 2, name=head.name)(inputs.tokens)
+
+
+class _BuiltIn(NamedTuple):
+    """How a built-in head runs. `core/schema.py` has its parameters."""
+
+    run: Callable[[Head, _Inputs], Array]
+    needs_pooler: bool = False
+    gives_logits: bool = False
+    """Whether its result may be `Outputs.logits`."""
+
+
+# The heads run in this order, and the first that gives logits fills `Outputs.logits`.
+_HEADS = {
+    "pooler": _BuiltIn(_pooler),
+    "next_sentence": _BuiltIn(_next_sentence, needs_pooler=True),
+    "classifier": _BuiltIn(_classifier, needs_pooler=True, gives_logits=True),
+    "choice": _BuiltIn(_choice, needs_pooler=True, gives_logits=True),
+    "tagger": _BuiltIn(_tagger, gives_logits=True),
+    "masked_lm": _BuiltIn(_masked_lm, gives_logits=True),
+    "discriminator": _BuiltIn(_discriminator, gives_logits=True),
+    "span": _BuiltIn(_span),
+}
+
+
 class AllHeads(nn.Module):
+    """A model's heads: first the built-in ones, then the sentence embedding, and last each `FlaxHead`."""
+
     config: ModelConfig
     heads: Heads
     compute: Compute = Compute()
@@ -172,40 +259,47 @@ class AllHeads(nn.Module):
 
     @nn.compact
     def __call__(self, x: Tokens, words: Float[ArrayLike, "vocab _"], batch: Batch, seed: Seed | None) -> Outputs:
-        config, compute, sizes = self.config, self.compute, widths(self.heads)
-        pooled = nsp_logits = start_logits = end_logits = None
-        logits = {}
-        if "pooler" in sizes and config.pooler == "textcnn":
-            pooled = TextCnn(config, compute, name="pooler")(x, batch, derive(seed, 0))
-        elif "pooler" in sizes:
-            pooled = Pooler(config, compute, name="pooler")(x, batch.starts, batch.sequence_ids)
-        if "next_sentence" in sizes and pooled is not None:
-            nsp_logits = Classifier(config, 2, name="next_sentence")(pooled)
-        if "classifier" in sizes and pooled is not None:
-            logits["classifier"] = Classifier(config, sizes["classifier"], name="classifier")(pooled, seed)
-        if "choice" in sizes and pooled is not None:
-            logits["choice"] = Classifier(config, 1, name="choice")(pooled, seed)
-        if "tagger" in sizes:
-            logits["tagger"] = TokenClassifier(config, compute, sizes["tagger"], name="tagger")(x, seed)
-        if "masked_lm" in sizes:
-            masked = x if batch.masked_positions is None else gather(x, batch.masked_positions)
-            logits["masked_lm"] = MaskedLm(config, compute, name="masked_lm")(masked, words)
-        if "discriminator" in sizes:
-            logits["discriminator"] = Discriminator(config, compute, name="discriminator")(x)
-        if "span" in sizes:
-            start_logits, end_logits = jnp.unstack(TokenClassifier(config, compute, 2, name="span")(x), axis=-1)
+        results = self._run_built_in(x, words, batch, seed)
+        logits = {name: result for name, result in results.items() if _HEADS[name].gives_logits}
+        start_logits = end_logits = None
+        if "span" in results:
+            start_logits, end_logits = jnp.unstack(results["span"], axis=-1)
+        hidden = x.astype(jnp.float32)
+        outputs = Outputs(
+            last_hidden_state=hidden,
+            pooler_output=results.get("pooler"),
+            logits=next(iter(logits.values()), None),
+            nsp_logits=results.get("next_sentence"),
+            start_logits=start_logits,
+            end_logits=end_logits,
+            sentence_embedding=self._embed(hidden, batch),
+        )
 
-        x, first = x.astype(jnp.float32), next(iter(logits.values()), None)
-        outputs = Outputs(x, pooled, first, nsp_logits, start_logits, end_logits, self._embed(x, batch))
-        own = [head for head in self.heads if isinstance(head, FlaxHead)]
-        by_head = logits | {head.name: head.module.copy(name=head.name)(outputs, batch) for head in own}
-        return outputs._replace(head_outputs=by_head) if own or len(logits) > 1 else outputs
+        flax_heads = [head for head in self.heads if isinstance(head, FlaxHead)]
+        if not flax_heads and len(logits) <= 1:
+            return outputs
+        flax_results = {head.name: head.module.copy(name=head.name)(outputs, batch) for head in flax_heads}
+        return outputs.replace(head_outputs=logits | flax_results)
+
+    @nn.nowrap
+    def _run_built_in(self, tokens: Array, words: ArrayLike, batch: Batch, seed: Seed | None) -> dict[str, Array]:
+        """Return the result of each head of the table that this model has, by name."""
+        heads = {head.name: head for head in self.heads if isinstance(head, Head)}
+        results: dict[str, Array] = {}
+        inputs = _Inputs(self.config, self.compute, tokens, words, batch, seed, results)
+        for name, built_in in _HEADS.items():
+            if name in heads and ("pooler" in heads or not built_in.needs_pooler):
+                results[name] = built_in.run(heads[name], inputs)
+        return results
 
     @nn.nowrap
     @jax.default_matmul_precision("highest")
     def _embed(self, x: Tokens, batch: Batch) -> Float[Array, "rows *slots width"]:
+        """Pool each sequence, and then project, normalize and truncate its vector as the checkpoint says."""
         vectors = pool(x, without_prompts(batch), self.pooling.mode)
-        if width := widths(self.heads).get("projection"):
+        width = widths(self.heads).get("projection")
+        if width:
             vectors = DenseLayers(self.config, width, self.pooling, name="projection")(vectors)
-        vectors = normalize(vectors) if self.pooling.normalize else vectors
+        if self.pooling.normalize:
+            vectors = normalize(vectors)
         return vectors[..., : self.pooling.truncate_dim]
