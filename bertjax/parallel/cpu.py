@@ -13,16 +13,19 @@ from bertjax.parallel.mesh import first_device
 
 # By default XLA also hands reductions to its kernel library, and writes out every broadcast that they read.
 _MATMULS_ONLY = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# glibc's numbers for the settings of `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 @functools.cache
 def compiler_options(mesh: Mesh) -> dict[str, str]:
+    """Return XLA's options for a CPU, if this version of it knows them."""
     if first_device(mesh).platform != "cpu":
         return {}
     try:
         jax.jit(lambda: 0, compiler_options=_MATMULS_ONLY).lower().compile()
-    except jax.errors.JaxRuntimeError:  # the option is experimental, and not in every version
+    except jax.errors.JaxRuntimeError:  # The option is experimental.
         return {}
     return _MATMULS_ONLY
 

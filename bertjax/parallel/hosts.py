@@ -16,20 +16,22 @@ from bertjax.core.run_config import ClusterConfig
 
 meeting_timeout = ClusterConfig.join_timeout
 _FAILURE_GRACE_MS = 10_000
-_meetings, _failures = itertools.count(), itertools.count()
+_meetings = itertools.count()
+_failures = itertools.count()
 
 
 def is_leader() -> bool:
-    """Whether this is the host that writes what is written once."""
+    """Say whether this is the host that writes what is written once."""
     return jax.process_index() == 0
 
 
 def exchange(topic: str, value: Any, timeout: int = 0) -> list[Any]:
-    """Every host's JSON value, in the hosts' order. It waits `timeout` seconds if that is longer than usual."""
+    """Return every host's JSON value, in the hosts' order. Wait `timeout` seconds if that is longer than usual."""
     if jax.process_count() == 1:
         return [value]
     timeout = max(timeout, meeting_timeout)
-    client, key = _client(), f"bertjax/meeting/{next(_meetings)}"
+    client = _client()
+    key = f"bertjax/meeting/{next(_meetings)}"
     client.key_value_set(f"{key}/{jax.process_index():06}", json.dumps(value))
     try:
         client.wait_at_barrier(key, 1000 * timeout)
@@ -56,20 +58,23 @@ def together(topic: str) -> Iterator[None]:
 
 
 def from_leader(topic: str, work: Callable[[], Any]) -> Any:
-    """The JSON result of `work`, which only the leader does."""
+    """Do `work` on the leader alone, and return its JSON result on every host."""
     with together(topic):
         result = work() if is_leader() else None
     return exchange(topic, result)[0]
 
 
 def check_same(values: Mapping[str, Any]) -> None:
+    """Raise unless every host has the same JSON values."""
     first, *others = exchange("comparing settings", values)
     for host, other in enumerate(others, 1):
-        if differing := [key for key in first | other if first.get(key) != other.get(key)]:
+        differing = [key for key in first | other if first.get(key) != other.get(key)]
+        if differing:
             raise BertjaxError(f"hosts 0 and {host} differ in {some(differing)}; give every host the same of each")
 
 
 def all_have_failed() -> bool:
+    """On a host that has failed, wait a little and say whether every other host has failed too."""
     try:
         _client().wait_at_barrier(f"bertjax/failure/{next(_failures)}", _FAILURE_GRACE_MS)
     except jax.errors.JaxRuntimeError:

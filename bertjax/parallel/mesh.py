@@ -12,24 +12,31 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from bertjax.base.errors import BertjaxError, some
 from bertjax.core.task import Grid
 
-REPLICA, SHARD = AXES = ("replica", "shard")
-WHOLE, BY_ROWS = PartitionSpec(), PartitionSpec(AXES)
+REPLICA = "replica"
+SHARD = "shard"
+AXES = (REPLICA, SHARD)
+WHOLE = PartitionSpec()
+BY_ROWS = PartitionSpec(AXES)
 
 # More would save little memory, and cut BERT's matrices into slivers that a TPU pads.
 _MOST_SHARDS = 8
 
 
 def make_mesh(devices: Sequence[jax.Device] | None = None, shards: int | None = None) -> Mesh:
+    """Build the mesh of these devices, or of all. `shards` is `train.shards`."""
     return mesh_of(arrange(devices or jax.devices(), shards))
 
 
 def mesh_of(devices: np.ndarray) -> Mesh:
-    """The last axis holds the shards, and all others the replicas."""
+    """Build the mesh of an array of devices, whose last axis holds the shards and whose others hold the replicas."""
     return Mesh(devices.reshape(-1, devices.shape[-1]), AXES, axis_types=(AxisType.Auto, AxisType.Auto))
 
 
 def arrange(devices: Sequence[jax.Device], shards: int | None) -> np.ndarray:
-    """Shards stay within a slice, so that only the gradient's sum over replicas crosses the slower network."""
+    """Lay the devices out as `[replicas, shards]`.
+
+    Shards stay within a slice, so that only the gradient's sum over replicas crosses the slower network.
+    """
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     size = len(devices) // slices
     if shards is None:
@@ -45,7 +52,7 @@ def arrange(devices: Sequence[jax.Device], shards: int | None) -> np.ndarray:
 
 @functools.cache
 def host_count(mesh: Mesh) -> int:
-    """The processes that feed this mesh. One process plans for a whole slice."""
+    """Count the processes that feed this mesh. One process plans for a whole slice."""
     owners = Counter(device.process_index for device in mesh.devices.flat)
     if len(set(owners.values())) > 1:
         raise BertjaxError(f"every host needs as many devices as the others, and they have {some(owners.values(), 8)}")
@@ -53,23 +60,30 @@ def host_count(mesh: Mesh) -> int:
 
 
 def first_device(mesh: Mesh) -> jax.Device:
-    """Of this host's, where it has any."""
-    own = (device for device in mesh.devices.flat if device.process_index == jax.process_index())
-    return next(own, mesh.devices.flat[0])
+    """Return this host's first device in the mesh, or the mesh's first if this host has none."""
+    local = (device for device in mesh.devices.flat if device.process_index == jax.process_index())
+    return next(local, mesh.devices.flat[0])
 
 
 def describe(mesh: Mesh) -> str:
+    """Name the hardware, as in "16 x TPU v5 lite on 4 hosts"."""
     hosts = f" on {host_count(mesh)} hosts" if host_count(mesh) > 1 else ""
     return f"{mesh.size} x {first_device(mesh).device_kind}{hosts}"
 
 
 def grid_for(mesh: Mesh, accumulation: int = 1, tokens_per_call: int | None = None) -> Grid:
+    """Return the sizes that batches must fit on this mesh. `tokens_per_call` is for each device."""
     platform = first_device(mesh).platform
-    # A CPU is fastest while a batch's activations stay in cache; an accelerator wants large matmuls.
-    tokens_per_device = tokens_per_call or (1024 if platform == "cpu" else 8192)
-    grid = Grid(mesh.size * accumulation, 128 if platform == "tpu" else 1, mesh.size * tokens_per_device, accumulation)
-    return grid._replace(hosts=host_count(mesh), host=jax.process_index()) if host_count(mesh) > 1 else grid
+    if not tokens_per_call:
+        # A CPU is fastest while a batch's activations stay in cache; an accelerator wants large matmuls.
+        tokens_per_call = 1024 if platform == "cpu" else 8192
+    length_multiple = 128 if platform == "tpu" else 1
+    grid = Grid(mesh.size * accumulation, length_multiple, mesh.size * tokens_per_call, accumulation)
+    if host_count(mesh) == 1:
+        return grid
+    return grid._replace(hosts=host_count(mesh), host=jax.process_index())
 
 
 def on(mesh: Mesh, spec: PartitionSpec) -> NamedSharding:
+    """Return the sharding that splits an array over the mesh as `spec` says."""
     return NamedSharding(mesh, spec)

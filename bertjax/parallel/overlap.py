@@ -38,5 +38,5 @@ FLAGS: dict[str, dict[str, str]] = {
 
 
 def compiler_options(mesh: Mesh, overlap: str) -> dict[str, str]:
-    """For a value of `train.overlap`. No other device's compiler knows these flags."""
+    """Return the flags for a value of `train.overlap`. No other device's compiler knows them."""
     return FLAGS[overlap] if first_device(mesh).platform == "tpu" else {}

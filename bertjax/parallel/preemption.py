@@ -17,7 +17,7 @@ _polls = itertools.count()
 
 
 class Preempted(SystemExit):
-    """Ends the process with the status that SIGTERM would have given it."""
+    """The exit of a preempted run, with the status that SIGTERM would have given it."""
 
     def __init__(self) -> None:
         super().__init__(128 + signal.SIGTERM)
@@ -25,9 +25,10 @@ class Preempted(SystemExit):
 
 @contextmanager
 def deferring_interrupts(*, second_kills: bool = False) -> Iterator[None]:
-    """A first Ctrl-C only sets a flag, as KeyboardInterrupt is lost in a finalizer and can crash a compilation.
+    """Within the block, a first Ctrl-C only sets a flag. `check_interrupt` raises it, or else the block's end does.
 
-    It is raised by `check_interrupt`, or when the block ends. A program's own handler is left in place.
+    Raised at once, KeyboardInterrupt would be lost in a finalizer, and can crash a compilation. A program's own handler
+    is left in place.
     """
     if not _is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -37,7 +38,7 @@ def deferring_interrupts(*, second_kills: bool = False) -> Iterator[None]:
     def note(number: int, _: object) -> None:
         interrupts.append(number)
         signal.signal(signal.SIGINT, signal.SIG_DFL if second_kills else signal.default_int_handler)
-        with suppress(OSError):  # not through sys.stderr, which the interrupted code may be writing to
+        with suppress(OSError):  # Not through sys.stderr, which the interrupted code may be writing to.
             os.write(2, b"\nstopping; press Ctrl-C again to end at once, without saving\n")
 
     token = _interrupts.set(interrupts)
@@ -55,12 +56,13 @@ def deferring_interrupts(*, second_kills: bool = False) -> Iterator[None]:
 
 
 def check_interrupt() -> None:
-    """For where there is nothing to save."""
+    """Raise a Ctrl-C that was deferred. Call it where there is nothing to save."""
     if _interrupts.get():
         raise KeyboardInterrupt
 
 
 def cause() -> str:
+    """Name the signal that stops the run."""
     return "Ctrl-C" if _interrupts.get() else "SIGTERM"
 
 
@@ -70,27 +72,29 @@ def watching() -> Iterator[None]:
     import jax
 
     asked = threading.Event()
-    catches = jax.process_count() == 1 and _is_main_thread()
-    previous = signal.signal(signal.SIGTERM, lambda *_: asked.set()) if catches else None
+    catches_sigterm = jax.process_count() == 1 and _is_main_thread()
+    if catches_sigterm:
+        previous_handler = signal.signal(signal.SIGTERM, lambda *_: asked.set())
     token = _asked.set(asked)
     try:
         yield
     finally:
         _asked.reset(token)
-        if catches:
-            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        if catches_sigterm:
+            signal.signal(signal.SIGTERM, previous_handler or signal.SIG_DFL)
 
 
 def is_due() -> bool:
-    """Every host must ask equally often. It does not wait for the others."""
+    """Say whether the run must stop now. Every host must ask equally often, but none waits for the others."""
     import jax
     from jax.experimental import multihost_utils
 
-    if (asked := _asked.get()) is None:
+    asked = _asked.get()
+    if asked is None:
         return False
     if _interrupts.get() and not asked.is_set():
-        signal.raise_signal(signal.SIGTERM)  # which is how the other hosts hear of it
-    has_service = getattr(jax.config, "jax_enable_preemption_service", True)  # older versions cannot turn it off
+        signal.raise_signal(signal.SIGTERM)  # That is how the other hosts hear of it.
+    has_service = getattr(jax.config, "jax_enable_preemption_service", True)  # Older versions cannot turn it off.
     if has_service and multihost_utils.reached_preemption_sync_point(next(_polls)):
         asked.set()
     return asked.is_set()

@@ -1,6 +1,7 @@
 """Exact top-k by inner product. The corpus passes through the devices in chunks, each split over them by rows."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,42 +15,47 @@ from bertjax.core.batch import Array
 from bertjax.parallel import transfer
 from bertjax.parallel.mesh import BY_ROWS, WHOLE
 
-_QUERIES_AT_ONCE = 4096  # with a chunk's rows, 128 MiB of scores on a device
+_QUERIES_AT_ONCE = 4096  # With a chunk's rows, that is 128 MiB of scores on a device.
 _LEAST_ROWS = 128
 
 
 class Best(NamedTuple):
-    """Along the last axis, the highest score first, and of equal scores the earliest position."""
+    """The top results along the last axis. The highest score comes first, and of equal scores the earliest position."""
 
     scores: Array
     positions: Array
 
 
 def best(scores: np.ndarray, k: int) -> Best:
-    """Of scores that are on the host already."""
+    """Return the top `k` of scores that are on the host already."""
     positions = np.argsort(-scores, kind="stable")[..., :k]
     return Best(np.take_along_axis(scores, positions, -1), positions)
 
 
 @dataclass(frozen=True, eq=False)
 class Scanner:
+    """A corpus of vectors, ready to be searched on a mesh."""
+
     vectors: np.ndarray
     mesh: Mesh
     chunk_rows: int = 8192
-    """On each device"""
+    """How many of a chunk's rows each device takes."""
     resident_bytes: int = 1 << 30
-    """A corpus that takes no more of each device stays there between searches"""
+    """A corpus that takes no more of each device stays there between searches."""
 
     def top_k(self, queries: np.ndarray, k: int) -> Best:
-        """`[queries, k]`, or fewer columns if the corpus is smaller."""
-        shape = len(queries), min(k, len(self.vectors))
-        found = Best(np.empty(shape, np.float32), np.empty(shape, np.int32))
-        for first in range(0, len(queries) if shape[1] else 0, _QUERIES_AT_ONCE):
+        """Return the best vectors for each query, as `[queries, k]`, or fewer columns if the corpus is smaller."""
+        k = min(k, len(self.vectors))
+        results = Best(np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int32))
+        if not k:
+            return results
+        for first in range(0, len(queries), _QUERIES_AT_ONCE):
             block = slice(first, first + _QUERIES_AT_ONCE)
-            found.scores[block], found.positions[block] = self._scan(queries[block], shape[1])
-        return found
+            results.scores[block], results.positions[block] = self._scan(queries[block], k)
+        return results
 
     def _scan(self, queries: np.ndarray, k: int) -> Best:
+        """Pass the whole corpus by these queries, and merge the best of every device."""
         placed = transfer.replicate(_padded(queries, _power_of_two(len(queries))), self.mesh)
         shape = self.mesh.size, len(placed), _power_of_two(k)
         kept = transfer.place_rows(Best(np.full(shape, -np.inf, np.float32), np.zeros(shape, np.int32)), self.mesh)
@@ -62,12 +68,17 @@ class Scanner:
 
     @functools.cached_property
     def _resident(self) -> list[tuple[jax.Array, jax.Array]]:
-        return list(self._chunks()) if self.vectors.nbytes <= self.resident_bytes * self.mesh.size else []
+        """The chunks that stay on the devices, which are none if the corpus is too large."""
+        if self.vectors.nbytes > self.resident_bytes * self.mesh.size:
+            return []
+        return list(self._chunks())
 
     def _chunks(self) -> Iterator[tuple[jax.Array, jax.Array]]:
-        """Vectors and their positions, which are -1 for padding."""
-        count, devices = len(self.vectors), self.mesh.size
-        size = devices * min(self.chunk_rows, max(_power_of_two(-(-count // devices)), _LEAST_ROWS))
+        """Place each chunk's vectors on the devices, with their positions, which are -1 for padding."""
+        count = len(self.vectors)
+        devices = self.mesh.size
+        rows_per_device = max(_power_of_two(math.ceil(count / devices)), _LEAST_ROWS)
+        size = devices * min(self.chunk_rows, rows_per_device)
         for first in range(0, count, size):
             positions = np.arange(first, first + size, dtype=np.int32)
             chunk = _padded(self.vectors[first : first + size], size), np.where(positions < count, positions, -1)
@@ -76,22 +87,24 @@ class Scanner:
 
 @functools.cache
 def _step(mesh: Mesh) -> Callable[..., Best]:
-    """Each device keeps the best of its own rows, so the devices exchange nothing."""
+    """Return the program for one chunk. Each device keeps the best of its own rows, so they exchange nothing."""
 
     def step(kept: Best, queries: Array, vectors: Array, positions: Array) -> Best:
         k = kept.scores.shape[-1]
         scores = jnp.where(positions >= 0, jnp.dot(queries, vectors.T, precision="highest"), -jnp.inf)
         scores, rows = jax.lax.top_k(scores[None], min(k, len(vectors)))
-        scores, picks = jax.lax.top_k(jnp.dstack([kept.scores, scores]), k)  # which prefers the earlier of equals
+        scores, picks = jax.lax.top_k(jnp.dstack([kept.scores, scores]), k)  # It prefers the earlier of equals.
         return Best(scores, jnp.take_along_axis(jnp.dstack([kept.positions, positions[rows]]), picks, -1))
 
     return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(BY_ROWS, WHOLE, BY_ROWS, BY_ROWS), out_specs=BY_ROWS))
 
 
 def _power_of_two(count: int) -> int:
-    """Sizes are rounded up, so that few programs are compiled."""
+    """Round a size up, so that few programs are compiled."""
     return 1 << (count - 1).bit_length()
 
 
 def _padded(rows: np.ndarray, count: int) -> np.ndarray:
-    return rows if len(rows) == count else np.pad(rows, ((0, count - len(rows)), (0, 0)))
+    if len(rows) == count:
+        return rows
+    return np.pad(rows, ((0, count - len(rows)), (0, 0)))

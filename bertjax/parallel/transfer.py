@@ -1,4 +1,4 @@
-"""Arrays between the hosts' memory and a mesh that may span several hosts."""
+"""Move arrays between the hosts' memory and a mesh that may span several hosts."""
 
 import functools
 from typing import Any
@@ -10,23 +10,24 @@ from jax.sharding import Mesh, NamedSharding
 from bertjax.parallel.mesh import BY_ROWS, WHOLE, host_count, on
 
 
-def place_rows(own: Any, mesh: Mesh) -> Any:
-    """Each host's rows go to its own devices."""
-    if _is_placed(own, on(mesh, BY_ROWS)):
-        return own
+def place_rows(rows: Any, mesh: Mesh) -> Any:
+    """Split each host's rows over its own devices."""
+    by_rows = on(mesh, BY_ROWS)
+    if _is_placed(rows, by_rows):
+        return rows
     if host_count(mesh) == 1:
-        return jax.device_put(own, on(mesh, BY_ROWS))
-    return jax.tree.map(functools.partial(jax.make_array_from_process_local_data, on(mesh, BY_ROWS)), own)
+        return jax.device_put(rows, by_rows)
+    return jax.tree.map(functools.partial(jax.make_array_from_process_local_data, by_rows), rows)
 
 
 def place_copy(array: Any, sharding: NamedSharding) -> jax.Array:
-    """From an array that every host has. `device_put` would first send it to all of them, to compare."""
+    """Place an array that every host has. `device_put` would first send it to all of them, to compare."""
     whole = np.asarray(array)
     return jax.make_array_from_callback(whole.shape, sharding, lambda part: np.array(whole[part]))
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
-    """A whole copy on each device."""
+    """Put a whole copy on each device."""
     whole = on(mesh, WHOLE)
     if _is_placed(tree, whole):
         return tree
@@ -41,17 +42,21 @@ def replicate(tree: Any, mesh: Mesh) -> Any:
 
 
 def fetch(tree: Any, mesh: Mesh) -> Any:
-    """Whole NumPy arrays, on every host."""
-    return jax.device_get(tree if host_count(mesh) == 1 else replicate(tree, mesh))
+    """Return whole NumPy arrays, on every host."""
+    return jax.device_get(_on_every_host(tree, mesh))
 
 
 def start_fetch(tree: Any, mesh: Mesh) -> Any:
-    """Arrays that `jax.device_get` finds on every host without waiting for whatever the devices are given next."""
-    return jax.copy_to_host_async(tree if host_count(mesh) == 1 else replicate(tree, mesh))
+    """Start copying to every host, so that `jax.device_get` need not wait for whatever the devices are given next."""
+    return jax.copy_to_host_async(_on_every_host(tree, mesh))
+
+
+def _on_every_host(tree: Any, mesh: Mesh) -> Any:
+    return tree if host_count(mesh) == 1 else replicate(tree, mesh)
 
 
 def _is_placed(tree: Any, sharding: NamedSharding) -> bool:
-    """`device_put` takes milliseconds to find that out, which a single short text would feel."""
+    # `device_put` takes milliseconds to find that out, which a single short text would feel.
     return all(getattr(leaf, "sharding", None) == sharding for leaf in jax.tree.leaves(tree))
 
 

@@ -13,6 +13,7 @@ REQUIREMENTS = [f"{name}=={version}" for name, version in (KNOWN_GOOD | _COMPANI
 
 
 def installed(package: str) -> str | None:
+    """Return the package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -20,11 +21,12 @@ def installed(package: str) -> str | None:
 
 
 def is_known_good() -> bool:
+    """Say whether JAX and libtpu are the pair that is known to work."""
     return all(installed(package) == version for package, version in KNOWN_GOOD.items())
 
 
 def version_problem() -> str | None:
-    """For a libtpu that is not the one JAX requires, one line that ends in the command that mends it."""
+    """For a libtpu that is not the one JAX requires, return a line that ends in the command that mends it."""
     libtpu = installed("libtpu")
     required = _required_libtpu()
     if not libtpu or not required or required.specifier.contains(libtpu, prereleases=True):
@@ -36,7 +38,7 @@ def version_problem() -> str | None:
 
 
 def has_newer_libtpu() -> bool:
-    """Whether libtpu is ahead of what JAX requires. Pallas refuses only one that is behind."""
+    """Say whether libtpu is ahead of what JAX requires. Pallas refuses only one that is behind."""
     libtpu = installed("libtpu")
     required = _required_libtpu()
     if not libtpu or not required:
@@ -45,11 +47,12 @@ def has_newer_libtpu() -> bool:
 
 
 def remedy() -> str:
+    """Return the advice that installs the versions that are known to work."""
     return f"for versions that are known to work, run: pip install {shlex.join(REQUIREMENTS)}"
 
 
 def _required_libtpu() -> Requirement | None:
-    """What the installed JAX's `tpu` extra asks for."""
+    """Return what the installed JAX's `tpu` extra asks for."""
     listed = metadata.requires("jax") if installed("jax") else None
     for requirement in map(Requirement, listed or ()):
         if requirement.name == "libtpu" and (not requirement.marker or requirement.marker.evaluate({"extra": "tpu"})):
