@@ -37,13 +37,13 @@ class _Layout(NamedTuple):
 class _Band(NamedTuple):
     """A block of a tensor, and the margins before and after it. A row of one block has none to copy."""
 
-    own: Ref
+    block: Ref
     margins: tuple[Ref, ...]
 
     def read(self, lanes: slice, margin: int) -> Array:
-        nothing = jnp.zeros((margin, LANES), self.own.dtype)
+        nothing = jnp.zeros((margin, LANES), self.block.dtype)
         before, after = [ref[:, lanes] for ref in self.margins] or [nothing, nothing]
-        return jnp.concatenate([before, self.own[:, lanes], after])
+        return jnp.concatenate([before, self.block[:, lanes], after])
 
 
 class _Patch(NamedTuple):
@@ -56,7 +56,7 @@ class _Patch(NamedTuple):
 def attend(
     qkv: tuple[Tokens, ...], sequence_ids: SequenceIds, words: tuple[Array, Array], static: Static, window: int
 ) -> Tokens:
-    """`attention_blocks.attend`, given the dropout words of the queries and of the keys."""
+    """Attend as `attention_blocks.attend` does, given the dropout words of the queries and of the keys."""
     rows, length, hidden = qkv[0].shape
     layout = _widest_layout(qkv[0], static, window)
     block = layout.block
@@ -74,10 +74,10 @@ def _widest_layout(tokens: Tokens, static: Static, window: int) -> _Layout:
     scores = block * (LANES + 2 * margin)
 
     def backward_need(width: int) -> int:
-        own = (block, width), tokens.dtype
+        tokens_block = (block, width), tokens.dtype
         band = (block + 2 * margin, width), tokens.dtype
         vectors = (width // static.head_size, block + 2 * margin), jnp.int32
-        return vmem.need([own] * 3 + [band] * 5 + [vectors] * 5, scratch=[vectors], scores=scores)
+        return vmem.need([tokens_block] * 3 + [band] * 5 + [vectors] * 5, scratch=[vectors], scores=scores)
 
     widths = head_math.widths(hidden, scores, static)
     width = next((width for width in widths if backward_need(width) <= vmem.BUDGET), LANES)
@@ -89,15 +89,15 @@ def _labels_with_margins(labels: Labels, layout: _Layout) -> Labels:
 
 
 def _with_margins(vectors: Array, layout: _Layout, outside: int = 0) -> Array:
-    """`[rows, groups, heads, length]` as `[rows, groups, blocks, heads, block + 2 margins]`.
+    """Turn `[rows, groups, heads, length]` into `[rows, groups, blocks, heads, block + 2 margins]`.
 
     A margin may be half a tile's lanes, which Pallas cannot copy as a block of its own.
     """
-    own = vectors.reshape(*vectors.shape[:-1], -1, layout.block).swapaxes(2, 3)
-    beyond = jnp.full_like(own[:, :, :1, :, : layout.margin], outside)
-    before = jnp.concatenate([beyond, own[:, :, :-1, :, -layout.margin :]], axis=2)
-    after = jnp.concatenate([own[:, :, 1:, :, : layout.margin], beyond], axis=2)
-    return jnp.concatenate([before, own, after], axis=-1)
+    by_block = vectors.reshape(*vectors.shape[:-1], -1, layout.block).swapaxes(2, 3)
+    beyond = jnp.full_like(by_block[:, :, :1, :, : layout.margin], outside)
+    before = jnp.concatenate([beyond, by_block[:, :, :-1, :, -layout.margin :]], axis=2)
+    after = jnp.concatenate([by_block[:, :, 1:, :, : layout.margin], beyond], axis=2)
+    return jnp.concatenate([before, by_block, after], axis=-1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -126,7 +126,8 @@ _attend.defvjp(_forward, _backward)
 
 
 def _band(tokens: Array, layout: _Layout) -> _Band:
-    return _Band(tokens, () if tokens.shape[1] == layout.block else (tokens, tokens))
+    is_one_block = tokens.shape[1] == layout.block
+    return _Band(tokens, margins=() if is_one_block else (tokens, tokens))
 
 
 def _launch(
@@ -145,10 +146,11 @@ def _launch(
 
     def spec(array: Any) -> Any:
         if isinstance(array, _Band):
-            return _Band(spec(array.own), (margin_spec(-1), margin_spec(margins_per_block)) if array.margins else ())
+            margins = (margin_spec(-1), margin_spec(margins_per_block)) if array.margins else ()
+            return _Band(spec(array.block), margins)
         if array.ndim == 3:
             return pl.BlockSpec((None, layout.block, layout.width), lambda row, group, index: (row, index, group))
-        is_shared = array.shape[1] == 1  # by all groups
+        is_shared = array.shape[1] == 1  # All groups read the same vectors.
         if array.ndim == 4:  # [rows, groups, heads, length]
             shape: tuple[int | None, ...] = None, None, array.shape[2], layout.block
             return pl.BlockSpec(shape, lambda row, group, index: (row, 0 if is_shared else group, 0, index))
@@ -171,6 +173,7 @@ def _launch(
 def _blocks_forward(
     layout: _Layout, queries: Labels, keys: Labels, query: Ref, key: _Band, value: _Band, out: Ref, log_sums: Ref
 ) -> None:
+    """Write a block's output, and the log of each query's sum of weights."""
     static = layout.static
     patches = [
         _Patch(keys=slice(start, start + LANES + 2 * layout.margin), queries=slice(start, start + LANES))
@@ -200,8 +203,10 @@ def _blocks_forward(
 def _blocks_backward(
     layout: _Layout, queries: Labels, keys: Labels, bands: tuple[_Band, ...], log_sums: Ref, *refs: Ref
 ) -> None:
-    """Keys and queries are both counted from the start of the margin."""
-    static, block, margin = layout.static, layout.block, layout.margin
+    """Write the gradients of a block. Keys and queries are both counted from the start of the margin."""
+    static = layout.static
+    block = layout.block
+    margin = layout.margin
     query_grad, key_grad, value_grad, means = refs
     query_scale, key_scale, value_scale = head_math.gradient_scales(static)
     own_patches = [
@@ -226,7 +231,9 @@ def _blocks_backward(
             near_k = k[patch.keys]
             near_v = v[patch.keys]
             k_t = near_k.T
-            q_grads, k_grads, v_grads = [], [], []
+            q_grads = []
+            k_grads = []
+            v_grads = []
             for head, part in heads:
                 seen = Queries(q_t[:, near], grad_t[:, near], part, log_sums[head, near], means[head, near])
                 score_grads, kept = head_math.score_gradients(seen, near_k, near_v, masks_of(head), static)
@@ -249,7 +256,7 @@ def _blocks_backward(
 def _read_masks(
     layout: _Layout, queries: Labels, keys: Labels, patches: list[_Patch], query_offset: int
 ) -> list[Callable[[slice], Masks]]:
-    """For each patch, the function that gives a head's masks."""
+    """For each patch, return the function that gives a head's masks."""
     static = layout.static
     key_ids, key_words = (head_math.as_column(labels[...]) for labels in keys)
 

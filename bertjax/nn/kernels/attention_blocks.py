@@ -75,7 +75,7 @@ def attend(
     mask_rule: MaskRule = keeps,
     interpret: bool = False,
 ) -> Tokens:
-    """`attention_reference.attend`, down to the dropout mask."""
+    """Attend as `attention_reference.attend` does, down to the dropout mask."""
     rows, length, hidden = query.shape
     static = Static(hidden // heads, 0.0 if seed is None else rate, mask_rule, interpret)
     words = dropout_words(jnp.uint32(0) if seed is None else seed, rows, heads, length)
@@ -118,14 +118,14 @@ _attend.defvjp(_forward, _backward)
 
 
 def _by_group(vectors: Array, layout: _Layout) -> Array:
-    """`[rows, heads, length]` as `[rows, groups, heads, length]`."""
+    """Turn `[rows, heads, length]` into `[rows, groups, heads, length]`."""
     return vectors.reshape(len(vectors), -1, layout.heads, vectors.shape[-1])
 
 
 def _widest_layout(
     job: _Job, tokens: Array, scratch_of: Callable[..., list[vmem.Buffer]], tensors: int
 ) -> tuple[_Layout, int]:
-    """The layout of a pass that copies so many tensors, and its need of VMEM.
+    """Return the layout of a pass that copies so many tensors, and its need of VMEM.
 
     A grid step takes as many heads as fit, which share its overhead and its masks. If even one tile of heads does not
     fit, it holds half of its scores at a time.
@@ -143,14 +143,14 @@ def _widest_layout(
 
 
 def _forward_scratch(layout: _Layout, dtype: jnp.dtype) -> list[vmem.Buffer]:
-    """The transposed queries, the mixed values, and the softmax's peaks and totals."""
+    """List the transposed queries, the mixed values, and the softmax's peaks and totals."""
     transposed = layout.width, layout.block
     statistic = (layout.heads, layout.block), jnp.float32
     return [(transposed, dtype), (transposed, jnp.float32), statistic, statistic]
 
 
 def _backward_scratch(layout: _Layout, dtype: jnp.dtype) -> list[vmem.Buffer]:
-    """The transposed queries, the output's gradient, the weighted means, and the sums of the three gradients."""
+    """List the transposed queries and output's gradient, the weighted means, and the sums of the three gradients."""
     transposed = layout.width, layout.block
     means = (layout.heads, layout.block), jnp.float32
     whole_row = (layout.blocks_in_row, *transposed), jnp.float32
@@ -168,13 +168,15 @@ def _launch(
     key_results: tuple[Any, ...] = (),
 ) -> Any:
     """For each row, group of heads and block of queries, step through the blocks of keys."""
-    block, width, count = layout.block, layout.width, layout.blocks_in_row
+    block = layout.block
+    width = layout.width
+    count = layout.blocks_in_row
     rows, _, hidden = query_results[0].shape
     ids = queries.labels.ids[:, 0]
     fetched, is_visited = blocks.visits(ids, block, layout.window, every_pair=True)
     kinds = jnp.select([blocks.needs_no_mask(ids, block, layout.window), is_visited], [_UNMASKED, _MASKED], _SKIPPED)
 
-    def entry(row: Array, query_block: Array, key_block: Array) -> Array:  # flat, as SMEM pads the last axis
+    def entry(row: Array, query_block: Array, key_block: Array) -> Array:  # Flat, as SMEM pads the last axis.
         return (row * count + query_block) * count + key_block
 
     def of_queries(row: Array, query_block: Array, key_block: Array, fetched: Ref) -> Array:
@@ -224,6 +226,7 @@ def _launch(
 
 
 def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *refs: Ref) -> None:
+    """Add a block of keys to the online softmax of a block of queries. The last one writes the results."""
     out, log_sums, query_t, mixed, peaks, totals = refs
     [query] = queries.tensors
     static = layout.static
@@ -278,6 +281,7 @@ def _blocks_forward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *
 
 
 def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, *refs: Ref) -> None:
+    """Add a pair of blocks to the sums of the gradients, and write each sum once it is complete."""
     query_grad, key_grad, value_grad, query_t, out_grad_t, means, query_sums, key_sums, value_sums = refs
     query, out, log_sums, out_grad = queries.tensors
     static = layout.static
@@ -333,7 +337,10 @@ def _blocks_backward(layout: _Layout, kind: Array, queries: _Side, keys: _Side, 
 def _pieces(
     layout: _Layout, queries: Labels, keys: Labels, ahead: Array, is_masked: bool = True
 ) -> Iterator[tuple[slice, Callable[[slice], Masks]]]:
-    """The places of each piece of the keys, whose block lies `ahead` of the queries', and what gives a head's masks."""
+    """Yield the places of each piece of the keys, with the function that gives a head's masks.
+
+    The block of keys lies `ahead` of the block of queries.
+    """
 
     def masks_for(places: slice) -> Callable[[slice], Masks]:
         key_ids, key_words = (head_math.widen(head_math.as_column(ref[:, places]), layout.block) for ref in keys)

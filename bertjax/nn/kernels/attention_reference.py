@@ -21,12 +21,12 @@ HIDDEN_SCORE = -1e30
 def dropout_words(
     seed: Seed, rows: int, heads: int, length: int
 ) -> tuple[Int32[Array, "rows heads length"], Int32[Array, "rows 1 length"]]:
-    """The words of the queries and of the keys."""
+    """Return the dropout words of the queries and of the keys."""
     return mask_words(seed, (rows, heads, length), (rows, 1, length))
 
 
 def attend(query: Tokens, key: Tokens, value: Tokens, sequence_ids: SequenceIds, **options: Any) -> Tokens:
-    """The options are those of `attention_weights`."""
+    """Mix the values by the attention weights. The options are those of `attention_weights`."""
     weights = attention_weights(query, key, sequence_ids, **options)
     v = value.reshape(*value.shape[:2], weights.shape[1], -1)
     return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(v.dtype), v).reshape(query.shape)
@@ -44,13 +44,15 @@ def attention_weights(
     relative: Rotary | Terms | None = None,
     mask_rule: MaskRule = keeps,
 ) -> Float[Array, "rows heads length length"]:
-    """Each token attends to those with its sequence id, at most `window` places away.
+    """Return the weights, after dropout.
 
-    Padding attends to padding, so no softmax is empty.
+    Each token attends to those with its sequence id, at most `window` places away. Padding attends to padding, so no
+    softmax is empty.
     """
     rows, length, hidden = query.shape
     if isinstance(relative, Rotary):
-        query, key = relative.turn(query), relative.turn(key)
+        query = relative.turn(query)
+        key = relative.turn(key)
     q, k = (x.reshape(rows, length, heads, -1) for x in (query, key))
     scores = jnp.einsum("rqhd,rkhd->rhqk", q, k, preferred_element_type=jnp.float32) * (hidden // heads) ** -0.5
     visible = sequence_ids[:, None, :, None] == sequence_ids[:, None, None, :]
@@ -61,5 +63,6 @@ def attention_weights(
     weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN_SCORE))
     if seed is None or not rate:
         return weights
-    queries, keys = dropout_words(seed, rows, heads, length)
-    return jnp.where(mask_rule(queries[..., :, None], keys[..., None, :], rate), weights * (1 / (1 - rate)), 0)
+    query_words, key_words = dropout_words(seed, rows, heads, length)
+    keep = mask_rule(query_words[..., :, None], key_words[..., None, :], rate)
+    return jnp.where(keep, weights * (1 / (1 - rate)), 0)

@@ -30,7 +30,10 @@ def attend(
     block: int | None = None,
     interpret: bool = False,
 ) -> Tokens:
-    """`attention_reference.attend`. Splash takes one row, so the rows are joined, and the table keeps them apart."""
+    """Attend as `attention_reference.attend` does.
+
+    Splash takes one row, so the rows are joined, and the table keeps them apart.
+    """
     rows, length, hidden = query.shape
     block = blocks.block_size(length, window, block)
     ids = blocks.padded_ids(sequence_ids, block)
@@ -41,10 +44,11 @@ def attend(
 
 
 def _splash(block: int, window: int | None, interpret: bool, ids: Array, qkv: tuple[Array, ...]) -> Any:
+    """Run splash on the joined rows, with our table of the blocks to visit."""
     others, is_visited = blocks.visits(ids, block, window)
     rows, count, steps = others.shape
     others += count * jnp.arange(rows, dtype=jnp.int32)[:, None, None]
-    index_type = jnp.int16 if rows * count <= 2**15 else jnp.int32  # SMEM is scarce
+    index_type = jnp.int16 if rows * count <= 2**15 else jnp.int32  # SMEM is scarce.
     tables = others.astype(index_type).reshape(1, -1, steps), is_visited.astype(jnp.int8).reshape(1, -1, steps)
     places: Any = None if window is None else jnp.arange(ids.size, dtype=jnp.int32)
 
@@ -69,14 +73,17 @@ def _splash(block: int, window: int | None, interpret: bool, ids: Array, qkv: tu
     return kernel(*qkv, splash.SegmentIds(ids.ravel(), ids.ravel()))
 
 
-@functools.cache  # splash is traced again for each new function
+@functools.cache  # Splash is traced again for each new function.
 def _within(window: int) -> Callable[[Array, Array], Array]:
     return lambda queries, keys: (queries - window <= keys) & (keys <= queries + window)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(kernel: Callable[..., Array], ids: Array, qkv: tuple[Array, ...]) -> Array:
-    """Splash takes its precision from the context, and a backward pass is traced outside the model's."""
+    """Run both passes at the tokens' precision.
+
+    Splash takes its precision from the context, and a backward pass is traced outside the model's.
+    """
     with _precision(qkv[0]):
         return kernel(ids, qkv)
 

@@ -32,18 +32,21 @@ MAX_LENGTH = 512
 
 
 def obstacle(length: int, hidden: int, heads: int, dtype: DTypeLike, relative: Kind) -> str | None:
-    """Why the kernel cannot take this shape, or None if it can."""
+    """Say why the kernel cannot take this shape, or return None if it can."""
     if length > MAX_LENGTH:
         return f"it takes rows of up to {MAX_LENGTH}"
-    if reason := width_obstacle(hidden, heads):
+    reason = width_obstacle(hidden, heads)
+    if reason:
         return reason
     padded = length + -length % LANES
     need = _vmem_need((padded, LANES), dtype, hidden // heads, None, relative)
-    return f"one tile of heads needs {need / vmem.MIB:.1f} MiB of the chip's memory" if need > vmem.BUDGET else None
+    if need > vmem.BUDGET:
+        return f"one tile of heads needs {need / vmem.MIB:.1f} MiB of the chip's memory"
+    return None
 
 
 def width_obstacle(hidden: int, heads: int) -> str | None:
-    """Why the heads do not fill whole tiles, or None if they do."""
+    """Say why the heads do not fill whole tiles, or return None if they do."""
     if hidden % LANES:
         return f"the hidden size {hidden} is not a multiple of {LANES}"
     if hidden // heads not in (32, 64, 128):
@@ -65,7 +68,7 @@ def attend(
     mask_rule: MaskRule = keeps,
     interpret: bool = False,
 ) -> Tokens:
-    """`attention_reference.attend`, down to the dropout mask."""
+    """Attend as `attention_reference.attend` does, down to the dropout mask."""
     rows, length, hidden = query.shape
     static = Static(hidden // heads, 0.0 if seed is None else rate, mask_rule, interpret)
     query_words, key_words = dropout_words(jnp.uint32(0) if seed is None else seed, rows, heads, length)
@@ -85,8 +88,9 @@ def attend(
 
 
 def trace_alone(device: jax.Device, passes: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """A kernel's passes for arguments of these shapes, ready to lower for a device that need not be attached."""
-    mesh, whole = Mesh(np.array([device]), ("chip",)), PartitionSpec()
+    """Trace a kernel's passes for arguments of these shapes, ready to lower for a device that need not be attached."""
+    mesh = Mesh(np.array([device]), ("chip",))
+    whole = PartitionSpec()
     sharding = NamedSharding(mesh, whole)
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     on_chip = jax.jit(jax.shard_map(passes, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
@@ -117,7 +121,7 @@ _attend.defvjp(_forward, _backward)
 
 
 def _block_width(tokens: Tokens, head_size: int, window: int | None, relative: Kind) -> int:
-    """The most lanes whose scores are few enough for one step, and whose buffers fit in every chip's VMEM."""
+    """Return the most lanes whose scores are few enough for one step, and whose buffers fit in every chip's VMEM."""
     _, length, hidden = tokens.shape
     scores = sum(math.prod(band.shape) for band in bands(length, window, relative))
 
@@ -133,7 +137,7 @@ def _block_width(tokens: Tokens, head_size: int, window: int | None, relative: K
 
 
 def _vmem_need(block: tuple[int, int], dtype: DTypeLike, head_size: int, window: int | None, relative: Kind) -> int:
-    """The bytes that the backward pass, which is the larger one, needs for blocks of this length and width."""
+    """Return the bytes that the backward pass, which is the larger one, needs for blocks of this length and width."""
     length, width = block
     heads = width // head_size
     buffers: list[vmem.Buffer] = [(block, dtype)] * 8  # query, key, value, output, and their gradients
@@ -162,14 +166,16 @@ def _launch(
     grid = (rows, groups) if form is None else (groups, rows)
 
     def spec(shape: tuple[int | None, ...], place: Callable[[Any, Any], tuple[Any, ...]]) -> pl.BlockSpec:
-        return pl.BlockSpec(shape, place if form is None else lambda group, row: place(row, group))
+        if form is None:
+            return pl.BlockSpec(shape, place)
+        return pl.BlockSpec(shape, lambda group, row: place(row, group))
 
     def of_row(array: Any) -> pl.BlockSpec:
         if array.ndim == 4:  # [rows, groups, heads, length]
             return spec((None, None, *array.shape[2:]), lambda row, group: (row, group, 0, 0))
         if array.shape[1:] == (length, hidden):
             return spec((None, length, layout.width), lambda row, group: (row, 0, group))
-        return spec((None, *array.shape[1:]), lambda row, group: (row, 0, 0))  # what all heads of a row share
+        return spec((None, *array.shape[1:]), lambda row, group: (row, 0, 0))  # All heads of a row share it.
 
     def of_group(array: Any) -> pl.BlockSpec:
         first, *rest = array.shape

@@ -22,15 +22,16 @@ _BLOCK_IN_TURN = 128
 
 
 def attend(query: Tokens, key: Tokens, value: Tokens, sequence_ids: SequenceIds, **options: Any) -> Tokens:
-    """`attention_reference.attend`. In an export the length is a symbol, and the scores are then held whole."""
+    """Attend by blocks where that pays. In an export the length is a symbol, and the scores are then held whole."""
     length = query.shape[1]
     is_long = isinstance(length, int) and length > LONGEST_WHOLE_ROW
-    form = attend_by_blocks if is_long or is_narrow(options.get("window"), length) else attention_reference.attend
-    return form(query, key, value, sequence_ids, **options)
+    if is_long or is_narrow(options.get("window"), length):
+        return attend_by_blocks(query, key, value, sequence_ids, **options)
+    return attention_reference.attend(query, key, value, sequence_ids, **options)
 
 
 def is_narrow(window: int | None, length: Any) -> bool:
-    """Whether blocks would save half of the scores."""
+    """Say whether blocks would save half of the scores."""
     return window is not None and isinstance(length, int) and 2 * (_BLOCK_AT_ONCE + 2 * window) <= length
 
 
@@ -47,7 +48,7 @@ def attend_by_blocks(
     relative: Terms | None = None,
     mask_rule: MaskRule = keeps,
 ) -> Tokens:
-    """`attention_reference.attend` in linear memory, down to the dropout mask."""
+    """Attend as `attention_reference.attend` does in linear memory, down to the dropout mask."""
     rows, length, hidden = query.shape
     is_at_once = window is not None and window <= _WIDEST_AT_ONCE
     block = _BLOCK_AT_ONCE if is_at_once else _BLOCK_IN_TURN
@@ -61,7 +62,7 @@ def attend_by_blocks(
 
     def one_block(start: Array, block_q: Array, k: Array, v: Array, relative: Terms | None) -> Array:
         first_key = jnp.clip(start - reach, 0, padded - span)
-        own = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=block, axis=1)
+        here = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=block, axis=1)
         near = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=first_key, slice_size=span, axis=1)
         near_k = near(k)
         scores = jnp.einsum("rqhd,rkhd->rhqk", block_q, near_k, preferred_element_type=jnp.float32)
@@ -70,10 +71,10 @@ def attend_by_blocks(
             tokens = block_q.reshape(rows, block, hidden), near_k.reshape(rows, span, hidden)
             scores += relative.scores(*tokens, heads, first_key - start)
         distances = start + jnp.arange(block)[:, None] - (first_key + jnp.arange(span))
-        visible = (own(ids)[:, None, :, None] == near(ids)[:, None, None]) & (abs(distances) <= reach)
+        visible = (here(ids)[:, None, :, None] == near(ids)[:, None, None]) & (abs(distances) <= reach)
         weights = jax.nn.softmax(jnp.where(visible, scores, HIDDEN_SCORE))
         if seed is not None and rate:
-            keep = mask_rule(own(query_words, axis=2)[..., None], near(key_words, axis=2)[:, :, None], rate)
+            keep = mask_rule(here(query_words, axis=2)[..., None], near(key_words, axis=2)[:, :, None], rate)
             weights = jnp.where(keep, weights * (1 / (1 - rate)), 0)
         return jnp.einsum("rhqk,rkhd->rqhd", weights.astype(v.dtype), near(v))
 
@@ -90,15 +91,16 @@ def _block_of(tokens: Array, start: Array, size: int) -> Array:
     return jax.lax.dynamic_slice_in_dim(tokens, start, size, axis=1)
 
 
-def _in_turn(function: Callable[..., Array], each: tuple[Array, ...], shared: tuple[Any, ...]) -> Array:
-    """`function(*each[n], *shared)` for each n. The backward pass computes each turn again, and keeps none.
+def _in_turn(function: Callable[..., Array], turns: tuple[Array, ...], shared: tuple[Any, ...]) -> Array:
+    """Map `function` over the first axis of `turns`. The backward pass computes each turn again, and keeps none.
 
     The loop adds up the gradients of `shared` in their own dtype, so it is given them in float32.
     """
     widened = jax.tree.map(lambda x: x.astype(jnp.float32), shared)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def turn(own: tuple[Array, ...]) -> Array:
-        return function(*own, *jax.tree.map(lambda wide, given: wide.astype(given.dtype), widened, shared))
+    def turn(arguments: tuple[Array, ...]) -> Array:
+        narrowed = jax.tree.map(lambda wide, given: wide.astype(given.dtype), widened, shared)
+        return function(*arguments, *narrowed)
 
-    return jax.lax.map(turn, each)
+    return jax.lax.map(turn, turns)

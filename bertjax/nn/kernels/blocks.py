@@ -23,10 +23,11 @@ class Visits(NamedTuple):
     others: Int32[Array, "rows blocks steps"]
     """The block to fetch. A skipped step names its neighbour's, which is not copied again."""
     is_visited: Bool[Array, "rows blocks steps"]
+    """False for a step that is skipped."""
 
 
 def block_size(length: int, window: int | None = None, largest: int | None = None) -> int:
-    """By default a row has four blocks or more, so that there are some to skip, and little padding."""
+    """Choose the block. By default a row has four blocks or more, so there are some to skip, and little padding."""
     if largest is None:
         least = length + -length % SMALLEST
         fitting = (size for size in (512, 256) if 4 * size <= least and -least % size <= least / 8)
@@ -36,43 +37,45 @@ def block_size(length: int, window: int | None = None, largest: int | None = Non
 
 
 def is_banded(window: int | None) -> bool:
-    """Whether our kernel takes this window as a band, and needs no table of visits."""
+    """Say whether our kernel takes this window as a band, and needs no table of visits."""
     return window is not None and window <= WIDEST_BAND
 
 
 def band_sizes(length: int, window: int) -> tuple[int, int]:
-    """The block, which splits the row evenly, and the margin on each side of it."""
+    """Return the block, which splits the row evenly, and the margin on each side of it."""
     count = math.ceil(length / _LARGEST_BAND_BLOCK)
     block = SMALLEST * math.ceil(length / (count * SMALLEST))
-    return block, 64 if window <= 64 else WIDEST_BAND
+    margin = 64 if window <= 64 else WIDEST_BAND
+    return block, margin
 
 
 def pad(array: Array | np.ndarray, block: int, axis: int = 1, value: int = 0) -> Array:
-    """To whole blocks along the row."""
+    """Pad the row to whole blocks."""
     widths = [(0, 0)] * array.ndim
     widths[axis] = 0, -array.shape[axis] % block
     return jnp.pad(array, widths, constant_values=value)
 
 
 def padded_ids(sequence_ids: SequenceIds, block: int) -> Int32[Array, "rows padded"]:
-    """Renumbered so that they rise along a packed row. What is added is a sequence of its own."""
-    return pad(jnp.where(sequence_ids == 0, _LAST_ID - 1, sequence_ids.astype(jnp.int32)), block, value=_LAST_ID)
+    """Pad the ids, and renumber them so that they rise along a packed row. What is added is its own sequence."""
+    rising = jnp.where(sequence_ids == 0, _LAST_ID - 1, sequence_ids.astype(jnp.int32))
+    return pad(rising, block, value=_LAST_ID)
 
 
 def visits(ids: Int32[Array, "rows padded"], block: int, window: int | None, every_pair: bool = False) -> Visits:
-    """Blocks meet if their ranges of ids do. That misses no pair in any order, and adds none if the ids rise.
+    """Work out which blocks each block visits.
 
+    Blocks meet if their ranges of ids do. That misses no pair in any order, and adds none if the ids rise.
     With `every_pair`, a block has a step for each other block, and not only for those within the window's reach.
     """
     low, high = _id_ranges(ids, block)
     count = low.shape[1]
     reach = count if window is None else math.ceil(window / block)
     steps = count if every_pair else min(2 * reach + 1, count)
-    own = np.arange(count)[:, None]
-    others = np.clip(own - reach, 0, count - steps) + np.arange(steps)
-    is_visited = (
-        (low[..., None] <= high[:, others]) & (low[:, others] <= high[..., None]) & (abs(others - own) <= reach)
-    )
+    index = np.arange(count)[:, None]
+    others = np.clip(index - reach, 0, count - steps) + np.arange(steps)
+    ranges_overlap = (low[..., None] <= high[:, others]) & (low[:, others] <= high[..., None])
+    is_visited = ranges_overlap & (abs(others - index) <= reach)
     first = jnp.where(is_visited, others, count).min(-1, keepdims=True)
     last = jnp.where(is_visited, others, 0).max(-1, keepdims=True)
     return Visits(jnp.clip(others, first, last).astype(jnp.int32), is_visited)
@@ -81,7 +84,7 @@ def visits(ids: Int32[Array, "rows padded"], block: int, window: int | None, eve
 def needs_no_mask(
     ids: Int32[Array, "rows padded"], block: int, window: int | None
 ) -> Bool[Array, "rows blocks blocks"]:
-    """The pairs of blocks that lie wholly within one sequence, and within the window."""
+    """Mark the pairs of blocks that lie wholly within one sequence, and within the window."""
     low, high = _id_ranges(ids, block)
     is_one_sequence = (low[..., None] == high[:, None]) & (high[..., None] == low[:, None]) & (low == high)[..., None]
     if window is None:
@@ -97,14 +100,15 @@ def _id_ranges(ids: Int32[Array, "rows padded"], block: int) -> tuple[Array, Arr
 
 
 def band_scores(length: int, window: int) -> tuple[int, int]:
-    """How many scores of a row a pass computes for one head, and how many more the backward one adds at the edges."""
+    """Count the scores of a row that a pass computes for one head, and those that the backward one adds at edges."""
     block, margin = band_sizes(length, window)
     count = math.ceil(length / block)
-    return count * block * (SMALLEST + 2 * margin), 0 if count == 1 else count * 2 * margin * SMALLEST
+    at_edges = 0 if count == 1 else count * 2 * margin * SMALLEST
+    return count * block * (SMALLEST + 2 * margin), at_edges
 
 
 def visited_scores(sequence_ids: SequenceIds, window: int | None = None, block: int | None = None) -> int:
-    """How many scores a pass computes for one head, over all rows. `block` is `compute.attention_block`."""
+    """Count the scores that a pass computes for one head, over all rows. `block` is `compute.attention_block`."""
     size = block_size(sequence_ids.shape[1], window, block)
     count = jax.jit(lambda ids: visits(padded_ids(ids, size), size, window).is_visited.sum())
     return int(count(sequence_ids)) * size**2

@@ -45,7 +45,7 @@ class Call(NamedTuple):
 
 
 def obstacle(name: Name, call: Call) -> str | None:
-    """Why the kernel cannot take this call, or None if it can."""
+    """Say why the kernel cannot take this call, or return None if it can."""
     if call.relative in ADDED_KINDS and name != "short":
         return f"it does not add relative positions ({call.relative}) to the scores"
     if name in ("splash", "cudnn"):
@@ -58,7 +58,7 @@ def obstacle(name: Name, call: Call) -> str | None:
 
 
 def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = False) -> Callable[..., Array]:
-    """The kernel as a function of query, key, value, sequence ids and seed, and of any `relative` positions."""
+    """Return the kernel as a function of query, key, value, sequence ids and seed, and of any `relative` positions."""
     if name == "xla":
         return plain(call, mask_rule)
     options: dict[str, Any] = {"heads": call.heads, "window": call.window}
@@ -68,7 +68,7 @@ def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = 
 
     options["interpret"] = interpret
     dropping: dict[str, Any] = {"rate": call.rate, "mask_rule": mask_rule}
-    if name == "short":  # which turns its own tiles
+    if name == "short":  # It applies rotary positions itself.
         return functools.partial(attention_tpu.attend, **options, **dropping)
     if name == "splash":
         attend = _unseeded(attention_splash.attend, block=call.block, **options)
@@ -78,17 +78,19 @@ def bind(name: Name, call: Call, mask_rule: MaskRule = keeps, interpret: bool = 
 
 
 def plain(call: Call, mask_rule: MaskRule = keeps) -> Callable[..., Array]:
-    """XLA's attention, in the form that `bind` gives. Every kernel is compared with it."""
+    """Return XLA's attention, in the form that `bind` gives. Every kernel is compared with it."""
     options: dict[str, Any] = {"heads": call.heads, "window": call.window, "rate": call.rate, "mask_rule": mask_rule}
     return _turned_first(Rotary.turn, call, functools.partial(attention_xla.attend, **options))
 
 
 def passes(attend: Callable[..., Array], training: bool) -> Callable[..., tuple[Array, ...]]:
-    """The function that gives a bound kernel's output, and in training the gradient of each array in its operands."""
+    """Return a function that gives a bound kernel's output, and in training the gradients of its operands."""
 
     def run(operands: tuple[Any, ...], out_grad: Array, ids: Array, seed: Seed) -> tuple[Array, ...]:
         def forward(query: Array, key: Array, value: Array, *relative: Any) -> Array:
-            return attend(query, key, value, ids, seed=seed, **({"relative": relative[0]} if relative else {}))
+            if relative:
+                return attend(query, key, value, ids, seed=seed, relative=relative[0])
+            return attend(query, key, value, ids, seed=seed)
 
         if not training:
             return (forward(*operands),)
@@ -99,19 +101,20 @@ def passes(attend: Callable[..., Array], training: bool) -> Callable[..., tuple[
 
 
 def arguments(call: Call, rows: int) -> tuple[Any, ...]:
-    """The shapes that `passes` takes for this call. Its operands are query, key, value and any relative positions."""
+    """Return the shapes that `passes` takes. Its operands are query, key, value and any relative positions."""
     tokens = jax.ShapeDtypeStruct((rows, call.length, call.hidden), call.dtype)
     biases: Any = jax.ShapeDtypeStruct((2 * call.length + 1, call.heads), jnp.float32)
     vectors: Any = jax.ShapeDtypeStruct((2 * call.length + 1, call.hidden), call.dtype)
     angles: Any = jax.ShapeDtypeStruct((rows, call.length, call.hidden // call.heads // 2), jnp.float32)
     forms = {"rotary": Rotary(angles), "bias": Bias(biases), "disentangled": Disentangled(vectors, vectors)}
     relative = [forms[call.relative]] if call.relative in forms else []
-    ids, seed = jax.ShapeDtypeStruct((rows, call.length), jnp.int32), jax.ShapeDtypeStruct((), jnp.uint32)
+    ids = jax.ShapeDtypeStruct((rows, call.length), jnp.int32)
+    seed = jax.ShapeDtypeStruct((), jnp.uint32)
     return (tokens, tokens, tokens, *relative), tokens, ids, seed
 
 
 def matmul_flops(name: Name, call: Call, sequence_ids: SequenceIds) -> int:
-    """What a TPU kernel spends on these rows, with masked scores and recomputation, at the heads' true size."""
+    """Count what a TPU kernel spends on these rows, with masked scores and recomputation, at the heads' true size."""
     from bertjax.nn.kernels import short_passes  # Pallas is slow to import
 
     forward, backward = MATMULS[name]
@@ -125,13 +128,13 @@ def matmul_flops(name: Name, call: Call, sequence_ids: SequenceIds) -> int:
     length = call.length + -call.length % LANES
     bands = short_passes.bands(length, call.window, call.relative)
     products = sum(math.prod(band.shape) for band in bands) * (forward + backward * call.training)
-    if call.relative == "disentangled":  # two terms, each computed again for its two gradients
+    if call.relative == "disentangled":  # It has two terms, each computed again for its two gradients.
         products += length * (length + LANES) * 2 * (1 + 3 * call.training)
     return 2 * call.hidden * len(sequence_ids) * products
 
 
 def _turned_first(turn: Callable[..., Array], call: Call, attend: Callable[..., Array]) -> Callable[..., Array]:
-    """A kernel that knows nothing of rotary positions, with its queries and keys turned first if the call has them."""
+    """Wrap a kernel that knows nothing of rotary positions, so that they turn its queries and keys first."""
 
     def turn_and_attend(query: Array, key: Array, *others: Array, relative: Rotary, seed: Seed | None) -> Array:
         return attend(turn(relative, query), turn(relative, key), *others, seed=seed)
@@ -140,4 +143,5 @@ def _turned_first(turn: Callable[..., Array], call: Call, attend: Callable[..., 
 
 
 def _unseeded(attend: Callable[..., Array], **options: Any) -> Callable[..., Array]:
+    """Wrap a kernel that has no dropout, so that it takes a seed as the others do."""
     return lambda *arrays, seed: attend(*arrays, **options)

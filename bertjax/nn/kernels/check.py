@@ -21,10 +21,12 @@ _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
 
 
 def check_kernels(device: jax.Device) -> dict[str, str | None]:
-    """What is wrong with each kernel for this kind of device, or None. A CPU interprets the TPU's."""
+    """Map each kernel for this kind of device to what is wrong with it, or to None. A CPU interprets the TPU's."""
     if device.platform == "gpu":
         return {"cudnn": problem("cudnn", Call(128, 128, 2, "bfloat16"), device)}
-    length, dtype = (1024, "bfloat16") if device.platform == "tpu" else (256, "float32")
+    is_tpu = device.platform == "tpu"
+    length = 1024 if is_tpu else 256
+    dtype = "bfloat16" if is_tpu else "float32"
     calls: dict[Name, Call] = {
         "short": Call(128, 128, 2, dtype, rate=0.1),
         "splash": Call(length, 128, 2, dtype, window=64),
@@ -35,19 +37,22 @@ def check_kernels(device: jax.Device) -> dict[str, str | None]:
 
 @functools.cache
 def problem(name: Name, call: Call, device: jax.Device) -> str | None:
-    """Why the kernel must not serve this call, or None. On a TPU that is not attached it can only be compiled."""
+    """Say why the kernel must not serve this call, or return None. For a TPU that is not attached it only compiles."""
     is_attached = device.platform != "tpu" or device in jax.local_devices()
+    trial = _compare if is_attached else _compile
     try:
         # The caller may be in the midst of a trace, which another thread is not.
         with ThreadPoolExecutor(1) as worker:
-            return worker.submit(_compare if is_attached else _compile, name, call, device).result()
-    except Exception as error:  # Pallas, XLA, libtpu and cuDNN each raise their own kinds
+            return worker.submit(trial, name, call, device).result()
+    except Exception as error:  # Pallas, XLA, libtpu and cuDNN each raise their own kinds.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-        return f"it fails on this device ({reason})" if is_attached else f"this libtpu cannot compile it ({reason})"
+        if is_attached:
+            return f"it fails on this device ({reason})"
+        return f"this libtpu cannot compile it ({reason})"
 
 
 def trace(name: Name, call: Call, device: jax.Device, rows: int) -> Any:
-    """A TPU kernel's passes and nothing else, ready to lower."""
+    """Trace a TPU kernel's passes and nothing else, ready to lower."""
     from bertjax.nn.kernels import attention_tpu  # Pallas is slow to import
 
     passes = catalog.passes(catalog.bind(name, call, mask_rule_for(device)), call.training)
@@ -59,18 +64,19 @@ def _compile(name: Name, call: Call, device: jax.Device) -> None:
 
 
 def _compare(name: Name, call: Call, device: jax.Device) -> str | None:
+    """Run the kernel and XLA's attention, and describe the first result in which they differ."""
     rule = mask_rule_for(device)
     kernel = catalog.bind(name, call, rule, interpret=device.platform != "tpu")
     plain = catalog.plain(call, rule)
     errors = jax.jit(functools.partial(_errors, kernel, plain, call.training))(*jax.device_put(_probe(call), device))
     for result, error in zip(_RESULTS, map(float, errors), strict=False):
-        if not error <= _TOLERANCES.get(call.dtype, 0.05):  # nor is NaN
+        if not error <= _TOLERANCES.get(call.dtype, 0.05):  # Written so that NaN fails too.
             return f"its {result} differs from XLA's by {error:.1%} on this device"
     return None
 
 
 def _probe(call: Call) -> tuple[Any, ...]:
-    """Four tensors of two rows, their sequence ids, and any relative positions.
+    """Make four tensors of two rows, their sequence ids, and any relative positions.
 
     One row has three sequences and padding, which end within blocks, and the other is full.
     """
@@ -90,7 +96,10 @@ def _errors(
     ids: Array,
     *relative: Rotary | Terms,
 ) -> list[Array]:
-    """Each result's worst token, against float32. A maximum over all would hide the small results of long sequences."""
+    """Return the relative error of each result's worst token, against float32.
+
+    Measured against the largest of all tokens, the small results of long sequences would hide their errors.
+    """
     seed = jnp.uint32(1)
     given = (*tensors[:3], *relative), tensors[3]
     exact = jax.tree.map(lambda x: x.astype(jnp.float32), given)

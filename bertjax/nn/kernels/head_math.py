@@ -44,41 +44,41 @@ class Queries(NamedTuple):
 
 
 def widths(hidden: int, scores: int, static: Static) -> list[int]:
-    """The numbers of lanes that a grid step may take, widest first, if each head has so many scores in it."""
+    """List the numbers of lanes that a grid step may take, widest first, if each head has so many scores in it."""
     most_tiles = SCORES_PER_STEP // (LANES // static.head_size * scores)
     counts = range(max(most_tiles, 1), 0, -1)
     return [count * LANES for count in counts if hidden % (count * LANES) == 0]
 
 
 def as_column(vector: Array) -> Array:
-    """`[1, keys]` as `[keys, 128]`."""
+    """Turn `[1, keys]` into `[keys, 128]`."""
     return jnp.broadcast_to(vector, (LANES, vector.shape[1])).T
 
 
 def widen(column: Array, queries: int) -> Array:
-    """`[keys, 128]` as `[keys, queries]`, which takes no operation."""
+    """Turn `[keys, 128]` into `[keys, queries]`, which takes no operation."""
     return jnp.concatenate([column] * (queries // LANES), axis=1)
 
 
 def within(window: int, shape: tuple[int, ...], ahead: Array | int) -> Array:
-    """Which scores the window holds, where the first key lies `ahead` places after the first query."""
+    """Mark the scores that the window holds, where the first key lies `ahead` places after the first query."""
     key_places, query_places = (jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
     distances = key_places - query_places
     return (-window - ahead <= distances) & (distances <= window - ahead)
 
 
 def keep_mask(query_words: Array, key_words: Array, static: Static) -> Array | None:
-    """`Masks.keep`."""
+    """Return dropout's mask, or None without dropout."""
     return static.mask_rule(query_words, key_words, static.rate) if static.rate else None
 
 
 def scores(key: Array, tokens_t: Array, part: slice) -> Array:
-    """One head's products of keys and queries, or of values and the output's gradients."""
+    """Return one head's products of keys and queries, or of values and the output's gradients."""
     return dot(key, only(tokens_t, part))
 
 
 def select(mask: Array | None, values: Array, otherwise: float = 0.0) -> Array:
-    """`jnp.where`, for a mask that may be None."""
+    """Apply `jnp.where`, for a mask that may be None."""
     return values if mask is None else jnp.where(mask, values, otherwise)
 
 
@@ -90,7 +90,7 @@ def store_means(means: Ref, heads: list[tuple[slice, slice]], out: Array, out_gr
 
 
 def score_gradients(queries: Queries, key: Array, value: Array, masks: Masks, static: Static) -> tuple[Array, Array]:
-    """The gradients of the scores, and the weights that dropout kept. `gradient_scales` has their missing factors."""
+    """Return the scores' gradients and the weights that dropout kept. `gradient_scales` has their missing factors."""
     exponents = scores(key, queries.query_t, queries.part) * static.exponent_scale - queries.log_sums
     weights = select(masks.visible, jnp.exp2(exponents))
     weight_grads = select(masks.keep, scores(value, queries.out_grad_t, queries.part))
@@ -99,13 +99,13 @@ def score_gradients(queries: Queries, key: Array, value: Array, masks: Masks, st
 
 
 def gradient_scales(static: Static) -> tuple[float, float, float]:
-    """The factors that the gradients of query, key and value get last, where they touch the fewest numbers."""
+    """Return the factors that the gradients of query, key and value get last, where they touch the fewest numbers."""
     boost = 1 / (1 - static.rate)
     scale = boost / math.sqrt(static.head_size)
     return scale, scale, boost
 
 
 def restore(tile_t: Array, dtype: jnp.dtype, scale: float = 1.0) -> Array:
-    """A transposed float32 result as a tile again."""
+    """Turn a transposed float32 result into a tile again."""
     scaled = tile_t if scale == 1 else tile_t * scale
     return scaled.astype(dtype).T

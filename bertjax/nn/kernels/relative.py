@@ -22,11 +22,11 @@ class Bias(NamedTuple):
     table: Float[Array, "distances heads"]
 
     def scores(self, query: Queries, key: Keys, heads: int, ahead: Any = 0) -> Scores:
-        """What is added to the scaled scores, where the first key is `ahead` columns after the first query."""
+        """Return what is added to the scaled scores, where the first key is `ahead` columns after the first query."""
         return self.between(query.shape[1], key.shape[1], ahead)[None]
 
     def between(self, queries: Any, keys: Any, ahead: Any) -> Float[Array, "heads queries keys"]:
-        """The bias between so many queries and keys."""
+        """Return the bias between so many queries and keys."""
         by_distance = at_distances(self.table, ahead - queries, queries + keys + 1).T
         heads, distances = by_distance.shape
         return _by_column(jnp.broadcast_to(by_distance[:, None], (heads, queries, distances)))
@@ -39,8 +39,9 @@ class Disentangled(NamedTuple):
     keys: Float[Array, "distances hidden"]
 
     def scores(self, query: Queries, key: Keys, heads: int, ahead: Any = 0) -> Scores:
-        """As `Bias.scores`. For a block of queries it takes memory that is linear in the keys."""
-        (rows, queries, hidden), keys = query.shape, key.shape[1]
+        """Return what `Bias.scores` does. For a block of queries it takes memory that is linear in the keys."""
+        rows, queries, hidden = query.shape
+        keys = key.shape[1]
         by_query = _against(query, at_distances(self.keys, ahead - queries, queries + keys + 1), heads)
 
         def by_key(key: Keys, ahead: Any) -> Array:
@@ -61,30 +62,35 @@ ADDED_KINDS = "bias", "disentangled"
 
 
 def kind_of(relative: Rotary | Terms | None) -> Kind:
-    """As `ModelConfig` names it."""
+    """Name the kind of positions as `ModelConfig` does."""
     kinds: dict[type, Kind] = {Rotary: "rotary", Bias: "bias", Disentangled: "disentangled"}
     return "none" if relative is None else kinds[type(relative)]
 
 
 def at_distances(table: Float[Array, "distances width"], first: Any, count: Any) -> Float[Array, "count width"]:
-    """The table's rows for so many distances, from `first` up."""
+    """Return the table's rows for so many distances, from `first` up."""
     reach = (table.shape[0] - 1) // 2
-    if not all(isinstance(size, int) for size in (first, count, reach)):  # traced, or an export's symbols
+    if not all(isinstance(size, int) for size in (first, count, reach)):  # They are traced, or an export's symbols.
         return jnp.take(table, reach + first + jnp.arange(count), axis=0, mode="clip")
     # Slices, as the gradient of a gather is slow on a TPU.
-    before, after = max(-first - reach, 0), max(first + count - 1 - reach, 0)
-    ends = [jnp.broadcast_to(row, (size, table.shape[1])) for row, size in ((table[0], before), (table[-1], after))]
+    before = max(-first - reach, 0)
+    after = max(first + count - 1 - reach, 0)
+    first_row = table[0]
+    last_row = table[-1]
+    rows_before = jnp.broadcast_to(first_row, (before, table.shape[1]))
+    rows_after = jnp.broadcast_to(last_row, (after, table.shape[1]))
     start = before + reach + first
-    return jnp.concatenate([ends[0], table, ends[1]])[start : start + count]
+    return jnp.concatenate([rows_before, table, rows_after])[start : start + count]
 
 
 def _against(tokens: Array, vectors: Array, heads: int) -> Array:
+    """Return each token's product with the vector of its distance to each column."""
     tokens, vectors = (x.reshape(*x.shape[:-1], heads, -1) for x in (tokens, vectors))
     return _by_column(jnp.einsum("rlhd,ehd->rhle", tokens, vectors, preferred_element_type=jnp.float32))
 
 
 def _by_column(x: Float[Array, "*each rows distances"]) -> Float[Array, "*each rows columns"]:
-    """`x[..., i, rows + j - i]`, of `rows + columns + 1` distances.
+    """Return `x[..., i, rows + j - i]`, of `rows + columns + 1` distances.
 
     Reading rows one short shifts each by one, where a gather would be slow on a TPU.
     """

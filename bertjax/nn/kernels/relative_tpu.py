@@ -19,10 +19,10 @@ class Head(NamedTuple):
     """One head of a tile, with the tile's queries and keys."""
 
     number: int
-    """Within the block"""
+    """Its index within the block."""
     lanes: slice
     part: slice
-    """Its sublanes in the transposed tile"""
+    """Its sublanes in the transposed tile."""
     q: Array
     k: Array
 
@@ -34,9 +34,10 @@ class Strips(NamedTuple):
     """
 
     strips: Ref
-    """`[heads, 2 * length - 128, 128]`"""
+    """The biases, as `[heads, 2 * length - 128, 128]`."""
 
     def scores(self, head: Head) -> Array:
+        """Return what is added to the head's raw scores."""
         length = len(head.q)
         starts = range(length - LANES, -1, -LANES)
         return jnp.concatenate([self.strips[head.number, start : start + length, :] for start in starts], axis=1)
@@ -61,6 +62,7 @@ class Vectors(NamedTuple):
     keys: Ref
 
     def scores(self, head: Head) -> Array:
+        """Return what is added to the head's raw scores."""
         return _meet(head.k, self.queries, head) + _meet(head.q, self.keys, head).T
 
     def pull_back(self, head: Head, score_grads: Array, grads: "Vectors") -> tuple[Array, Array] | None:
@@ -74,7 +76,7 @@ Form = Strips | Vectors
 
 
 def form_of(terms: Terms, length: int, head_size: int) -> Form:
-    """The terms as the kernel reads them. XLA builds them, and takes their gradients back to the tables."""
+    """Lay the terms out as the kernel reads them. XLA builds them, and takes their gradients back to the tables."""
     if isinstance(terms, Bias):
         strips = terms.between(LANES, 2 * length - LANES, ahead=LANES - length)
         return Strips(strips.mT * math.sqrt(head_size))  # the kernel scales the sum
@@ -84,7 +86,7 @@ def form_of(terms: Terms, length: int, head_size: int) -> Form:
 
 
 def _meet(tokens: Array, vectors: Ref, head: Head) -> Array:
-    """`[tokens, others]`: each token's product with the vector of its distance to each other one."""
+    """Return each token's product with the vector of its distance to each other one, as `[tokens, others]`."""
     length = len(tokens)
     table = only(vectors[head.lanes, :], head.part)
     by_tile = [dot(tokens[_tile(n)], table[:, _within_reach(n, length)]) for n in range(length // LANES)]
@@ -95,18 +97,18 @@ def _meet_backward(tokens: Array, vectors: Ref, head: Head, score_grads: Array, 
     """Add to `vector_grads`, and give the tokens' gradient, transposed."""
     length = len(tokens)
     features = slice(head.lanes.start + head.part.start, head.lanes.start + head.part.stop)
-    own = tokens.T[head.part]
+    tokens_t = tokens.T[head.part]
     token_grads = []
     for n in range(length // LANES):
         reach = _within_reach(n, length)
         product_grads = _unskew(score_grads[_tile(n)]).astype(tokens.dtype)
         token_grads.append(dot(vectors[features, reach], product_grads, over=1))
-        vector_grads[features, reach] += dot(own[:, _tile(n)], product_grads)
+        vector_grads[features, reach] += dot(tokens_t[:, _tile(n)], product_grads)
     return jnp.concatenate(token_grads, axis=1)
 
 
 def _skew(x: Array) -> Array:
-    """`x[i, 128 + j - i]`, for 128 rows. A lane comes from one of two neighbouring tiles, and is then turned."""
+    """Return `x[i, 128 + j - i]`, for 128 rows. A lane comes from one of two neighbouring tiles, and is then turned."""
     rows, lanes = _places()
     tiles = [x[:, _tile(n)] for n in range(x.shape[1] // LANES)]
     mixed = [jnp.where(rows + lanes < LANES, right, left) for left, right in itertools.pairwise(tiles)]
@@ -114,7 +116,7 @@ def _skew(x: Array) -> Array:
 
 
 def _unskew(x: Array) -> Array:
-    """The gradient of `_skew`."""
+    """Return the gradient of `_skew`."""
     rows, lanes = _places()
     turned = [_turn(x[:, _tile(n)], lanes + rows) for n in range(x.shape[1] // LANES)]
     zeros = jnp.zeros_like(turned[0])
@@ -123,7 +125,7 @@ def _unskew(x: Array) -> Array:
 
 
 def _turn(tile: Array, sources: Array) -> Array:
-    """Each row's lanes in a new order. `pltpu.roll` can stagger the rows one way only, and a gradient needs both."""
+    """Reorder each row's lanes. `pltpu.roll` can stagger the rows one way only, and a gradient needs both."""
     return jnp.take_along_axis(tile, sources & (LANES - 1), axis=1, mode="promise_in_bounds")
 
 
@@ -134,7 +136,7 @@ def _places() -> tuple[Array, Array]:
 
 
 def _within_reach(tile: int, length: int) -> slice:
-    """The columns of `Vectors` that this tile of tokens meets."""
+    """Return the columns of `Vectors` that this tile of tokens meets."""
     return slice(length - (tile + 1) * LANES, 2 * length - tile * LANES)
 
 

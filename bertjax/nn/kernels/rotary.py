@@ -21,7 +21,7 @@ class Rotary(NamedTuple):
     angles: Float[Array, "#rows tokens half"]
 
     def turn(self, x: Tokens) -> Tokens:
-        """Half a head at a time, which is fastest on a CPU."""
+        """Turn half a head at a time, which is fastest on a CPU."""
         cos, sin = (table[:, :, None] for table in self._cos_and_sin(x.shape[1]))
         heads = x.reshape(*x.shape[:2], -1, 2 * cos.shape[-1]).astype(jnp.float32)
         first, second = jnp.split(heads, 2, axis=-1)
@@ -29,9 +29,10 @@ class Rotary(NamedTuple):
         return turned.reshape(x.shape).astype(x.dtype)
 
     def turn_at_full_width(self, x: Tokens) -> Tokens:
-        """Whole registers at a time, for a TPU, where half a head would fill a quarter of the lanes."""
+        """Turn whole registers at a time, for a TPU, where half a head would fill a quarter of the lanes."""
         cos, sin = self._cos_and_sin(x.shape[1])
-        half, hidden = cos.shape[-1], x.shape[-1]
+        half = cos.shape[-1]
+        hidden = x.shape[-1]
         width = math.gcd(math.lcm(2 * half, LANES), hidden)
         heads = width // (2 * half)
         cos = jnp.concatenate([cos, cos] * heads, axis=-1)
@@ -44,12 +45,12 @@ class Rotary(NamedTuple):
         return jnp.concatenate(turned, axis=-1)
 
     def transposed(self, rows: int, length: int) -> Float[Array, "rows head_size length"]:
-        """For `turn_transposed`: each row's cosines above its sines."""
+        """Return the table for `turn_transposed`, which has each row's cosines above its sines."""
         table = jnp.concatenate(self._cos_and_sin(length), axis=-1).mT
         return jnp.broadcast_to(table, (rows, *table.shape[1:]))
 
     def _cos_and_sin(self, length: Any) -> tuple[Array, Array]:
-        """For rows of this length, which may have been padded."""
+        """Return the cosines and sines for rows of this length, which may have been padded."""
         angles = jax.lax.stop_gradient(self.angles)
         angles = jnp.pad(angles, ((0, 0), (0, length - angles.shape[1]), (0, 0)))
         return jnp.cos(angles), jnp.sin(angles)
@@ -63,6 +64,7 @@ def turn_transposed(tile: Array, table: Array, backward: bool = False) -> Array:
     tile = tile.astype(jnp.float32)
     turned = []
     for start in range(0, len(tile), 2 * half):
-        first, second = tile[start : start + half], tile[start + half : start + 2 * half]
+        first = tile[start : start + half]
+        second = tile[start + half : start + 2 * half]
         turned += [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate(turned)

@@ -25,11 +25,13 @@ from bertjax.nn.kernels.tiles import LANES, Ref, Static, along_keys, dot, head_t
 
 
 class Layout(NamedTuple):
+    """What a pass is compiled for."""
+
     static: Static
     window: int | None
     relative: Kind
     width: int
-    """The lanes of a grid step"""
+    """The lanes of a grid step."""
 
 
 class Row(NamedTuple):
@@ -39,7 +41,7 @@ class Row(NamedTuple):
     key_words: Ref
     query_words: Ref
     turns: Ref | None
-    """What `Rotary.transposed` gives"""
+    """What `Rotary.transposed` gives."""
 
 
 class Band(NamedTuple):
@@ -56,9 +58,9 @@ class Band(NamedTuple):
 class _Masks(NamedTuple):
     band: Band
     visible: Array
-    """Which keys each query sees"""
+    """Which keys each query sees."""
     keep_mask: Callable[[slice], Array]
-    """Gives a head's dropout mask"""
+    """The function that gives a head's dropout mask."""
 
 
 class _Tile(NamedTuple):
@@ -74,9 +76,11 @@ class _Tile(NamedTuple):
 
 
 def bands(length: int, window: int | None, relative: Kind) -> list[Band]:
-    """The scores that a head computes. Terms by distance are added to whole rows, so with them a window only masks."""
-    # Rounded to half a tile, so that a band within the row has whole tiles of keys.
-    reach = length if window is None or relative in ADDED_KINDS else window + -window % (LANES // 2)
+    """List the scores that a head computes. Terms by distance are added to whole rows, so a window then only masks."""
+    reach = length
+    if window is not None and relative not in ADDED_KINDS:
+        # Rounded to half a tile, so that a band within the row has whole tiles of keys.
+        reach = window + -window % (LANES // 2)
     if reach + LANES >= length:
         return [Band(slice(0, length), slice(0, length))]
     return [
@@ -86,7 +90,7 @@ def bands(length: int, window: int | None, relative: Kind) -> list[Band]:
 
 
 def score_grad_scale(static: Static) -> float:
-    """What the backward pass leaves out of `score_grads`: dropout's boost, and the scale of the raw scores."""
+    """Return what the backward pass leaves out of `score_grads`: dropout's boost, and the scale of the raw scores."""
     return 1 / (1 - static.rate) / math.sqrt(static.head_size)
 
 
@@ -100,7 +104,8 @@ def attention_forward(layout: Layout, inputs: Any, form: Form | None, results: A
         tile = _read_tile(row, qkv, lanes)
         for band, visible, keep_mask in masks:
             q_t, k, v = tile.within(band)
-            v_t, mixed = v.T, []
+            v_t = v.T
+            mixed = []
             for head, part in heads:
                 scores = dot(k, only(q_t, part))
                 if form is not None:
@@ -121,20 +126,23 @@ def attention_backward(layout: Layout, inputs: Any, form: Form | None, results: 
     row, qkv, out, log_sums, out_grad = inputs
     q_grad, k_grad, v_grad = results
     static = layout.static
-    boost = 1 / (1 - static.rate)  # dropout's, applied to the small results
+    boost = 1 / (1 - static.rate)  # Dropout's scale, which is applied to the small results.
     scale = score_grad_scale(static)
     masks = _read_masks(layout, row)
     if sums is not None:
         pl.when(pl.program_id(1) == 0)(lambda: _clear(sums))
 
-    def band_grads(tile: _Tile, lanes: slice, heads: list[tuple[slice, slice]], own: _Masks) -> tuple[Array, ...]:
-        """The tile's gradients of the band's queries, keys and values, transposed and not yet scaled."""
-        band, visible, keep_mask = own
+    def band_grads(tile: _Tile, lanes: slice, heads: list[tuple[slice, slice]], mask: _Masks) -> tuple[Array, ...]:
+        """Return the tile's gradients of the band's queries, keys and values, transposed and not yet scaled."""
+        band, visible, keep_mask = mask
         q_t, k, v = tile.within(band)
-        k_t, grad_t = k.T, out_grad[band.queries, lanes].T
+        k_t = k.T
+        grad_t = out_grad[band.queries, lanes].T
         # The softmax gradient needs each query's weighted mean of `weight_grads`, which is `out . out_grad`.
         products = grad_t.astype(jnp.float32) * out[band.queries, lanes].T.astype(jnp.float32)
-        q_grads, k_grads, v_grads = [], [], []
+        q_grads = []
+        k_grads = []
+        v_grads = []
         for head, part in heads:
             tokens = Head(head.start, lanes, part, tile.q, k)
             scores = dot(k, only(q_t, part))
@@ -145,40 +153,43 @@ def attention_backward(layout: Layout, inputs: Any, form: Form | None, results: 
             weight_grads = dot(v, only(grad_t, part))
             if static.rate:
                 keep = keep_mask(head)
-                kept, weight_grads = jnp.where(keep, weights, 0), jnp.where(keep, weight_grads, 0)
+                kept = jnp.where(keep, weights, 0)
+                weight_grads = jnp.where(keep, weight_grads, 0)
             mean = products[part].sum(0, keepdims=True) / boost
             score_grads = weights * (weight_grads - mean)
             rounded = score_grads.astype(k.dtype)
             q_grads.append(dot(k_t[part], rounded))
             k_grads.append(dot(q_t[part], rounded, over=1))
             v_grads.append(dot(grad_t[part], kept.astype(k.dtype), over=1))
-            if form is not None and (more := form.pull_back(tokens, score_grads, sums)):
-                q_grads[-1] += more[0]
-                k_grads[-1] += more[1]
+            through_terms = None if form is None else form.pull_back(tokens, score_grads, sums)
+            if through_terms is not None:
+                q_grads[-1] += through_terms[0]
+                k_grads[-1] += through_terms[1]
         of_queries, of_keys, of_values = map(jnp.concatenate, (q_grads, k_grads, v_grads))
         if row.turns is not None:
             of_queries = turn_transposed(of_queries, row.turns[...][:, band.queries], backward=True)
             of_keys = turn_transposed(of_keys, row.turns[...][:, band.keys], backward=True)
         return of_queries, of_keys, of_values
 
-    keys = [own.band.keys for own in masks]
+    keys = [mask.band.keys for mask in masks]
     for lanes, heads in head_tiles(out, static):
         tile = _read_tile(row, qkv, lanes)
-        q_grads, k_grads, v_grads = zip(*(band_grads(tile, lanes, heads, own) for own in masks), strict=True)
+        q_grads, k_grads, v_grads = zip(*(band_grads(tile, lanes, heads, mask) for mask in masks), strict=True)
         q_grad[:, lanes] = (jnp.concatenate(q_grads, axis=1) * scale).astype(q_grad.dtype).T
         k_grad[:, lanes] = _by_key(k_grads, keys, scale, k_grad.dtype)
         v_grad[:, lanes] = _by_key(v_grads, keys, boost, v_grad.dtype)
 
 
 def _by_key(grads: tuple[Array, ...], keys: list[slice], scale: float, dtype: Any) -> Array:
-    """`[keys, lanes]`, from each band's `[lanes, keys]`. Neighbouring bands share some keys."""
-    if len(keys) == 1:  # which can be rounded first, so that half as much is transposed
+    """Sum each band's `[lanes, keys]` into `[keys, lanes]`. Neighbouring bands share some keys."""
+    if len(keys) == 1:  # A single band can be rounded first, so that half as much is transposed.
         return (grads[0] * scale).astype(dtype).T
-    by_band = [(own, grad.T) for own, grad in zip(keys, grads, strict=True)]
-    cuts = sorted({end for own in keys for end in (own.start, own.stop)})
+    by_band = [(span, grad.T) for span, grad in zip(keys, grads, strict=True)]
+    cuts = sorted({end for span in keys for end in (span.start, span.stop)})
     pieces = []
     for start, stop in itertools.pairwise(cuts):
-        shares = [grad[start - own.start : stop - own.start] for own, grad in by_band if own.start <= start < own.stop]
+        covering = [(span, grad) for span, grad in by_band if span.start <= start < span.stop]
+        shares = [grad[start - span.start : stop - span.start] for span, grad in covering]
         pieces.append(sum(shares[1:], shares[0]))
     return (jnp.concatenate(pieces) * scale).astype(dtype)
 
@@ -192,10 +203,11 @@ def _read_tile(row: Row, qkv: tuple[Ref, ...], lanes: slice) -> _Tile:
 
 
 def _read_masks(layout: Layout, row: Row) -> list[_Masks]:
-    """Each band's masks, which all heads of a step share."""
+    """Return each band's masks, which all heads of a step share."""
     static = layout.static
     ids = row.sequence_ids[...]
-    key_ids, key_words = along_keys(ids), along_keys(row.key_words[...])
+    key_ids = along_keys(ids)
+    key_words = along_keys(row.key_words[...])
 
     def of_band(band: Band) -> _Masks:
         queries, keys = band

@@ -18,6 +18,8 @@ Ref = Any
 
 
 class Static(NamedTuple):
+    """The settings that are compiled into a kernel."""
+
     head_size: int
     rate: float
     mask_rule: MaskRule
@@ -25,31 +27,33 @@ class Static(NamedTuple):
 
     @property
     def exponent_scale(self) -> float:
-        """Turns a raw score into the argument of `exp2`, which is what the chip computes."""
+        """The factor that turns a raw score into the argument of `exp2`, which is what the chip computes."""
         return math.log2(math.e) / math.sqrt(self.head_size)
 
 
 def along_keys(vector: Array) -> Array:
-    """`[1, keys]` as `[keys, queries]`, with only one tile's width transposed."""
+    """Turn `[1, keys]` into `[keys, queries]`, with only one tile's width transposed."""
     length = vector.shape[1]
     return jnp.concatenate([jnp.broadcast_to(vector, (LANES, length)).T] * (length // LANES), axis=1)
 
 
 def head_tiles(block: Ref, static: Static) -> Iterator[tuple[slice, list[tuple[slice, slice]]]]:
-    """Each tile's lanes, and for each of its heads: its index in the block, and its sublanes once transposed."""
-    size, count = static.head_size, LANES // static.head_size
+    """Yield each tile's lanes and heads. A head is its index in the block, and its sublanes once transposed."""
+    size = static.head_size
+    count = LANES // size
     for tile in range(block.shape[1] // LANES):
         heads = [(slice(tile * count + n, tile * count + n + 1), slice(n * size, (n + 1) * size)) for n in range(count)]
         yield slice(tile * LANES, (tile + 1) * LANES), heads
 
 
 def only(tile: Array, part: slice) -> Array:
-    """The transposed tile with its other heads zeroed. The matrix unit sums over 128 at the price of 64."""
-    zeros, size = jnp.zeros_like(tile[part]), part.stop - part.start
+    """Zero the other heads of a transposed tile. The matrix unit sums over 128 at the price of 64."""
+    zeros = jnp.zeros_like(tile[part])
+    size = part.stop - part.start
     return jnp.concatenate([tile[part] if start == part.start else zeros for start in range(0, LANES, size)])
 
 
 def dot(left: Array, right: Array, over: int = 0) -> Array:
-    """A float32 product over `left`'s last axis and this axis of `right`."""
+    """Return the float32 product over `left`'s last axis and this axis of `right`."""
     precision = "highest" if left.dtype == jnp.float32 else "default"
     return jax.lax.dot_general(left, right, (((1,), (over,)), ((), ())), precision, jnp.float32)

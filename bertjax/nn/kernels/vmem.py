@@ -26,7 +26,7 @@ _LIVE_SCORE_ARRAYS = 6
 
 
 def need(blocks: Iterable[Buffer], scratch: Iterable[Buffer] = (), scores: int = 0) -> int:
-    """The bytes that a kernel needs.
+    """Return the bytes that a kernel needs.
 
     Args:
         blocks: The block of each input and output. Pallas holds two of each, and copies one while the other is in use.
@@ -39,7 +39,7 @@ def need(blocks: Iterable[Buffer], scratch: Iterable[Buffer] = (), scores: int =
 
 
 def buffer_bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:
-    """A buffer's size once its last two axes are padded to whole vector registers."""
+    """Return a buffer's size once its last two axes are padded to whole vector registers."""
     *outer, rows, columns = (1, 1, *shape)
     item_size = jnp.dtype(dtype).itemsize
     register_rows = _SUBLANES * 4 // item_size
@@ -47,7 +47,7 @@ def buffer_bytes(shape: tuple[int, ...], dtype: DTypeLike) -> int:
 
 
 def traced_needs(jaxpr: Any) -> list[int]:
-    """`need` for each Pallas kernel in a traced program, from its own buffers and its largest product."""
+    """Return the `need` of each Pallas kernel in a traced program, from its own buffers and its largest product."""
     return [_traced_need(call) for call in _equations(jaxpr, "pallas_call")]
 
 
