@@ -14,18 +14,17 @@ from bertjax.nn.kernels import attention_reference
 from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
 from bertjax.nn.kernels.relative import Bias, Disentangled, Terms
 from bertjax.nn.kernels.rotary import Rotary
-from bertjax.nn.layers import add_bias, dense
-from bertjax.nn.matmul import cpu_matmul
+from bertjax.nn.layers import add_bias, cpu_matmul, dense
 from bertjax.nn.positions import Positions, rotary
 
 
 class Places(NamedTuple):
-    """Where tokens are, for the models whose attention asks."""
+    """Where the tokens are, for the models whose attention depends on it."""
 
     positions: Positions | None = None
-    """By default, the columns"""
+    """Each token's position. By default it is the token's column."""
     relative: Array | None = None
-    """What `Relative` gives"""
+    """The table by distance that `Relative` gives."""
 
 
 class Projection(nn.Module):
@@ -37,29 +36,40 @@ class Projection(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*each hidden"]) -> Float[Array, "*each width"]:
-        config, width = self.config, self.heads * self.config.head_size
+        config = self.config
+        width = self.heads * config.head_size
         kernel = self.param("kernel", nn.initializers.normal(config.init_std), (config.hidden_size, width))
-        y = (cpu_matmul if self.on_cpu else jnp.matmul)(x, kernel.astype(x.dtype))
-        return add_bias(y, self.param("bias", nn.initializers.zeros, (width,))) if config.attention_bias else y
+        matmul = cpu_matmul if self.on_cpu else jnp.matmul
+        y = matmul(x, kernel.astype(x.dtype))
+        if not config.attention_bias:
+            return y
+        return add_bias(y, self.param("bias", nn.initializers.zeros, (width,)))
 
 
 class Attention(nn.Module):
+    """Self-attention within each sequence of a row. With a `window`, a token sees only so far to each side."""
+
     config: ModelConfig
     compute: Compute
     window: int | None = None
 
     def setup(self) -> None:
-        config, on_cpu = self.config, self.compute.cpu_bfloat16
+        config = self.config
+        on_cpu = self.compute.cpu_bfloat16
         self.query = Projection(config, config.num_heads, on_cpu)
         self.key = Projection(config, config.kv_heads, on_cpu)
         self.value = Projection(config, config.kv_heads, on_cpu)
         self.output = dense(config.hidden_size, config, self.compute.dtype, bias=config.attention_bias, on_cpu=on_cpu)
 
     def __call__(self, x: Tokens, sequence_ids: SequenceIds, seed: Seed | None, places: Places = Places()) -> Tokens:
-        config, compute = self.config, self.compute
-        query, key, value = self.query(x), self.key(x), self.value(x)
+        config = self.config
+        compute = self.compute
+        query = self.query(x)
+        key = self.key(x)
+        value = self.value(x)
         if config.num_kv_heads:
-            key, value = self._for_each_head(key), self._for_each_head(value)
+            key = self._for_each_head(key)
+            value = self._for_each_head(value)
 
         options: dict[str, Any] = {
             "heads": config.num_heads,
@@ -70,10 +80,11 @@ class Attention(nn.Module):
         if config.position_embedding == "rotary":
             options["relative"] = self._rotary(x.shape[1], places)
         if config.relative_attention != "none":
-            if turns := options.get("relative"):  # a kernel takes one kind of positions
-                query, key = turns.turn(query), turns.turn(key)
+            if config.position_embedding == "rotary":  # A kernel takes only one kind of positions.
+                query = options["relative"].turn(query)
+                key = options["relative"].turn(key)
             query, options["relative"] = self._relative(query, places, seed)
-        if self.is_mutable_collection("intermediates"):  # a fused kernel never holds the weights
+        if self.is_mutable_collection("intermediates"):  # A fused kernel never holds the weights.
             rule = compute.mask_rule
             weights = attention_reference.attention_weights(query, key, sequence_ids, mask_rule=rule, **options)
             self.sow("intermediates", "weights", weights)
@@ -82,23 +93,27 @@ class Attention(nn.Module):
     @nn.nowrap
     def _rotary(self, length: Any, places: Places) -> Rotary:
         config = self.config
-        positions = jnp.arange(length)[None] if places.positions is None else places.positions
-        return rotary(positions, config.head_size, config.local_rope_theta if self.window else config.rope_theta)
+        positions = places.positions
+        if positions is None:
+            positions = jnp.arange(length)[None]
+        theta = config.local_rope_theta if self.window else config.rope_theta
+        return rotary(positions, config.head_size, theta)
 
     @nn.nowrap
     def _for_each_head(self, x: Array) -> Array:
+        """Repeat grouped keys or values, so that each head of the queries has its own."""
         config = self.config
         groups = x.reshape(*x.shape[:2], config.kv_heads, config.head_size)
         return groups.repeat(config.num_heads // config.kv_heads, axis=2).reshape(*x.shape[:2], config.hidden_size)
 
     @nn.nowrap
     def _relative(self, query: Array, places: Places, seed: Seed | None) -> tuple[Array, Terms]:
-        """The queries, and what relative positions add to their scaled scores."""
+        """Return the queries, and what relative positions add to their scaled scores."""
         config = self.config
         if places.relative is None:
             raise BertjaxError("relative attention needs the table that all layers share; call bertjax.nn.Encoder")
         if config.relative_attention == "bias":
             return query, Bias(places.relative[::-1])
         vectors = dropout(places.relative, config.dropout, derive(seed, 2))[::-1]
-        share = 3**-0.5  # a score now has three terms
+        share = 3**-0.5  # A score now has three terms.
         return query * share, Disentangled(self.query(vectors) * share, self.key(vectors))

@@ -22,6 +22,8 @@ from bertjax.nn.outputs import Outputs
 
 
 class Bert(nn.Module):
+    """The encoder under its heads. Its parameters are the whole of `model.params`."""
+
     config: ModelConfig
     heads: Heads = ()
     compute: Compute = Compute()
@@ -30,12 +32,13 @@ class Bert(nn.Module):
 
     @nn.compact
     def __call__(self, batch: Batch, seed: Seed | None = None, **replacements: Array) -> Outputs:
-        """Dropout is on when there is a seed."""
+        """Run the model, with dropout if there is a seed. `replacements` are those that `as_batch` gives."""
         encoder = Encoder(self.config, self.compute, self.trace_once, name="encoder")
         heads = AllHeads(self.config, self.heads, self.compute, self.pooling, name="heads")
         with self.compute.precision():
             hidden = encoder(batch, seed=derive(seed, 0), **replacements)
-            return heads(hidden, encoder.variables["params"]["embeddings"]["words"], batch, derive(seed, 1))
+            words = encoder.variables["params"]["embeddings"]["words"]
+            return heads(hidden, words, batch, derive(seed, 1))
 
 
 def bert_for(
@@ -47,22 +50,23 @@ def bert_for(
     pooling: Pooling,
     training: bool = True,
 ) -> Bert:
-    """The model as bertjax itself runs it, for rows of this length on this kind of device."""
-    return Bert(config, heads, choose_compute(settings, config, length, device, training), pooling, trace_once=True)
+    """Return the model as bertjax itself runs it, for rows of this length on this kind of device."""
+    compute = choose_compute(settings, config, length, device, training)
+    return Bert(config, heads, compute, pooling, trace_once=True)
 
 
 def init_flax_heads(config: ModelConfig, heads: Heads, seed: int) -> Params:
     """Return fresh parameters for each `FlaxHead` that has any. They depend only on the seed and the head's name."""
-    own = [head for head in heads if isinstance(head, FlaxHead)]
-    if not own:
+    flax_heads = [head for head in heads if isinstance(head, FlaxHead)]
+    if not flax_heads:
         return {}
     batch, _ = as_batch(config, jnp.zeros((1, min(config.max_positions, 8)), jnp.int32))
     batch = batch._replace(starts=batch.starts[:, None])
-    others = Bert(config, tuple(head for head in heads if head not in own))
-    shapes, _ = jax.eval_shape(functools.partial(others.init_with_output, jax.random.key(0)), batch)
+    built_in = Bert(config, tuple(head for head in heads if head not in flax_heads))
+    shapes, _ = jax.eval_shape(functools.partial(built_in.init_with_output, jax.random.key(0)), batch)
     outputs = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     params = {}
-    for head in own:
+    for head in flax_heads:
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(head.name.encode()))
         variables = nn.unbox(head.module.init(key, outputs, batch))
         if variables.keys() - {"params"}:

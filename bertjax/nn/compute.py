@@ -61,16 +61,18 @@ class Compute:
 
     @staticmethod
     def auto(config: ModelConfig, length: int) -> "Compute":
-        """What bertjax would train with on the attached devices, for rows of this length."""
+        """Return what bertjax would train with on the attached devices, for rows of this length."""
         return choose_compute(ComputeConfig(), config, length, jax.local_devices()[0])
 
     def without(self, *kernels: Name) -> "Compute":
-        """The same, but each call that one of these kernels would serve goes to the next one."""
+        """Return a copy in which each call that one of these kernels would serve goes to the next kernel."""
         return dataclasses.replace(self, ruled_out=tuple(sorted({*self.ruled_out, *kernels})))
 
     def precision(self) -> contextlib.AbstractContextManager[None]:
-        """By default a TPU or GPU rounds float32 matmul inputs to fewer bits."""
-        return jax.default_matmul_precision("highest") if self.dtype == "float32" else contextlib.nullcontext()
+        """Within this context float32 matmuls are exact. By default a TPU or GPU rounds their inputs to fewer bits."""
+        if self.dtype == "float32":
+            return jax.default_matmul_precision("highest")
+        return contextlib.nullcontext()
 
     def attend(
         self,
@@ -85,16 +87,18 @@ class Compute:
         window: int | None = None,
         relative: Rotary | Terms | None = None,
     ) -> Tokens:
-        """Attention within packed rows, by the kernel that suits this call's shape."""
+        """Attend within packed rows, with the kernel that suits this call's shape."""
         _, length, hidden = query.shape
-        rate = 0.0 if seed is None else rate
+        if seed is None:
+            rate = 0.0
         call = Call(length, hidden, heads, query.dtype.name, rate, window, self.block, self.training, kind_of(relative))
-        if self.attention == "xla":  # whose length may be a symbol
+        if self.attention == "xla":  # In an export the length is a symbol.
             kernel = catalog.plain(call, self.mask_rule)
         else:
             kernel = catalog.bind(kernel_for(self, call), call, self.mask_rule, interpret=self.attention == "interpret")
-        positions = {} if relative is None else {"relative": relative}  # which not every kernel takes
-        return kernel(query, key, value, sequence_ids, seed=seed, **positions)
+        if relative is None:  # Not every kernel takes that argument.
+            return kernel(query, key, value, sequence_ids, seed=seed)
+        return kernel(query, key, value, sequence_ids, seed=seed, relative=relative)
 
 
 @functools.cache
@@ -117,13 +121,15 @@ def choose_compute(
         device=None if attention == "interpret" else device,
     )
     calls = layer_calls(fused, config, length)
-    if attention == "cudnn" or fused.insists_on == "splash":  # the caller may never turn dropout on
+    if attention == "cudnn" or fused.insists_on == "splash":  # The caller may never turn dropout on.
         calls = [call._replace(rate=0.0) for call in calls]
-    return plain if {kernel_for(fused, call) for call in calls} == {"xla"} else fused
+    if {kernel_for(fused, call) for call in calls} == {"xla"}:
+        return plain
+    return fused
 
 
 def layer_calls(compute: Compute, config: ModelConfig, length: int) -> list[Call]:
-    """What each layer asks of a kernel."""
+    """Return what each layer asks of a kernel."""
     rate = config.attention_dropout if compute.training else 0.0
     call = Call(length, config.hidden_size, config.num_heads, compute.dtype, rate)
     call = call._replace(block=compute.block, training=compute.training, relative=_kind_for(config))
@@ -131,35 +137,41 @@ def layer_calls(compute: Compute, config: ModelConfig, length: int) -> list[Call
 
 
 def _kind_for(config: ModelConfig) -> Kind:
-    """The positions that attention is given. Beside terms by distance, rotary ones are applied before it."""
+    """Return the kind of positions that a kernel gets. A model with two kinds applies its rotary ones beforehand."""
     if config.relative_attention == "none" and config.position_embedding == "rotary":
         return "rotary"
     return config.relative_attention
 
 
 def kernels_for(compute: Compute, config: ModelConfig, length: int) -> list[Name]:
-    """Every kernel that takes some layer's call, in the order in which they are tried. None is run or compiled."""
-    calls = set(layer_calls(compute, config, length))
-    taking = {name for call in calls for name, obstacle in _obstacles(compute, call).items() if not obstacle}
-    fused = [name for name in _candidates(compute) if name in taking]
-    return fused if compute.insists_on else [*fused, "xla"]
+    """List every kernel that takes some layer's call, in the order in which they are tried. None is run or compiled."""
+    usable = set()
+    for call in set(layer_calls(compute, config, length)):
+        usable |= {name for name, obstacle in _obstacles(compute, call).items() if not obstacle}
+    names = [name for name in _candidates(compute) if name in usable]
+    if not compute.insists_on:
+        names.append("xla")
+    return names
 
 
 def kernels_in_use(compute: Compute, config: ModelConfig, length: int) -> list[Name]:
-    """The kernels that the layers get, in the same order. Local and global layers may get different ones."""
+    """List the kernels that the layers get, in the same order. Local and global layers may get different ones."""
     used = {kernel_for(compute, call) for call in layer_calls(compute, config, length)}
     return [name for name in TITLES if name in used]
 
 
 @functools.cache
 def kernel_for(compute: Compute, call: Call) -> Name:
-    """The first kernel that takes this call and passes its check. Any fallback is announced, once."""
+    """Return the first kernel that takes this call and passes its check. Any fallback is announced, once."""
     obstacles = _obstacles(compute, call)
     if not obstacles:
         return "xla"
     failures: list[str] = []
-    for name in (name for name, obstacle in obstacles.items() if not obstacle):
-        if problem := compute.device is not None and check.problem(name, call, compute.device):
+    for name, obstacle in obstacles.items():
+        if obstacle:
+            continue
+        problem = None if compute.device is None else check.problem(name, call, compute.device)
+        if problem:
             failures.append(f"{TITLES[name]}: {problem}")
             continue
         if failures:
@@ -171,7 +183,7 @@ def kernel_for(compute: Compute, call: Call) -> Name:
 
 
 def _obstacles(compute: Compute, call: Call) -> dict[Name, str | None]:
-    """Each kernel that is worth trying, in order, with any reason why it cannot take this call."""
+    """Map each kernel that is worth trying, in order, to any reason why it cannot take this call."""
     # cuDNN reads a dense mask, so a narrow window would save it nothing.
     if compute.attention == "cudnn" and (call.rate or attention_xla.is_narrow(call.window, call.length)):
         return {}
@@ -182,6 +194,7 @@ def _obstacles(compute: Compute, call: Call) -> dict[Name, str | None]:
 
 
 def _candidates(compute: Compute) -> tuple[Name, ...]:
+    """Return the fused kernels that the settings allow, the cheapest first."""
     if compute.attention == "xla":
         return ()
     if compute.attention == "cudnn":
@@ -191,6 +204,7 @@ def _candidates(compute: Compute) -> tuple[Name, ...]:
 
 
 def _fall_back(compute: Compute, reason: str) -> None:
+    """Announce that XLA's attention serves, or refuse if the user asked for a kernel."""
     if compute.insists_on:
         raise BertjaxError(f"compute.attention is {compute.insists_on!r}, but {reason}")
     faster = "cuDNN's" if compute.attention == "cudnn" else "the TPU kernel"
@@ -198,16 +212,23 @@ def _fall_back(compute: Compute, reason: str) -> None:
 
 
 def _attention_for(settings: ComputeConfig, dtype: str, device: jax.Device) -> Kernel:
+    """Settle `compute.attention` for this kind of device. Off a TPU, the TPU's kernels are interpreted."""
     if settings.attention == "xla":
         return "xla"
     if device.platform == "tpu":
         return "splash" if settings.attention == "splash" else "pallas"
     if settings.attention != "auto":
         return "interpret"
-    return "cudnn" if device.platform == "gpu" and dtype == "bfloat16" else "xla"
+    if device.platform == "gpu" and dtype == "bfloat16":
+        return "cudnn"
+    return "xla"
 
 
 def _native_dtype(device: jax.Device) -> str:
+    """Return bfloat16 for an accelerator that computes in it, and float32 for any other device."""
+    if device.platform == "cpu":
+        return "float32"
     # NVIDIA cards before Ampere, such as Colab's T4, only emulate bfloat16.
-    is_old_gpu = device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith(("6.", "7."))
-    return "float32" if device.platform == "cpu" or is_old_gpu else "bfloat16"
+    if device.platform == "gpu" and str(getattr(device, "compute_capability", "")).startswith(("6.", "7.")):
+        return "float32"
+    return "bfloat16"

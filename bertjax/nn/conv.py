@@ -111,16 +111,21 @@ class Pool2D(nn.Module):
         axis = _channel_axis(x, self.data_format, ranks=(4,))
         x = jnp.moveaxis(x, axis, -1)
         if self.global_pooling:
-            pooled = (jnp.max if self.pool_type == "max" else jnp.mean)(x, (1, 2), keepdims=True)
+            reduce = jnp.max if self.pool_type == "max" else jnp.mean
+            pooled = reduce(x, (1, 2), keepdims=True)
         else:
             pooled = self._in_windows(x)
         return jnp.moveaxis(pooled, -1, axis)
 
     @nn.nowrap
     def _in_windows(self, x: Images) -> Images:
-        window, strides, pads = _pair(self.pool_size), _pair(self.pool_stride), _pair(self.pool_padding)
+        window = _pair(self.pool_size)
+        strides = _pair(self.pool_stride)
+        pads = _pair(self.pool_padding)
         padded = _padded_size(x, window, pads)
-        overhang = [(k - size) % step * self.ceil_mode for size, k, step in zip(padded, window, strides, strict=True)]
+        overhang = [0, 0]
+        if self.ceil_mode:
+            overhang = [(reach - size) % step for size, reach, step in zip(padded, window, strides, strict=True)]
         padding = [(pad, pad + over) for pad, over in zip(pads, overhang, strict=True)]
         if self.pool_type == "max":
             return nn.max_pool(x, window, strides, padding)
@@ -191,7 +196,7 @@ class BatchNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Input, is_test: bool = False, mask: Bool[Array | np.ndarray, "..."] | None = None) -> Array:
-        """Where `mask` is false, as on padding, `x` adds nothing to the statistics."""
+        """Normalize `x`. Where `mask` is false, as on padding, it adds nothing to the statistics."""
         norm = nn.BatchNorm(
             use_running_average=is_test or self.use_global_stats,
             axis=_channel_axis(x, self.data_layout, ranks=(2, 3, 4, 5)),
@@ -201,7 +206,7 @@ class BatchNorm(nn.Module):
             axis_name=self.axis_name,  # type: ignore[arg-type]
             use_fast_variance=False,
         )
-        if mask is not None and self.axis_name is not None:  # Flax would weigh devices equally, whatever their masks
+        if mask is not None and self.axis_name is not None:  # Flax would weigh devices equally, whatever their masks.
             raise BertjaxError("BatchNorm takes a mask or an axis_name, not both; under jit it needs no axis_name")
         nn.share_scope(self, norm)
         return _activate(norm(x, mask=mask), self.act)  # type: ignore[arg-type]
@@ -236,8 +241,10 @@ class Embedding(nn.Module):
             raise BertjaxError(f"the ids must be from 0 to {rows - 1}")
         table = nn.Embed(rows, width, self.dtype)
         nn.share_scope(self, table)
-        vectors = table(jnp.where(ids < 0, rows, ids))  # a traced id that is out of range gives NaN, and never wraps
-        return vectors if self.padding_idx is None else jnp.where(ids[..., None] == self.padding_idx % rows, 0, vectors)
+        vectors = table(jnp.where(ids < 0, rows, ids))  # A traced id that is out of range gives NaN, and never wraps.
+        if self.padding_idx is None:
+            return vectors
+        return jnp.where(ids[..., None] == self.padding_idx % rows, 0, vectors)
 
 
 def _pair(size: Size) -> tuple[int, int]:
@@ -245,7 +252,7 @@ def _pair(size: Size) -> tuple[int, int]:
 
 
 def _padded_size(x: Images, window: Sequence[int], padding: Size) -> list[int]:
-    """XLA gives an empty result where no window fits."""
+    """Return the padded height and width. Refuse a window that does not fit, for which XLA gives an empty result."""
     padded = [size + 2 * pad for size, pad in zip(x.shape[1:3], _pair(padding), strict=True)]
     if window[0] > padded[0] or window[1] > padded[1]:
         raise BertjaxError(f"the window, {list(window)}, is larger than the padded input, {padded}")
@@ -253,6 +260,7 @@ def _padded_size(x: Images, window: Sequence[int], padding: Size) -> list[int]:
 
 
 def _channel_axis(x: Input, layout: DataFormat, ranks: tuple[int, ...]) -> int:
+    """Return the axis of the channels, after checking the layout and the input's rank."""
     if layout not in ("NCHW", "NHWC"):
         raise BertjaxError(f"the layout must be 'NCHW' or 'NHWC', not {layout!r}")
     if x.ndim not in ranks:
@@ -261,8 +269,10 @@ def _channel_axis(x: Input, layout: DataFormat, ranks: tuple[int, ...]) -> int:
 
 
 def _activate(x: Array, act: Act) -> Array:
-    if isinstance(act, str):
-        if act not in _ACTIVATIONS:
-            raise BertjaxError(f"unknown activation {act!r}; pass a function, or {suggest(act, _ACTIVATIONS)}")
-        return _ACTIVATIONS[act](x)
-    return x if act is None else act(x)
+    if act is None:
+        return x
+    if not isinstance(act, str):
+        return act(x)
+    if act not in _ACTIVATIONS:
+        raise BertjaxError(f"unknown activation {act!r}; pass a function, or {suggest(act, _ACTIVATIONS)}")
+    return _ACTIVATIONS[act](x)

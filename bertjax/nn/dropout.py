@@ -19,19 +19,21 @@ MaskRule = Callable[[Array, Array, float], Array]
 
 
 def derive(seed: Seed | None, counter: ArrayLike) -> Seed | None:
-    """An unrelated seed for each counter. No seed, which turns dropout off, derives no seed."""
+    """Return an unrelated seed for each counter. None, which turns dropout off, stays None."""
     return None if seed is None else _hash(seed, counter)
 
 
 def seed_for(module: nn.Module, deterministic: bool, seed: Seed | None) -> Seed | None:
-    """`seed`, or in training one from Flax's "dropout" stream."""
-    return seed if deterministic or seed is not None else jax.random.bits(module.make_rng("dropout"), (), jnp.uint32)
+    """Return `seed`, or in training without one, draw a seed from Flax's "dropout" stream."""
+    if deterministic or seed is not None:
+        return seed
+    return jax.random.bits(module.make_rng("dropout"), (), jnp.uint32)
 
 
 def mask_words(
     seed: Seed, row_shape: tuple[int, ...], column_shape: tuple[int, ...]
 ) -> tuple[Int32[Array, "..."], Int32[Array, "..."]]:
-    """The words of a mask's rows and columns. The columns' are odd, so that a product loses none of a row's bits."""
+    """Hash the words of a mask's rows and columns. The columns' are odd, so a product loses none of a row's bits."""
 
     def words(stream: int, shape: tuple[int, ...]) -> Array:
         counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
@@ -41,14 +43,14 @@ def mask_words(
 
 
 def keeps(row_words: Int32[Array, "..."], column_words: Int32[Array, "..."], rate: float) -> Bool[Array, "..."]:
-    """True with probability `1 - rate`. The words broadcast against each other."""
+    """Return a mask that is true with probability `1 - rate`. The words broadcast against each other."""
     return row_words * column_words >= int(rate * 2**32) - 2**31
 
 
 def keeps_by_floats(
     row_words: Int32[Array, "..."], column_words: Int32[Array, "..."], rate: float
 ) -> Bool[Array, "..."]:
-    """Another mask, for chips that emulate an integer multiplication in some twenty operations.
+    """Return another such mask, for chips that emulate an integer multiplication in some twenty operations.
 
     The low bits of a float product are the well-mixed middle of the exact one. A second product, of other bits of the
     words, keeps two rows with nearly equal floats from sharing a mask.
@@ -63,6 +65,7 @@ def keeps_by_floats(
 
 
 def dropout(x: Float[Array, "... hidden"], rate: float, seed: Seed | None) -> Float[Array, "... hidden"]:
+    """Zero each element with probability `rate`, and scale up the rest. Without a seed it changes nothing."""
     if seed is None or rate == 0:
         return x
     tokens, features = mask_words(seed, x.shape[:-1], x.shape[-1:])
@@ -72,12 +75,14 @@ def dropout(x: Float[Array, "... hidden"], rate: float, seed: Seed | None) -> Fl
 
 
 def mask_rule_for(device: jax.Device) -> MaskRule:
-    """For attention, whose masks are large enough that their cost shows."""
-    return keeps_by_floats if device.device_kind in ("TPU v2", "TPU v3", "TPU v4") else keeps
+    """Choose the rule for attention's masks, which are large enough that their cost shows."""
+    if device.device_kind in ("TPU v2", "TPU v3", "TPU v4"):
+        return keeps_by_floats
+    return keeps
 
 
 def _hash(seed: Seed, counter: ArrayLike) -> UInt32[Array, "..."]:
-    """SplitMix's construction in 32 bits: a golden-ratio stride, then MurmurHash3's finaliser."""
+    """Hash as SplitMix does, in 32 bits: a golden-ratio stride, then MurmurHash3's finaliser."""
     x = seed + (jnp.asarray(counter, jnp.uint32) + 1) * np.uint32(0x9E3779B9)
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

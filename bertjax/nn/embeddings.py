@@ -1,4 +1,4 @@
-"""Token ids to vectors."""
+"""The embeddings, which turn token ids into vectors."""
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from bertjax.nn.layers import is_long
 
 
 class Embeddings(nn.Module):
+    """The tables of words, positions and token types."""
+
     config: ModelConfig
     compute: Compute = Compute()
 
@@ -20,30 +22,33 @@ class Embeddings(nn.Module):
     def __call__(
         self, batch: Batch, position_ids: ArrayLike | None = None, inputs_embeds: ArrayLike | None = None
     ) -> Tokens:
-        """The sum of each token's word, position and type vectors, of those tables that the model has."""
-        config, dtype = self.config, self.compute.dtype
+        """Sum each token's word, position and type vectors, from those tables that the model has."""
+        config = self.config
+        dtype = self.compute.dtype
         words = self._table("words", config.vocab_size)
-        small = []
+        lookups = []  # Each small table, with the ids to read from it.
         if config.position_embedding == "learned":
-            small.append(self._positions(batch, position_ids, has_ids=inputs_embeds is None))
+            lookups.append(self._positions(batch, position_ids, has_ids=inputs_embeds is None))
         if config.type_vocab_size:
-            small.append((self._table("types", config.type_vocab_size), batch.type_ids))
+            lookups.append((self._table("types", config.type_vocab_size), batch.type_ids))
 
         look_up = _look_up if words.dtype == jnp.float32 else _look_up_rounded
-        summed = jnp.asarray(look_up(words, batch.token_ids) if inputs_embeds is None else inputs_embeds, jnp.float32)
+        if inputs_embeds is None:
+            inputs_embeds = look_up(words, batch.token_ids)
+        summed = jnp.asarray(inputs_embeds, jnp.float32)
         if is_long(batch.token_ids.shape[1]):
-            for rows, ids in small:
-                summed += look_up(rows, ids)
-        elif small:
+            for table, ids in lookups:
+                summed += look_up(table, ids)
+        elif lookups:
             # The small tables are read by one matmul, whose gradient is another, where a gather's is a slow scatter.
-            picks = jnp.concatenate([jax.nn.one_hot(ids, rows.shape[0], dtype=dtype) for rows, ids in small], axis=-1)
-            tables = jnp.concatenate([rows for rows, _ in small], dtype=dtype)
+            one_hots = [jax.nn.one_hot(ids, table.shape[0], dtype=dtype) for table, ids in lookups]
+            picks = jnp.concatenate(one_hots, axis=-1)
+            tables = jnp.concatenate([table for table, _ in lookups], dtype=dtype)
             summed += jnp.dot(picks, tables, preferred_element_type=jnp.float32)
 
         # Traced ids cannot be checked, so one that is out of range gives NaN and never another token's vector.
-        is_valid = jnp.stack(
-            [(ids >= 0) & (ids < rows.shape[0]) for rows, ids in [(words, batch.token_ids), *small]]
-        ).all(0)
+        in_range = [(ids >= 0) & (ids < table.shape[0]) for table, ids in [(words, batch.token_ids), *lookups]]
+        is_valid = jnp.stack(in_range).all(0)
         return (summed + jnp.where(is_valid, 0, jnp.nan)[..., None]).astype(dtype)
 
     @nn.nowrap
@@ -53,11 +58,12 @@ class Embeddings(nn.Module):
 
     @nn.nowrap
     def _positions(self, batch: Batch, position_ids: ArrayLike | None, has_ids: bool) -> tuple[Array, Array]:
-        """The table, and each token's row in it."""
+        """Return the table of positions, and each token's row in it."""
         config = self.config
         table = self._table("positions", config.max_positions)
-        if position_ids is None:  # then no position in a row reaches its length
-            table, places = table[: batch.positions.shape[1]], batch.positions
+        if position_ids is None:  # Then no position in a row reaches its length.
+            table = table[: batch.positions.shape[1]]
+            places = batch.positions
             if config.position_offset and has_ids:
                 places = _skip_padding(places, batch.token_ids == config.position_offset - 1)
         else:
@@ -65,11 +71,11 @@ class Embeddings(nn.Module):
         if not config.position_offset:
             return table, places
         padding = jnp.asarray([config.padding_position or (0,) * config.table_width], table.dtype)
-        return jnp.concatenate([padding, table]), places + 1  # the padding id's place is -1
+        return jnp.concatenate([padding, table]), places + 1  # The padding id's place is -1.
 
 
 def _skip_padding(positions: ArrayLike, is_padding: ArrayLike) -> Array:
-    """RoBERTa counts only the tokens that are not its padding id, whatever the attention mask says."""
+    """Count positions as RoBERTa does, which skips its padding id whatever the attention mask says."""
     earlier = jnp.cumsum(is_padding, axis=1, dtype=jnp.int32) - is_padding
     in_other_sequences = jax.lax.cummax(jnp.where(positions == 0, earlier, 0), axis=1)
     return jnp.where(is_padding, -1, positions - (earlier - in_other_sequences))
@@ -80,7 +86,7 @@ def _look_up(table: Array, ids: Array) -> Array:
 
 
 def _add_up_in_float32(saved: tuple[Array, Array], grad: Array) -> tuple[Array, None]:
-    """In bfloat16, a frequent word's gradient would stop growing after a few hundred of its tokens."""
+    # In bfloat16, a frequent word's gradient would stop growing after a few hundred of its tokens.
     table, ids = saved
     total = jnp.zeros(table.shape, jnp.float32).at[ids].add(grad.astype(jnp.float32), mode="clip")
     return total.astype(table.dtype), None

@@ -23,14 +23,16 @@ from bertjax.nn.positions import Relative
 
 
 class Mlp(nn.Module):
+    """A layer's feed-forward block, which is gated in some families."""
+
     config: ModelConfig
     compute: Compute
 
     @nn.compact
     def __call__(self, x: Tokens) -> Tokens:
-        config, dtype = self.config, self.compute.dtype
+        config = self.config
         linear = functools.partial(
-            dense, config=config, dtype=dtype, bias=config.mlp_bias, on_cpu=self.compute.cpu_bfloat16
+            dense, config=config, dtype=self.compute.dtype, bias=config.mlp_bias, on_cpu=self.compute.cpu_bfloat16
         )
         y = linear(config.intermediate_size, name="input")(x)
         if config.gated_mlp:
@@ -75,7 +77,9 @@ class Layer(nn.Module):
         *,
         deterministic: bool = True,
     ) -> Tokens:
-        config, compute, seed = self.config, self.compute, seed_for(self, deterministic, seed)
+        config = self.config
+        compute = self.compute
+        seed = seed_for(self, deterministic, seed)
         attention = Attention(config, compute, self.window, name="attention")
         attention_norm = layer_norm(config, compute, "attention_norm")
         mlp = Mlp(config, compute, name="mlp")
@@ -87,7 +91,8 @@ class Layer(nn.Module):
             y = mlp(x)
             return mlp_norm(x + dropout(y, config.dropout, derive(seed, 1)))
 
-        y = attention(attention_norm(x) if self.has_attention_norm else x, sequence_ids, derive(seed, 2), places)
+        y = attention_norm(x) if self.has_attention_norm else x
+        y = attention(y, sequence_ids, derive(seed, 2), places)
         x = x + dropout(y, config.dropout, derive(seed, 0))
         y = mlp(mlp_norm(x))
         return x + dropout(y, config.dropout, derive(seed, 1))
@@ -128,20 +133,22 @@ class Encoder(nn.Module):
         deterministic: bool = True,
         seed: Seed | None = None,
     ) -> Tokens:
-        """The last hidden state, for the arrays that a `Model` is called with, or for a packed `Batch`.
+        """Return the last hidden state, for the arrays that a `Model` is called with, or for a packed `Batch`.
 
         Unless `deterministic`, dropout draws from the "dropout" stream. A uint32 `seed` turns it on too.
         """
-        config, compute, seed = self.config, self.compute, seed_for(self, deterministic, seed)
-        batch, given = as_batch(config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        config = self.config
+        compute = self.compute
+        seed = seed_for(self, deterministic, seed)
+        batch, replacements = as_batch(config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         with compute.precision():
-            x = Embeddings(config, compute, name="embeddings")(batch, **given)
+            x = Embeddings(config, compute, name="embeddings")(batch, **replacements)
             if config.norm_position != "pre":
                 x = layer_norm(config, compute, "embedding_norm")(x)
             x = dropout(x, config.dropout, derive(seed, config.num_layers))
             if config.embedding_size:
                 x = dense(config.hidden_size, config, compute.dtype, "embedding_projection")(x)
-            places = Places(given.get("position_ids", batch.positions))
+            places = Places(replacements.get("position_ids", batch.positions))
             if config.relative_attention != "none":
                 places = places._replace(relative=Relative(config, compute, name="relative")(x.shape[1]))
             x = self._layers(x, batch.sequence_ids, seed, places)
@@ -152,21 +159,26 @@ class Encoder(nn.Module):
 
     @nn.nowrap
     def _layers(self, x: Tokens, sequence_ids: SequenceIds, seed: Seed | None, places: Places) -> Tokens:
-        config, compute, indices = self.config, self.compute, range(self.config.num_layers)
-        names = [config.layer_name(index) for index in indices]
-        fields = [(config, compute, config.window_of(index), config.has_attention_norm(index)) for index in indices]
+        config = self.config
+        names = [config.layer_name(index) for index in range(config.num_layers)]
         is_watched = self.is_initializing() or self.is_mutable_collection("intermediates")
-        if (self.trace_once or compute.scan) and names and not is_watched:
-            layers = tuple(Layer(*own, parent=None) for own in fields)
+        if (self.trace_once or self.compute.scan) and names and not is_watched:
+            layers = tuple(self._layer(Layer, index, parent=None) for index in range(config.num_layers))
             params = [self.variables["params"][name] for name in names]
             return _traced_once(layers, params, x, sequence_ids, seed, places)
 
-        kind = nn.remat(Layer) if compute.remat else Layer
-        by_name = {name: kind(*own, name=name) for name, own in dict(zip(names, fields, strict=True)).items()}
+        layer_class = nn.remat(Layer) if self.compute.remat else Layer
+        indices = {name: index for index, name in enumerate(names)}  # Layers that share their weights share a name.
+        by_name = {name: self._layer(layer_class, index, name=name) for name, index in indices.items()}
         for index, name in enumerate(names):
             self.sow("intermediates", "hidden_states", x)
             x = by_name[name](x, sequence_ids, derive(seed, index), places)
         return x
+
+    @nn.nowrap
+    def _layer(self, layer_class: type[Layer], index: int, **options: Any) -> Layer:
+        config = self.config
+        return layer_class(config, self.compute, config.window_of(index), config.has_attention_norm(index), **options)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -178,44 +190,45 @@ def _traced_once(
     seed: Seed | None,
     places: Places,
 ) -> Tokens:
-    """Each kind of layer is traced once, however many there are of it."""
-    config, compute = layers[0].config, layers[0].compute
+    """Run the layers so that each kind of layer is traced once, however many there are of it."""
+    config = layers[0].config
+    compute = layers[0].compute
 
     @functools.cache
     def runner(layer: Layer) -> Callable[[Tokens, Params, Array], Tokens]:
         @jax.jit
         def run(x: Tokens, params: Params, index: Array) -> Any:
-            with low_rank_paths(own_seed := derive(seed, index)):
-                return layer.apply({"params": params}, x, sequence_ids, own_seed, places)
+            layer_seed = derive(seed, index)
+            with low_rank_paths(layer_seed):
+                return layer.apply({"params": params}, x, sequence_ids, layer_seed, places)
 
         return run
 
-    def unrolled(x: Tokens, indices: range) -> Tokens:
-        for index in indices:
-            run = runner(layers[index])
-            x = (jax.checkpoint(run) if compute.remat or compute.scan else run)(x, params[index], index)
-        return x
-
     # A trip of the loop runs one global layer and the local ones beside it. What does not repeat goes first.
     period = config.global_every if config.local_window else 1
-    trips = (len(layers) - (not layers[0].has_attention_norm)) // period if compute.scan else 0
-    first = len(layers) - trips * period
-    x = unrolled(x, range(first))
+    trips = 0
+    if compute.scan:
+        repeating = len(layers) if layers[0].has_attention_norm else len(layers) - 1
+        trips = repeating // period
+    unrolled = len(layers) - trips * period
+    for index in range(unrolled):
+        run_layer = runner(layers[index])
+        if compute.remat or compute.scan:
+            run_layer = jax.checkpoint(run_layer)
+        x = run_layer(x, params[index], index)
     if not trips:
         return x
 
     def trip(x: Tokens, stacks: list[tuple[Params, Array]]) -> tuple[Tokens, None]:
-        for layer, own in zip(layers[first:], stacks, strict=False):
+        for layer, (layer_params, index) in zip(layers[unrolled:], stacks, strict=False):
             # Always with remat: on a TPU, stacking a layer's activations costs more than computing them again.
-            x = jax.checkpoint(runner(layer), prevent_cse=False)(x, *own)
+            x = jax.checkpoint(runner(layer), prevent_cse=False)(x, layer_params, index)
         return x, None
 
     # Stacked only here, so that scanning changes no file and no optimizer state.
-    stacks = [
-        (
-            jax.tree.map(lambda *leaves: jnp.stack(leaves), *params[start::period]),
-            jnp.arange(start, len(layers), period),
-        )
-        for start in range(first, first + period)
-    ]
-    return jax.lax.scan(trip, x, stacks)[0]
+    stacks = []
+    for start in range(unrolled, unrolled + period):
+        stacked_params = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params[start::period])
+        stacks.append((stacked_params, jnp.arange(start, len(layers), period)))
+    x, _ = jax.lax.scan(trip, x, stacks)
+    return x

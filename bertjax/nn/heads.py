@@ -17,8 +17,7 @@ from bertjax.nn.dropout import Seed, derive, dropout, seed_for
 from bertjax.nn.kernels.attention_reference import SequenceIds, Tokens
 from bertjax.nn.layers import activate, add_bias, dense, gather, layer_norm
 from bertjax.nn.outputs import Outputs
-from bertjax.nn.pooling import DenseLayers, normalize, pool, without_prompts
-from bertjax.nn.textcnn import TextCnn
+from bertjax.nn.pooling import DenseLayers, TextCnn, normalize, pool, without_prompts
 
 
 def _transform(x: Array, width: int, config: ModelConfig, compute: Compute, activation: PoolerActivation) -> Array:

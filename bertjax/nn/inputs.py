@@ -1,4 +1,4 @@
-"""Padded arrays, as Transformers takes them, to a `Batch`."""
+"""Check padded arrays, as Transformers takes them, and turn them into a `Batch`."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def as_batch(
     *,
     ranks: tuple[int, ...] = (2,),
 ) -> tuple[Batch, dict[str, Array]]:
-    """The checked batch, and whichever of `position_ids` and `inputs_embeds` take the place of its own ids."""
+    """Return the checked batch, and whichever of `position_ids` and `inputs_embeds` take the place of its own ids."""
     if isinstance(input_ids, Batch):
         if attention_mask is not None or token_type_ids is not None:
             raise BertjaxError("a Batch has its own attention_mask and token_type_ids")
@@ -36,19 +36,16 @@ def as_batch(
     else:
         batch = _padded(config, "input_ids", _as_array("input_ids", input_ids), attention_mask, token_type_ids, ranks)
 
-    replacements, shape = {}, batch.token_ids.shape
+    replacements = {}
     if position_ids is not None:
         replacements["position_ids"] = _position_ids(config, _as_array("position_ids", position_ids), batch)
     if inputs_embeds is not None:
-        vectors = replacements["inputs_embeds"] = _as_array("inputs_embeds", inputs_embeds)
-        if vectors.shape != (*shape, config.table_width) or not jnp.issubdtype(vectors.dtype, jnp.floating):
-            found = f"{vectors.dtype} of the shape {list(vectors.shape)}"
-            raise BertjaxError(f"inputs_embeds must be floats, {config.table_width} for each token, not {found}")
+        replacements["inputs_embeds"] = _inputs_embeds(config, _as_array("inputs_embeds", inputs_embeds), batch)
     return batch, replacements
 
 
 def _padded(config: ModelConfig, name: str, ids: Array, mask: Array, types: Array, ranks: tuple[int, ...]) -> Batch:
-    """One sequence a row. Without the rows axis, as under `vmap`, the batch has none either."""
+    """Make a batch with one sequence a row. Without the rows axis, as under `vmap`, the batch has none either."""
     if ids.ndim not in ranks or 0 in ids.shape:
         raise BertjaxError(f"{name} must have the shape [rows, length], not {list(ids.shape)}")
     if ids.shape[-1] > config.max_positions:
@@ -75,28 +72,42 @@ def _checked(config: ModelConfig, batch: Batch) -> Batch:
 
 
 def _position_ids(config: ModelConfig, ids: Array, batch: Batch) -> Array:
-    """One row may stand for all. RoBERTa's padding id has the position before the first."""
-    shape, first = batch.token_ids.shape, config.position_offset
+    """Check the caller's positions. One row may stand for all. RoBERTa's padding id has the one before the first."""
+    shape = batch.token_ids.shape
+    first = config.position_offset
     if ids.shape not in (shape, shape[-1:], (1, shape[-1])):
         raise BertjaxError(f"position_ids has the shape {list(ids.shape)}, and the tokens {list(shape)}")
     is_traced = any(isinstance(array, jax.core.Tracer) for array in (ids, batch.sequence_ids))
-    ids = (jnp if is_traced else np).where(batch.sequence_ids > 0, ids, first)
+    where = jnp.where if is_traced else np.where
+    ids = where(batch.sequence_ids > 0, ids, first)
     _check_ids("position_ids", ids, first + config.max_positions, max(first - 1, 0))
     return ids
 
 
+def _inputs_embeds(config: ModelConfig, vectors: Array, batch: Batch) -> Array:
+    """Check the vectors that stand in for the words' embeddings."""
+    if vectors.shape != (*batch.token_ids.shape, config.table_width) or not jnp.issubdtype(vectors.dtype, jnp.floating):
+        given = f"{vectors.dtype} of the shape {list(vectors.shape)}"
+        raise BertjaxError(f"inputs_embeds must be floats, {config.table_width} for each token, not {given}")
+    return vectors
+
+
 def _as_array(name: str, values: Any) -> Array:
+    if isinstance(values, jax.Array):
+        return values
     try:
-        return values if isinstance(values, jax.Array) else np.asarray(values)
+        return np.asarray(values)
     except ValueError:
         raise BertjaxError(f"the rows of {name} differ in length; pad them and pass attention_mask") from None
 
 
 def _check_ids(name: str, ids: Array, limit: int, first: int = 0) -> None:
-    """XLA's gathers never raise, so ids are checked here whenever their values are known."""
+    """Check ids whenever their values are known, since XLA's gathers never raise."""
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise BertjaxError(f"{name} must be integers, not {ids.dtype}")
-    if not isinstance(ids, jax.core.Tracer):
-        values = np.asarray(ids)
-        if (wrong := values[(values < first) | (values >= limit)]).size:
-            raise BertjaxError(f"{name} holds {wrong[0]}, outside this model's range of {first} to {limit - 1}")
+    if isinstance(ids, jax.core.Tracer):
+        return
+    values = np.asarray(ids)
+    outside = values[(values < first) | (values >= limit)]
+    if outside.size:
+        raise BertjaxError(f"{name} holds {outside[0]}, outside this model's range of {first} to {limit - 1}")

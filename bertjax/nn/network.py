@@ -42,6 +42,6 @@ class Network:
         if dropout_key is None or not self.has_dropout:
             outputs = self.bert.apply({"params": params}, batch)
         else:
-            seed = jax.random.key_data(dropout_key)[-1]  # the step has already hashed it
+            seed = jax.random.key_data(dropout_key)[-1]  # The step has already hashed it.
             outputs = self.bert.apply({"params": params}, batch, seed, rngs={"dropout": dropout_key})
         return outputs

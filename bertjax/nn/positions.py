@@ -14,12 +14,15 @@ Positions = Int[ArrayLike, "#rows length"]
 
 
 def rotary(positions: Positions, head_size: int, theta: float) -> Rotary:
-    """The angles of tokens at these positions."""
+    """Return the angles of tokens at these positions."""
     return Rotary(jnp.asarray(positions)[..., None] * frequencies(head_size, theta))
 
 
 def frequencies(head_size: int, theta: float) -> np.ndarray:
-    """Rounded where Transformers rounds them, since a long row multiplies their error by thousands."""
+    """Return the angle by which each pair of features turns from one position to the next.
+
+    They are rounded where Transformers rounds them, since a long row multiplies their error by thousands.
+    """
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     return 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
 
@@ -36,22 +39,30 @@ class Relative(nn.Module):
 
     @nn.compact
     def __call__(self, length: int) -> Float[Array, "distances width"]:
-        config, is_bias = self.config, self.config.relative_attention == "bias"
-        shape = config.relative_buckets, config.num_heads if is_bias else config.hidden_size
-        table = jnp.asarray(self.param("table", nn.initializers.normal(config.init_std), shape))
+        config = self.config
+        is_bias = config.relative_attention == "bias"
+        width = config.num_heads if is_bias else config.hidden_size
+        initializer = nn.initializers.normal(config.init_std)
+        table = jnp.asarray(self.param("table", initializer, (config.relative_buckets, width)))
         reach = config.relative_distance
         distances = jnp.arange(2 * length + 1) - length
         rows = jnp.asarray(buckets(config))[jnp.clip(distances, -reach, reach) + reach]
-        table = table.astype(jnp.float32) if is_bias else layer_norm(config, self.compute, "norm")(table)
-        return table[rows]
+        if is_bias:
+            return table.astype(jnp.float32)[rows]
+        return layer_norm(config, self.compute, "norm")(table)[rows]
 
 
 def buckets(config: ModelConfig) -> np.ndarray:
-    """The table's row for each `query - key` within `relative_distance`: exact nearby, and logarithmic further off."""
-    half, reach = config.relative_buckets // 2, config.relative_distance
-    exact, signed = half // 2, np.arange(-reach, reach + 1)
+    """Return the table's row for each `query - key` within `relative_distance`.
+
+    Near distances have a row each, and further ones share rows on a logarithmic scale.
+    """
+    half = config.relative_buckets // 2
+    exact = half // 2
+    reach = config.relative_distance
+    signed = np.arange(-reach, reach + 1)
     distance = np.abs(signed)
-    logs = np.log(np.maximum(distance, 1).astype(np.float32) / exact)  # float32, to cut where Transformers does
+    logs = np.log(np.maximum(distance, 1).astype(np.float32) / exact)  # In float32, to cut where Transformers does.
     if config.relative_attention == "bias":
         far = exact + (logs / np.float32(np.log(reach / exact)) * (half - exact)).astype(int)
         return np.where(distance < exact, distance, np.minimum(far, half - 1)) + half * (signed < 0)
