@@ -11,7 +11,7 @@ from bertjax.base.notices import notice
 from bertjax.cli.verbs import _cache_compilations
 from bertjax.core.run_config import RunConfig, read_run_config
 from bertjax.parallel import versions
-from bertjax.planning import child, offline, report, suite_report
+from bertjax.planning import child, offline, report
 
 _TIME_LIMIT = 600
 _SUITES_KEYS = ("cluster.", "compute.", "train.shard", "train.overlap")
@@ -95,7 +95,7 @@ def _suite(options: Namespace, run: RunConfig, seconds: float) -> int:
 
     _cache_compilations()
     figures = run_suite(run, options.steps, seconds)
-    print(json.dumps(figures) if options.json else suite_report.describe_suite(figures))
+    print(json.dumps(figures) if options.json else report.describe_suite(figures))
     return 0 if figures["ok"] else 1
 
 

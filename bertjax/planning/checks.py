@@ -1,4 +1,4 @@
-"""The checks of `bertjax doctor`, as one host makes them. Each says what it found, or raises."""
+"""The checks of `bertjax doctor`, as one host makes them. Each returns what it found, or raises."""
 
 import dataclasses
 import platform
@@ -25,101 +25,122 @@ _REFERENCE = {"task": "pretrain", "model": "base", "architecture.num_layers": 2,
 
 
 def versions() -> str:
-    present = {name: version for name in _PACKAGES if (version := installed(name))}
-    listed = ", ".join(f"{name} {version}" for name, version in present.items())
-    found = f"{listed}, Python {platform.python_version()} on {platform.system()} {platform.machine()}"
-    if problem := version_problem():
-        raise BertjaxError(f"{found}: {problem}")
-    if "libtpu" in present and not is_known_good():
-        return f"{found}; only jax {KNOWN_GOOD['jax']} with libtpu {KNOWN_GOOD['libtpu']} is known to work"
-    return found
+    """Check that the installed packages work together."""
+    by_package = {name: installed(name) for name in _PACKAGES}
+    packages = ", ".join(f"{name} {version}" for name, version in by_package.items() if version)
+    summary = f"{packages}, Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    problem = version_problem()
+    if problem:
+        raise BertjaxError(f"{summary}: {problem}")
+    if by_package["libtpu"] and not is_known_good():
+        return f"{summary}; only jax {KNOWN_GOOD['jax']} with libtpu {KNOWN_GOOD['libtpu']} is known to work"
+    return summary
 
 
-def attached(run: RunConfig) -> str:
-    mesh = make_mesh(devices(run.compute.device), run.train.shards)
-    memory = (first_device(mesh).memory_stats() or {}).get("bytes_limit")
-    return describe(mesh) + (f", {memory / 2**30:.1f} GiB each" if memory else "")
+def attached(config: RunConfig) -> str:
+    """Check that the devices that the config asks for are attached."""
+    mesh = make_mesh(devices(config.compute.device), config.train.shards)
+    memory_stats = first_device(mesh).memory_stats() or {}
+    memory = memory_stats.get("bytes_limit")
+    if not memory:
+        return describe(mesh)
+    return f"{describe(mesh)}, {memory / 2**30:.1f} GiB each"
 
 
 def bfloat16() -> str:
-    """Sums of small integers are exact in float32, so a device that adds in fewer bits, or wrongly, shows."""
+    """Check a matmul on each device. Sums of small integers are exact in float32, so adding in fewer bits shows."""
     left, right = np.random.default_rng(0).integers(-16, 17, (2, 256, 256))
     multiply = jax.jit(lambda x, y: jnp.matmul(x, y, preferred_element_type=jnp.float32))
     for device in jax.local_devices():
-        product = multiply(*jax.device_put([x.astype(jnp.bfloat16) for x in (left, right)], device))
-        if error := np.abs(np.asarray(product) - left @ right).max():
+        operands = jax.device_put([left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)], device)
+        error = np.abs(np.asarray(multiply(*operands)) - left @ right).max()
+        if error:
             raise BertjaxError(f"a matmul on {device} is off by {error:g}; set compute.dtype=float32")
     return "a matmul is exact on every device"
 
 
 def kernels() -> str:
+    """Check that each attention kernel of this device agrees with XLA's attention."""
     from bertjax.nn.kernels.check import check_kernels  # Pallas is slow to import
 
-    problems = check_kernels(jax.local_devices()[0])
-    if failed := [f"{name}: {problem}" for name, problem in problems.items() if problem]:
-        raise BertjaxError("; ".join(failed))
-    return f"as XLA's attention: {', '.join(problems)}" if problems else "this device uses none"
+    problem_by_kernel = check_kernels(jax.local_devices()[0])
+    if not problem_by_kernel:
+        return "this device uses none"
+    failures = [f"{name}: {problem}" for name, problem in problem_by_kernel.items() if problem]
+    if failures:
+        raise BertjaxError("; ".join(failures))
+    return f"as XLA's attention: {', '.join(problem_by_kernel)}"
 
 
-def folder_for(run: RunConfig) -> Path:
-    """The output, or the nearest folder above it that exists, so that a check leaves none behind."""
-    output = storage.as_path(run.output or ".")
+def folder_for(config: RunConfig) -> Path:
+    """Return the output, or the nearest folder above it that exists, so that a check leaves no folder behind."""
+    output = storage.as_path(config.output or ".")
     if storage.is_remote(output):
         return output
-    return next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.exists())
+    output = output.absolute()
+    return next(folder for folder in (output, *output.parents) if folder.exists())
 
 
-def writing(run: RunConfig, name: str) -> str:
-    with file_errors("write", storage.as_path(run.output or ".")):
-        folder, content = folder_for(run), name.encode()
+def writing(config: RunConfig, name: str) -> str:
+    """Check that a file of this name can be written to the output, and read back."""
+    content = name.encode()
+    with file_errors("write", storage.as_path(config.output or ".")):
+        folder = folder_for(config)
         storage.write_bytes(folder / name, content)
         if storage.read_range(folder / name, 0, len(content)) != content:
             raise BertjaxError(f"a file in {folder} came back changed")
-    return f"wrote and read a file in {folder}" + ("" if run.output else ", as output is not set")
+    if not config.output:
+        return f"wrote and read a file in {folder}, as output is not set"
+    return f"wrote and read a file in {folder}"
 
 
-def sharing(run: RunConfig, names: Sequence[str]) -> str:
-    if unseen := [host for host, name in enumerate(names) if not (folder_for(run) / name).exists()]:
+def sharing(config: RunConfig, names: Sequence[str]) -> str:
+    """Check that this host sees the file that each host wrote."""
+    unseen_hosts = [host for host, name in enumerate(names) if not (folder_for(config) / name).exists()]
+    if unseen_hosts:
         remedy = "set output to a gs:// path, or to a disk that all hosts share"
-        raise BertjaxError(f"{run.output} does not show what host {some(unseen)} wrote; {remedy}")
+        raise BertjaxError(f"{config.output} does not show what host {some(unseen_hosts)} wrote; {remedy}")
     return "every host sees the others' files"
 
 
-def collective(run: RunConfig) -> str:
-    """The reduction and the gather that a step's gradients and weights go through."""
-    mesh = _mesh(run)
+def collective(config: RunConfig) -> str:
+    """Check the reduction and the gather that a step's gradients and weights go through."""
+    mesh = _mesh_of_any_devices(config)
     values = np.random.default_rng(0).integers(256, size=(mesh.size, 8 * mesh.shape[SHARD], 512)).astype(np.float32)
     partition = sharding.split(values.shape[1:], mesh.shape[SHARD])
 
     @sharding.per_device(AXES)
-    def total(own: jax.Array) -> jax.Array:
-        return sharding.gather(sharding.reduce(own[0], partition), partition)[None]
+    def total(local_values: jax.Array) -> jax.Array:
+        return sharding.gather(sharding.reduce(local_values[0], partition), partition)[None]
 
     mapped = jax.shard_map(total, mesh=mesh, in_specs=BY_ROWS, out_specs=BY_ROWS, check_vma=False)
-    for shard in jax.jit(mapped)(transfer.place_copy(values, on(mesh, BY_ROWS))).addressable_shards:
+    sums = jax.jit(mapped)(transfer.place_copy(values, on(mesh, BY_ROWS)))
+    for shard in sums.addressable_shards:
         if not np.array_equal(shard.data[0], values.sum(0)):
             raise BertjaxError(f"the sum over all devices is wrong on {shard.device}")
     return f"a sum over {describe(mesh)} is exact"
 
 
-def reference_step(run: RunConfig) -> str:
+def reference_step(config: RunConfig) -> str:
+    """Time a few steps of pretraining, and check that the loss and the gradients are finite."""
     from bertjax.planning import report, timing  # late, so that a library that does not import fails only this
     from bertjax.training.build import build_run
 
-    mesh = _mesh(run)
-    rows, steps = (2, 2) if first_device(mesh).platform == "cpu" else (64, 20)
-    reference = read_run_config(
-        _REFERENCE, {"train.batch_size": rows * mesh.size, "train.sharding": run.train.sharding}
-    )
-    built = build_run(dataclasses.replace(reference, compute=run.compute), mesh, synthetic=True)
+    mesh = _mesh_of_any_devices(config)
+    is_cpu = first_device(mesh).platform == "cpu"
+    rows_per_device = 2 if is_cpu else 64
+    steps = 2 if is_cpu else 20
+    keys = {"train.batch_size": rows_per_device * mesh.size, "train.sharding": config.train.sharding}
+    reference = dataclasses.replace(read_run_config(_REFERENCE, keys), compute=config.compute)
+    run = build_run(reference, mesh, synthetic=True)
     with cpu.reusing_memory(mesh):
-        state = built.step.init(built.start.initial_params())
-        figures = timing.time_steps(built.step, state, built.batch_at, steps, None)
+        state = run.step.init(run.start.initial_params())
+        figures = timing.time_steps(run.step, state, run.batch_at, steps, None)
     if not figures["finite"]:
         raise BertjaxError(f"the loss or a gradient is not finite: {report.describe_step(figures)}")
     return report.describe_step(figures)
 
 
-def _mesh(run: RunConfig) -> Mesh:
-    """Of whatever devices there are, so that the wrong kind fails only its own check."""
-    return make_mesh(devices(), run.train.shards)
+def _mesh_of_any_devices(config: RunConfig) -> Mesh:
+    """Return a mesh of whatever is attached, so that the wrong kind of device fails only its own check."""
+    return make_mesh(devices(), config.train.shards)

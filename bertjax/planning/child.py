@@ -18,10 +18,14 @@ class Crashed(BertjaxError):
 
 
 def call(work: Callable[[], Any], environment: Mapping[str, str]) -> Any:
-    """The result of `work`, which must pickle, or its `BertjaxError`. It shares this process's streams and imports."""
+    """Return the result of `work`, which must pickle, or raise its `BertjaxError`.
+
+    The child has this process's streams and import path, and these changes to its environment.
+    """
     environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with tempfile.TemporaryDirectory(prefix="bertjax-") as scratch:
-        question, answer = Path(scratch, "question"), Path(scratch, "answer")
+        question = Path(scratch, "question")
+        answer = Path(scratch, "answer")
         question.write_bytes(pickle.dumps(work))
         command = [sys.executable, "-P", "-m", __name__, str(question), str(answer)]
         code = subprocess.run(command, env=environment, close_fds=False).returncode  # a config may be /dev/fd/63
@@ -36,7 +40,8 @@ def call(work: Callable[[], Any], environment: Mapping[str, str]) -> Any:
 def _answer(question: Path, answer: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports it
     try:
-        outcome = pickle.loads(question.read_bytes())()
+        work = pickle.loads(question.read_bytes())
+        outcome = work()
     except BertjaxError as error:
         outcome = BertjaxError(str(error))
     answer.write_bytes(pickle.dumps(outcome))

@@ -1,5 +1,6 @@
 """TPU generations and the slices that they are rented in."""
 
+import itertools
 import math
 import re
 from typing import NamedTuple
@@ -8,15 +9,17 @@ from bertjax.base.errors import BertjaxError, some
 
 
 class Chip(NamedTuple):
+    """The published figures of one TPU generation."""
+
     name: str
     flops: float
-    """A second, in bfloat16"""
+    """It is the peak in FLOP a second, in bfloat16."""
     clock: float
     cores: int
     hbm_bytes: int
     hbm_bandwidth: float
     link_bandwidth: float
-    """Bytes a second, one way along one link to a neighbour"""
+    """It is in bytes a second, one way along one link to a neighbour."""
 
     @property
     def flops_per_cycle(self) -> float:
@@ -41,6 +44,8 @@ _LARGEST_POD = {"v4": 4096, "v5p": 6144}
 
 
 class Slice(NamedTuple):
+    """Chips of one generation, linked in a grid of this shape."""
+
     chip: Chip
     shape: tuple[int, ...]
 
@@ -54,33 +59,46 @@ class Slice(NamedTuple):
 
 
 def parse_slice(name: str) -> Slice:
-    """A slice by its Cloud name. The number counts cores: a v4 or v5p chip has two."""
+    """Return the slice of this Cloud name. The number counts cores: a v4 or v5p chip has two."""
     match = re.fullmatch(r"(\w+)-(\d+)", name.lower().replace("v5litepod", "v5e"))
     if not match or match[1] not in CHIPS:
         raise BertjaxError(f"{name!r} is not a TPU slice; write one of {some(CHIPS)} and a size, as in v5e-8")
-    chip, cores = CHIPS[match[1]], int(match[2])
+    chip = CHIPS[match[1]]
+    cores = int(match[2])
     if chip.cores == 1:
         if cores not in _FLAT_SLICES:
             raise BertjaxError(f"there is no {name}; {chip.name} comes in sizes {some(_FLAT_SLICES, 8)}")
         return Slice(chip, _FLAT_SLICES[cores])
-    chips, most = cores // 2, _LARGEST_POD[chip.name]
+
+    chips = cores // 2
+    most_chips = _LARGEST_POD[chip.name]
     if cores % 2 == 0 and chips in _SMALL_CUBES:
         return Slice(chip, _SMALL_CUBES[chips])
-    if cores % 128 or not 0 < chips <= most:
+    if cores % 128 or not 0 < chips <= most_chips:
         raise BertjaxError(
-            f"there is no {name}; {chip.name} comes in 8, 16, 32, 64 and multiples of 128 up to {2 * most}"
+            f"there is no {name}; {chip.name} comes in 8, 16, 32, 64 and multiples of 128 up to {2 * most_chips}"
         )
-    sides = range(4, 33, 4)
-    boxes = [(x, y, chips // (x * y)) for x in sides for y in sides if x <= y and chips % (4 * x * y) == 0]
-    return Slice(chip, min(boxes, key=sum))
+    return Slice(chip, _nearest_to_a_cube(chips))
 
 
 def chip_of(device_kind: str) -> Chip | None:
+    """Return the TPU generation that JAX calls by this name, if it is one."""
     return CHIPS.get(_BY_DEVICE_KIND.get(device_kind, ""))
 
 
 def peak_flops(device_kind: str) -> float | None:
-    """A device's dense bfloat16 peak, where it is known."""
-    if chip := chip_of(device_kind):
+    """Return a device's dense bfloat16 peak, where it is known."""
+    chip = chip_of(device_kind)
+    if chip:
         return chip.flops
-    return next((flops for model, flops in _GPU_FLOPS.items() if re.search(rf"\b{model}\b", device_kind)), None)
+    for model, flops in _GPU_FLOPS.items():
+        if re.search(rf"\b{model}\b", device_kind):
+            return flops
+    return None
+
+
+def _nearest_to_a_cube(chips: int) -> tuple[int, int, int]:
+    """Return the most compact box of so many chips whose sides are multiples of four."""
+    sides = itertools.combinations_with_replacement(range(4, 33, 4), 2)
+    boxes = [(x, y, chips // (x * y)) for x, y in sides if chips % (4 * x * y) == 0]
+    return min(boxes, key=sum)

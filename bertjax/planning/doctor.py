@@ -1,4 +1,4 @@
-"""What `bertjax doctor` does: every host makes every check, whatever became of the others, and all get one report."""
+"""`bertjax doctor`: every host makes every check, whatever became of the others, and all get one report."""
 
 import functools
 import os
@@ -7,54 +7,55 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import jax
 
 from bertjax.base import storage
-from bertjax.base.errors import BertjaxError, first_line
 from bertjax.base.notices import status
 from bertjax.core.run_config import RunConfig
-from bertjax.parallel import cluster, hosts
+from bertjax.parallel import cluster
 from bertjax.planning import checks
+from bertjax.planning.trials import Outcome, attempt, combined, from_all_hosts, has_other_hosts
 
 STUCK = "bertjax-stuck-check"
-"""The name of a thread whose check was given up on"""
+"""A thread gets this name when its check is given up on."""
 
 
-def examine(run: RunConfig) -> dict[str, Any]:
-    found: list[dict[str, Any]] = []
+def examine(config: RunConfig) -> dict[str, Any]:
+    """Make every check, and return what each found and whether all passed."""
+    findings: list[dict[str, Any]] = []
+    timeout = config.cluster.timeout
 
-    def check(name: str, work: Callable[..., str], *arguments: Any, limit: float | None = run.cluster.timeout) -> None:
-        status(f"checking {name}")  # which is all that is left of a check that kills the process
+    def check(name: str, work: Callable[..., str], *arguments: Any, limit: float | None = timeout) -> None:
+        status(f"checking {name}")  # this line is all that is left of a check that kills the process
         began = time.perf_counter()
         trial = functools.partial(attempt, work, *arguments)
-        own = _within(limit, trial) if limit else trial()
-        found.append({"name": name, **combined(own, name), "seconds": round(time.perf_counter() - began, 2)})
+        outcome = _within(limit, trial) if limit else trial()
+        findings.append({"name": name, **combined(outcome, name), "seconds": round(time.perf_counter() - began, 2)})
 
-    check("hosts", _join, run, limit=None)
+    check("hosts", _join, config, limit=None)
     check("versions", checks.versions)
-    check("devices", checks.attached, run)
+    check("devices", checks.attached, config)
     check("bfloat16", checks.bfloat16)
     check("kernels", checks.kernels)
 
-    mark = f".doctor-{uuid.uuid4().hex}"
+    file_name = f".doctor-{uuid.uuid4().hex}"
     try:
-        check("output", checks.writing, run, mark)
-        if run.output and _has_company():
-            check("shared output", checks.sharing, run, _from_all("naming files", mark))
+        check("output", checks.writing, config, file_name)
+        if config.output and has_other_hosts():
+            check("shared output", checks.sharing, config, from_all_hosts("naming files", file_name))
     finally:
-        _within(run.cluster.timeout, lambda: attempt(lambda: storage.remove(checks.folder_for(run) / mark)))
+        _within(timeout, functools.partial(attempt, _remove, config, file_name))
 
     # These come last, since a device that hangs in one is lost to the rest.
-    check("collective", checks.collective, run)
-    check("reference step", checks.reference_step, run)
-    return {"ok": all(one["ok"] for one in found), "checks": found}
+    check("collective", checks.collective, config)
+    check("reference step", checks.reference_step, config)
+    return {"ok": all(finding["ok"] for finding in findings), "checks": findings}
 
 
 def exit_if_stuck() -> None:
-    """An ordinary exit would wait for the device that a check was given up on."""
+    """End the process at once if a check was given up on, as an ordinary exit would wait for its device."""
     if any(thread.name == STUCK for thread in threading.enumerate()):
         sys.stdout.flush()
         try:
@@ -63,50 +64,25 @@ def exit_if_stuck() -> None:
             os._exit(1)
 
 
-def _join(run: RunConfig) -> str:
-    cluster.join(run.cluster)
+def _join(config: RunConfig) -> str:
+    cluster.join(config.cluster)
     return "joined" if jax.distributed.is_initialized() else "this one alone"
 
 
-def attempt(work: Callable[..., Any], *arguments: Any) -> tuple[bool, str]:
-    """Whether a check passes, and what it found."""
-    try:
-        return True, work(*arguments)
-    except BertjaxError as error:
-        return False, " ".join(str(error).splitlines())
-    except Exception as error:  # JAX, its compilers and a bucket's client each raise their own kinds
-        return False, f"{type(error).__name__}: {first_line(error):.300}"
+def _remove(config: RunConfig, file_name: str) -> None:
+    storage.remove(checks.folder_for(config) / file_name)
 
 
-def _within(seconds: float, trial: Callable[[], tuple[bool, str]]) -> tuple[bool, str]:
-    """A collective that another host never enters cannot be broken off, so it is left behind in its thread."""
-    outcomes = [(False, f"no answer within {seconds:g} s (cluster.timeout)")]
+def _within(seconds: float, trial: Callable[[], Outcome]) -> Outcome:
+    """Return the trial's outcome, or a failure if it takes longer.
+
+    A collective that another host never enters cannot be broken off, so it is left behind in its thread.
+    """
+    outcomes: list[Outcome] = []
     thread = threading.Thread(target=lambda: outcomes.append(trial()), daemon=True)
     thread.start()
     thread.join(seconds)
-    if len(outcomes) == 1:
-        thread.name = STUCK
-    return outcomes[-1]
-
-
-def _has_company() -> bool:
-    """False too where the devices do not start, as JAX then cannot tell this host's number."""
-    with suppress(RuntimeError):
-        return jax.distributed.is_initialized() and jax.process_count() > 1
-    return False
-
-
-def _from_all(topic: str, value: Any) -> list[Any]:
-    return hosts.exchange(topic, value) if _has_company() else [value]
-
-
-def combined(own: tuple[bool, str], name: str) -> dict[str, Any]:
-    """Each failure with the hosts that had it, or else what the first host found."""
-    outcomes = _from_all(f"checking {name}", own)
-    failures: dict[str, list[str]] = {}
-    for host, (ok, detail) in enumerate(outcomes):
-        if not ok:
-            failures.setdefault(detail, []).append(str(host))
-    if not failures or len(outcomes) == 1:
-        return {"ok": not failures, "detail": outcomes[0][1]}
-    return {"ok": False, "detail": "; ".join(f"on host {', '.join(at)}: {detail}" for detail, at in failures.items())}
+    if outcomes:
+        return outcomes[0]
+    thread.name = STUCK
+    return Outcome(False, f"no answer within {seconds:g} s (cluster.timeout)")

@@ -14,10 +14,13 @@ from bertjax.training.build import Run, build_run
 
 # Tokenizing more would take longer than the answer is worth.
 _MOST_DATA_BYTES = 2**27
-_STEPS_SAMPLED, _STEPS_SEARCHED = 200, 50_000
+_STEPS_SAMPLED = 200
+_TOKENS_SAMPLED = 2**22
+_STEPS_SEARCHED = 50_000
 
 
 def dry_run(config: RunConfig, mesh: Mesh) -> Run:
+    """Build the run, on made-up data if its own cannot be used."""
     obstacle = why_not_own_data(config)
     if obstacle:
         notice(f"made-up text of the full length stands in for the data, as {obstacle}")
@@ -26,22 +29,28 @@ def dry_run(config: RunConfig, mesh: Mesh) -> Run:
 
 def known_steps(run: Run) -> int | None:
     """Return the steps of the whole run, or None if that depends on data that was not read."""
-    return run.steps if run.start.sources.train or run.start.teacher else run.config.train.steps
+    if run.start.sources.train or run.start.teacher:
+        return run.steps
+    return run.config.train.steps
 
 
-def sample_of(batch_at: Callable[[int], Batch], steps: int | None) -> list[Batch]:
-    """The first batches and one of each later shape, with the largest last. That one decides whether the run fits."""
-    count = max(min(_STEPS_SAMPLED, 2**22 // batch_at(0).token_ids.size), 1)
-    chosen = {*range(count), *first_steps(batch_at, range(min(steps or 1, _STEPS_SEARCHED))).values()}
-    return sorted(map(batch_at, chosen), key=lambda batch: (batch.token_ids.size, batch.token_ids.shape[1]))
+def sample_batches(batch_at: Callable[[int], Batch], steps: int | None) -> list[Batch]:
+    """Return the first batches and one of each later shape. The last is the largest, and decides if the run fits."""
+    count = max(min(_STEPS_SAMPLED, _TOKENS_SAMPLED // batch_at(0).token_ids.size), 1)
+    step_by_shape = first_steps(batch_at, range(min(steps or 1, _STEPS_SEARCHED)))
+    batches = map(batch_at, {*range(count), *step_by_shape.values()})
+    return sorted(batches, key=lambda batch: (batch.token_ids.size, batch.token_ids.shape[1]))
 
 
-def why_not_own_data(run: RunConfig) -> str | None:
-    if not run.data.train:
+def why_not_own_data(config: RunConfig) -> str | None:
+    """Return the reason why the run's own data cannot be used, or None if it can."""
+    if not config.data.train:
         return "data.train is not set"
     try:
-        raw = [name for name in run.data.train if isinstance(name, str) and not is_prepared(name)]
-        size = sum(file.size for file in list_files(raw))
+        untokenized = [name for name in config.data.train if isinstance(name, str) and not is_prepared(name)]
+        size = sum(file.size for file in list_files(untokenized))
     except BertjaxError as error:
         return str(error)
-    return f"data.train is larger than {_MOST_DATA_BYTES >> 20} MiB" if size > _MOST_DATA_BYTES else None
+    if size > _MOST_DATA_BYTES:
+        return f"data.train is larger than {_MOST_DATA_BYTES >> 20} MiB"
+    return None

@@ -22,13 +22,17 @@ class Instruction(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Of its result, or of all its results."""
-        arrays = _ARRAY.findall(self.shape)
-        return sum(int(bits or 8) * math.prod(map(int, re.findall(r"\d+", sizes))) for bits, sizes in arrays) // 8
+        """The size of its result, or of all its results."""
+        total_bits = 0
+        for bits, sizes in _ARRAY.findall(self.shape):
+            elements = math.prod(map(int, re.findall(r"\d+", sizes)))
+            total_bits += int(bits or 8) * elements
+        return total_bits // 8
 
     def find(self, pattern: str) -> str | None:
-        """The pattern's first group in the attributes."""
-        return match[1] if (match := re.search(pattern, self.attributes)) else None
+        """Return the pattern's first group in the attributes."""
+        match = re.search(pattern, self.attributes)
+        return match[1] if match else None
 
 
 Computation = dict[str, Instruction]
@@ -40,13 +44,17 @@ class Program(NamedTuple):
 
 
 def parse(text: str) -> Program:
+    """Return the computations of a compiled program's text, each with its instructions by name."""
     computations: dict[str, Computation] = {}
     current: Computation = {}
     entry = ""
     for line in text.splitlines():
         if header := _HEADER.match(line):
-            current = computations[header[2]] = {}
-            entry = header[2] if header[1] else entry
+            is_entry, name = header.groups()
+            current = {}
+            computations[name] = current
+            if is_entry:
+                entry = name
         elif instruction := _INSTRUCTION.match(line):
             current[instruction[1]] = Instruction(*instruction.groups())
     return Program(computations, entry)

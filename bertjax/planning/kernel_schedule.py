@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertjax.base.errors import BertjaxError
 from bertjax.nn.kernels import check
@@ -29,48 +29,32 @@ PASSES = {
     "blocks": ("blocks_forward", "blocks_backward"),
     "splash": ("splash_mha_fwd", "splash_mha_dkv", "splash_mha_dq"),
 }
-_WAY_OUT = f"plan with compute.attention=xla, or {versions.remedy()}"
+_REMEDY = f"plan with compute.attention=xla, or {versions.remedy()}"
+
+
+class _PassWork(NamedTuple):
+    """The work of one pass of a kernel."""
+
+    grid_steps: int
+    step_flops: int
+    code_share: float
+    """One grid step runs this share of the pass's code, judged by its matmuls."""
 
 
 def attention_cycles(chip: Chip, kernel: Name, call: Call, rows: int) -> dict[str, float]:
-    """One call of each pass: its bundles times its grid steps, and no less than its matmuls at peak."""
+    """Return the cycles of each pass: its bundles times its grid steps, and no less than its matmuls at peak."""
     with tempfile.TemporaryDirectory() as dump:
-        flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} --xla_jf_dump_to={dump} --xla_jf_dump_llo_text=true"
-        search_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-        changes = {"LIBTPU_INIT_ARGS": flags, "PYTHONPATH": search_path, "JAX_ENABLE_COMPILATION_CACHE": "false"}
-        command = [sys.executable, "-m", __name__, f"{chip.name}-8", json.dumps([kernel, rows, *call])]
-        child = subprocess.run(
-            command, env={**os.environ, **offline.ENVIRONMENT, **changes}, capture_output=True, text=True
-        )
-        if child.returncode:
-            reason = child.stderr.strip()[-200:] if child.returncode > 0 else "the compiler crashed"
-            raise BertjaxError(f"cannot count {TITLES[kernel]}, which does not compile alone ({reason}); {_WAY_OUT}")
+        passes = _compile_in_child(chip, kernel, call, rows, dump)
         cycles = {}
-        for name, (steps, flops, share) in zip(PASSES[kernel], json.loads(child.stdout.splitlines()[-1]), strict=False):
-            bundles = share * _bundles(Path(dump), name) * math.ceil(steps / chip.cores)
-            cycles[name] = max(bundles, steps * flops / chip.flops_per_cycle)
+        for name, work in zip(PASSES[kernel], passes, strict=False):
+            scheduled = work.code_share * _bundles(Path(dump), name) * math.ceil(work.grid_steps / chip.cores)
+            at_peak = work.grid_steps * work.step_flops / chip.flops_per_cycle
+            cycles[name] = max(scheduled, at_peak)
         return cycles
 
 
-def _bundles(dump: Path, kernel: str) -> int:
-    for path in sorted(dump.glob(f"*{kernel}*schedule-analysis_final*")):
-        if total := re.search(r"total scheduled bundles:\s*(\d+)", path.read_text()):
-            return int(total[1])
-    raise BertjaxError(f"cannot count the kernel {kernel}, as this libtpu wrote no schedule for it; {_WAY_OUT}")
-
-
-def _compile(tpu: Slice, kernel: Name, rows: int, *call: Any) -> list[tuple[int, int, float]]:
-    """`grid_work`, and the share of each pass's code that one step runs, judged by its matmuls."""
-    traced = check.trace(kernel, Call(*call), offline.devices_of(tpu)[0], rows)
-    traced.lower().compile()
-    in_code = [_all_flops(call.params["jaxpr"]) for call in equations(traced.jaxpr, "pallas_call")]
-    return [
-        (steps, flops, flops / whole) for (steps, flops), whole in zip(grid_work(traced.jaxpr), in_code, strict=True)
-    ]
-
-
 def grid_work(jaxpr: Any) -> list[tuple[int, int]]:
-    """Each pass's grid steps and matmul FLOP a step. No inner loop has a second trip, so nothing else multiplies."""
+    """Return each pass's grid steps and matmul FLOP a step. No inner loop has a second trip to multiply them."""
     return [
         (math.prod(call.params["grid_mapping"].grid), _step_flops(call.params["jaxpr"]))
         for call in equations(jaxpr, "pallas_call")
@@ -78,6 +62,7 @@ def grid_work(jaxpr: Any) -> list[tuple[int, int]]:
 
 
 def equations(jaxpr: Any, primitive: str) -> Iterator[Any]:
+    """Yield the equations of this primitive, at any depth."""
     for equation in jaxpr.eqns:
         if equation.primitive.name == primitive:
             yield equation
@@ -86,18 +71,62 @@ def equations(jaxpr: Any, primitive: str) -> Iterator[Any]:
                 yield from equations(inner, primitive)
 
 
+def _compile_in_child(chip: Chip, kernel: Name, call: Call, rows: int, dump: str) -> list[_PassWork]:
+    """Run `_compile` in a process whose compiler writes its schedules to the folder `dump`."""
+    flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} --xla_jf_dump_to={dump} --xla_jf_dump_llo_text=true"
+    import_paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    environment = {
+        **os.environ,
+        **offline.ENVIRONMENT,
+        "LIBTPU_INIT_ARGS": flags,
+        "PYTHONPATH": os.pathsep.join(filter(None, import_paths)),
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+    }
+    command = [sys.executable, "-m", __name__, f"{chip.name}-8", json.dumps([kernel, rows, *call])]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if child.returncode:
+        reason = child.stderr.strip()[-200:] if child.returncode > 0 else "the compiler crashed"
+        raise BertjaxError(f"cannot count {TITLES[kernel]}, which does not compile alone ({reason}); {_REMEDY}")
+    last_line = child.stdout.splitlines()[-1]
+    return [_PassWork(*fields) for fields in json.loads(last_line)]
+
+
+def _compile(tpu: Slice, kernel: Name, rows: int, *call_fields: Any) -> list[_PassWork]:
+    """Compile the kernel alone, and return the work of each of its passes."""
+    traced = check.trace(kernel, Call(*call_fields), offline.devices_of(tpu)[0], rows)
+    traced.lower().compile()
+    pallas_calls = equations(traced.jaxpr, "pallas_call")
+    passes = []
+    for pallas_call, (grid_steps, step_flops) in zip(pallas_calls, grid_work(traced.jaxpr), strict=True):
+        flops_in_code = _all_flops(pallas_call.params["jaxpr"])
+        passes.append(_PassWork(grid_steps, step_flops, step_flops / flops_in_code))
+    return passes
+
+
+def _bundles(dump: Path, pass_name: str) -> int:
+    """Return how many instruction bundles the compiler scheduled for a pass."""
+    for path in sorted(dump.glob(f"*{pass_name}*schedule-analysis_final*")):
+        total = re.search(r"total scheduled bundles:\s*(\d+)", path.read_text())
+        if total:
+            return int(total[1])
+    raise BertjaxError(f"cannot count the kernel {pass_name}, as this libtpu wrote no schedule for it; {_REMEDY}")
+
+
 def _step_flops(kernel: Any) -> int:
-    """Branches with matmuls exclude each other: they are the forms of a visit with masks and without."""
-    branches = [branch for one in kernel.eqns for branch in one.params.get("branches", ())]
-    by_branch = list(map(_all_flops, branches))
-    return _all_flops(kernel) - sum(by_branch) + max(by_branch, default=0)
+    """Return the matmul FLOP of one grid step.
+
+    Branches with matmuls exclude each other: they are the forms of a visit with masks and without.
+    """
+    branches = [branch for equation in kernel.eqns for branch in equation.params.get("branches", ())]
+    branch_flops = [_all_flops(branch) for branch in branches]
+    return _all_flops(kernel) - sum(branch_flops) + max(branch_flops, default=0)
 
 
 def _all_flops(jaxpr: Any) -> int:
-    return sum(map(_flops, equations(jaxpr, "dot_general")))
+    return sum(map(_dot_flops, equations(jaxpr, "dot_general")))
 
 
-def _flops(dot: Any) -> int:
+def _dot_flops(dot: Any) -> int:
     return 2 * dot.outvars[0].aval.size * dot.invars[0].aval.shape[-1]
 
 

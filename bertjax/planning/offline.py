@@ -18,13 +18,14 @@ ENVIRONMENT = {
 
 
 def prepare_process() -> None:
-    """Call before JAX is imported. The process can then compile for any TPU, and runs on none."""
+    """Let this process compile for any TPU, and run on none. Call it before JAX is imported."""
     if importlib.util.find_spec("libtpu") is None:
         raise BertjaxError("planning needs Google's TPU compiler, which runs on x86-64 Linux: pip install 'jax[tpu]'")
     os.environ.update(ENVIRONMENT)
 
 
 def devices_of(tpu: Slice) -> list[Any]:
+    """Return the slice's devices, which JAX can compile for but not run on."""
     from jax.experimental import topologies
 
     options: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""What `bertjax plan` does."""
+"""`bertjax plan`: estimate whether a run fits a TPU slice, and how long it takes there."""
 
 from pathlib import Path
 from typing import Any
@@ -7,47 +7,65 @@ import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import status
+from bertjax.core.batch import Batch
 from bertjax.core.run_config import RunConfig
 from bertjax.parallel.mesh import make_mesh
 from bertjax.planning import offline
-from bertjax.planning.chips import parse_slice
-from bertjax.planning.dry_run import dry_run, known_steps, sample_of
+from bertjax.planning.chips import Slice, parse_slice
+from bertjax.planning.dry_run import dry_run, known_steps, sample_batches
 from bertjax.planning.estimate import estimate
+from bertjax.training.task_step import TaskStep
 
 
-def plan_run(run: RunConfig, slice_name: str, hlo_file: str | None = None) -> dict[str, Any]:
-    """Estimates for this run on that slice. Call `offline.prepare_process` first."""
+def plan_run(config: RunConfig, slice_name: str, hlo_file: str | None = None) -> dict[str, Any]:
+    """Return the estimates for this run on that slice. Call `offline.prepare_process` first."""
     tpu = parse_slice(slice_name)
-    if run.train.parallel == "pmap":
+    if config.train.parallel == "pmap":
         raise BertjaxError("pmap compiles only for attached devices; plan with train.parallel=shard_map")
-    planned = dry_run(run, make_mesh(offline.devices_of(tpu), run.train.shards))
-    task_step = planned.step
-    steps = known_steps(planned)
-    sample = sample_of(planned.batch_at, steps)
-    batch = sample[-1]
+    run = dry_run(config, make_mesh(offline.devices_of(tpu), config.train.shards))
+    steps = known_steps(run)
+    batches = sample_batches(run.batch_at, steps)
+    largest = batches[-1]
+
     status(f"compiling for {tpu.name}, which can take a few minutes")
-    figures = estimate(task_step, batch, tpu, Path(hlo_file) if hlo_file else None)
+    figures = estimate(run.step, largest, tpu, Path(hlo_file) if hlo_file else None)
     if not figures["fits"]:
-        return figures | {"remedy": _remedy(run, len(batch.token_ids) // tpu.chips, figures)}
-    # The largest batch bounds a step's time, but far too loosely if it is that of a rare long text.
-    usual, seconds = sample[len(sample) // 2].token_ids, figures["step_ms"] / 1000
-    if usual.shape[1] < batch.token_ids.shape[1]:
-        usual_seconds = estimate(task_step, sample[len(sample) // 2], tpu)["step_ms"] / 1000
-        seconds = float(np.mean([usual_seconds if one.token_ids.size <= usual.size else seconds for one in sample]))
-    real_tokens = float(np.mean([np.count_nonzero(one.sequence_ids) for one in sample]))
+        rows_per_chip = len(largest.token_ids) // tpu.chips
+        return figures | {"remedy": _remedy(config, rows_per_chip, figures)}
+
+    step_seconds = _mean_step_seconds(run.step, batches, tpu, figures["step_ms"] / 1000)
+    real_tokens = float(np.mean([np.count_nonzero(batch.sequence_ids) for batch in batches]))
     return figures | {
-        "tokens_per_second": real_tokens / seconds,
+        "tokens_per_second": real_tokens / step_seconds,
         "steps": steps,
-        "run_seconds": steps and steps * seconds,
+        "run_seconds": None if steps is None else steps * step_seconds,
     }
 
 
-def _remedy(run: RunConfig, rows_per_chip: int, figures: dict[str, Any]) -> str:
-    """Accumulation comes first, as it changes no result and costs little time."""
-    over = (figures["hbm_bytes"] or 0) / figures["hbm_capacity_bytes"]
-    least = run.train.accumulation * max(2, 1.2 * over)
-    pieces = next((n for n in range(2, rows_per_chip + 1) if n >= least and rows_per_chip % n == 0), None)
-    options = [f"set train.accumulation={pieces}"] if pieces else []
-    options += [] if run.compute.remat else ["set compute.remat=true"]
-    options += ["set train.sharding=fsdp"] if run.train.sharding in ("replicated", "optimizer") else []
-    return ", or ".join([*options, "lower train.batch_size"])
+def _mean_step_seconds(task_step: TaskStep, batches: list[Batch], tpu: Slice, largest_seconds: float) -> float:
+    """Return a bound on the mean time of a step, for batches that are sorted by size.
+
+    The largest batch bounds a step's time, but far too loosely if it is that of a rare long text.
+    """
+    median = batches[len(batches) // 2]
+    if median.token_ids.shape[1] >= batches[-1].token_ids.shape[1]:
+        return largest_seconds
+    median_seconds = estimate(task_step, median, tpu)["step_ms"] / 1000
+    is_small = [batch.token_ids.size <= median.token_ids.size for batch in batches]
+    return float(np.where(is_small, median_seconds, largest_seconds).mean())
+
+
+def _remedy(config: RunConfig, rows_per_chip: int, figures: dict[str, Any]) -> str:
+    """Say how to make the step fit. Accumulation comes first, as it changes no result and costs little time."""
+    times_capacity = (figures["hbm_bytes"] or 0) / figures["hbm_capacity_bytes"]
+    least = config.train.accumulation * max(2, 1.2 * times_capacity)
+    accumulations = [count for count in range(2, rows_per_chip + 1) if count >= least and rows_per_chip % count == 0]
+    options = []
+    if accumulations:
+        options.append(f"set train.accumulation={accumulations[0]}")
+    if not config.compute.remat:
+        options.append("set compute.remat=true")
+    if config.train.sharding in ("replicated", "optimizer"):
+        options.append("set train.sharding=fsdp")
+    options.append("lower train.batch_size")
+    return ", or ".join(options)

@@ -29,7 +29,7 @@ def cycles_with(monkeypatch, schedules, code=0):
     monkeypatch.setattr(kernel_schedule.subprocess, "run", compile_alone)
     config = ModelConfig(local_window=64, global_every=3).with_dropout(0.0)
     bert = SimpleNamespace(config=config, compute=Compute("bfloat16", "pallas"))
-    task_step = SimpleNamespace(bert=bert, bert_at=lambda _: bert, train=SimpleNamespace(accumulation=1))
+    task_step = SimpleNamespace(bert=bert, bert_at=lambda _: bert, config=SimpleNamespace(accumulation=1))
     return estimate._kernel_cycles(task_step, SimpleNamespace(token_ids=np.zeros((4, 1024))), parse_slice("v5e-4"))
 
 

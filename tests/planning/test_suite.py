@@ -9,7 +9,7 @@ import pytest
 from bertjax.core.run_config import read_run_config
 from bertjax.parallel.mesh import make_mesh
 from bertjax.planning import checks, suite
-from bertjax.planning.suite_report import describe_suite
+from bertjax.planning.report import describe_suite
 from bertjax.planning.suite_workloads import WORKLOADS
 from bertjax.planning.trials import NO_TIME
 from tests.support.helpers import ROOT

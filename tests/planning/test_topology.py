@@ -8,7 +8,7 @@ import pytest
 from bertjax.parallel.mesh import arrange
 from bertjax.planning import cost, hlo
 from bertjax.planning.chips import parse_slice
-from bertjax.planning.topology import links_for
+from bertjax.planning.cost import links_for
 
 KINDS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5p", "v6e": "TPU v6 lite"}
 
