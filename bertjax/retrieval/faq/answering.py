@@ -29,25 +29,42 @@ def answer(
     threshold: float | None = None,
     top_k: int = 3,
 ) -> tuple[Answers, dict[str, Any]]:
-    """An answer for each query, and a summary. The method `network` scores as a request does."""
+    """Return an answer for each query, and a summary. The method `network` scores as a request does."""
     support = with_labels_respelled(support)
-    texts, labels, asked = _texts(support), [record.label for record in support], _texts(queries)
-    validated = {}
+    labels = [record.label for record in support]
+    summary: dict[str, Any]
     if method == "network":
-        keys = {key: name for key, name in vars(RequestConfig()).items() if key != "pad_support"}
-        examples = [{"text": text, "label": label} for text, label in zip(texts, labels, strict=True)]
-        pipeline = FaqPipeline(model, **keys)
-        rankings = pipeline({"query_set": asked, "support_set": examples})["output"]
-        with quiet():  # the request has counted the texts that were cut
-            sequences = tokenize(pipeline.preprocessor._predictor, asked)
-        answers = list(marked_if_cut((answer_from(ranking[:top_k], threshold) for ranking in rankings), sequences))
+        answers = _answer_by_network(model, support, _texts(queries), threshold, top_k)
+        summary = {"examples": len(queries), "method": method, "threshold": threshold}
     else:
-        index = FaqIndex(model, texts, labels, method=method, out_of_scope=_texts(out_of_scope), threshold=threshold)
-        answers, method, threshold = index.query(asked, top_k), index.method, index.threshold
-        validated = {"validation_accuracy": index.validation_accuracy}
+        index = FaqIndex(
+            model, _texts(support), labels, method=method, out_of_scope=_texts(out_of_scope), threshold=threshold
+        )
+        answers = index.query(_texts(queries), top_k)
+        summary = {
+            "examples": len(queries),
+            "method": index.method,
+            "threshold": index.threshold,
+            "validation_accuracy": index.validation_accuracy,
+        }
     expected = [query.label for query in queries]
-    figures = {} if expected[0] is None else _figures(answers, respelled(expected, labels), set(labels))
-    return answers, {"examples": len(queries), "method": method, "threshold": threshold, **validated, **figures}
+    if expected[0] is not None:
+        summary |= _figures(answers, respelled(expected, labels), set(labels))
+    return answers, summary
+
+
+def _answer_by_network(
+    model: Model, support: Sequence[Record], questions: list[str], threshold: float | None, top_k: int
+) -> Answers:
+    """Answer through one request, which has the default names for its keys whatever the model's are."""
+    default_keys = {key: name for key, name in vars(RequestConfig()).items() if key != "pad_support"}
+    pipeline = FaqPipeline(model, **default_keys)
+    examples = [{"text": record.text, "label": record.label} for record in support]
+    rankings = pipeline({"query_set": questions, "support_set": examples})["output"]
+    with quiet():  # the request has counted the texts that were cut
+        sequences = tokenize(pipeline.preprocessor._predictor, questions)
+    answers = [answer_from(ranking[:top_k], threshold) for ranking in rankings]
+    return list(marked_if_cut(answers, sequences))
 
 
 def _texts(records: Sequence[Record]) -> list[str]:
@@ -55,20 +72,21 @@ def _texts(records: Sequence[Record]) -> list[str]:
 
 
 def _figures(answers: Answers, labels: list[Label], known: set[str]) -> dict[str, float]:
-    """A query whose label no support example has is out of scope."""
-    is_inside = np.array([label in known for label in labels])
+    """Score the answers against their labels. A query whose label no support example has is out of scope."""
+    in_scope = np.array([label in known for label in labels])
     unseen = some(dict.fromkeys(label for label in labels if label not in known))
-    if not is_inside.any():
+    if not in_scope.any():
         raise BertjaxError(f"no query has a label of the support set: they have {unseen}, and it {some(sorted(known))}")
-    is_right = np.array([one["ranking"][0]["label"] == label for one, label in zip(answers, labels, strict=True)])
-    is_answered = np.array([one["label"] is not None for one in answers])
-    figures = {"accuracy": float(is_right[is_inside].mean()), "answered": float(is_answered[is_inside].mean())}
-    if is_inside.all():
+    best_labels = [answer["ranking"][0]["label"] for answer in answers]
+    is_right = np.array([best == label for best, label in zip(best_labels, labels, strict=True)])
+    is_answered = np.array([answer["label"] is not None for answer in answers])
+    figures = {"accuracy": float(is_right[in_scope].mean()), "answered": float(is_answered[in_scope].mean())}
+    if in_scope.all():
         return figures
     notice(f"no support example has the labels {unseen}, so their queries count as out of scope, and not in accuracy")
-    scores = np.array([one["score"] for one in answers])
+    scores = np.array([answer["score"] for answer in answers])
     return figures | {
-        "out_of_scope": int((~is_inside).sum()),
-        "turned_away": float(1 - is_answered[~is_inside].mean()),
-        "auroc": auroc(scores[is_inside], scores[~is_inside]),
+        "out_of_scope": int((~in_scope).sum()),
+        "turned_away": float(1 - is_answered[~in_scope].mean()),
+        "auroc": auroc(scores[in_scope], scores[~in_scope]),
     }

@@ -26,15 +26,18 @@ class EpisodeShape(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Episodes:
-    """A batch's targets are each slot's `cell` in the table, or -1, and the `columns` of its tokens in the row."""
+    """A data set whose every batch is one episode.
+
+    A batch's targets are each slot's `cell` in the table, or -1, and the `columns` of its tokens in the row.
+    """
 
     sequences: Sequences
     classes: np.ndarray
     shape: EpisodeShape
     scores_support: bool = False
-    """Whether every example that has another of its label counts in the loss, and not just the queries"""
+    """If so, every example that has another of its label counts in the loss, and not just the queries."""
     support: int = 0
-    """In evaluation, how many examples at the start are the support set for the others"""
+    """In evaluation, so many examples at the start are the support set for the others."""
 
     def __len__(self) -> int:
         return len(self.classes) - self.support
@@ -51,67 +54,89 @@ class Episodes:
         return digest(self.sequences.token_ids, self.sequences.lengths, self.classes)
 
     def steps_in(self, epochs: float, batch_size: int) -> int:
-        taken = np.minimum(np.bincount(self.classes), self.shape.shots + self.shape.queries)
-        return math.ceil(round(epochs * len(self) / (self.shape.ways * taken.mean()), 6))
+        drawn_by_label = np.minimum(np.bincount(self.classes), self.shape.shots + self.shape.queries)
+        examples_a_step = self.shape.ways * drawn_by_label.mean()
+        return math.ceil(round(epochs * len(self) / examples_a_step, 6))
 
     def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
         return self.sequences.sweep(grid)
 
     def take(self, indices: np.ndarray) -> Self:
-        """These of the training examples. To train on, they must have every label."""
+        """Return these of the training examples. To train on, they must have every label."""
         sequences = dataclasses.replace(self.sequences.take(indices), owners=None, records=())
         return dataclasses.replace(self, sequences=sequences, classes=self.classes[indices])
 
     def draw(self, seed: int, step: int) -> np.ndarray:
-        """The step's table of examples. A label with too few leaves cells at -1, but has a query if it has two."""
+        """Return the step's table. A label with too few examples leaves cells at -1, but with two it has a query."""
         ways, shots, queries = self.shape
-        rng, table = np.random.default_rng([seed, step]), np.full((ways, shots + queries), -1)
-        for row, label in zip(table, rng.choice(len(self._members), ways, replace=False), strict=True):
+        rng = np.random.default_rng([seed, step])
+        table = np.full((ways, shots + queries), -1)
+        labels = rng.choice(len(self._members), ways, replace=False)
+        for row, label in zip(table, labels, strict=True):
             members = self._members[label]
             drawn = rng.choice(members, min(len(members), len(row)), replace=False)
-            shown = max(min(shots, len(drawn) - 1), 1)
-            row[:shown], row[shots : shots + len(drawn) - shown] = drawn[:shown], drawn[shown:]
+            support_count = max(min(shots, len(drawn) - 1), 1)
+            query_count = len(drawn) - support_count
+            row[:support_count] = drawn[:support_count]
+            row[shots : shots + query_count] = drawn[support_count:]
         return table
 
     def stream(self, seed: int, batch_size: int, steps: int, grid: Grid) -> Stream:
-        """An episode a step. Its shape, and not `batch_size`, says how many examples that is."""
+        """Give an episode a step. Its shape, and not `batch_size`, says how many examples that is."""
         ways, shots, queries = self.shape
+        table_at = functools.lru_cache(maxsize=1)(functools.partial(self.draw, seed))
+
+        def examples_at(step: int) -> np.ndarray:
+            table = table_at(step)
+            return table[table >= 0]
+
         numbered = dataclasses.replace(self.sequences, targets={"example": np.arange(len(self.classes))})
-        draw = functools.lru_cache(maxsize=1)(functools.partial(self.draw, seed))
-        rows_at = stream_of(numbered, lambda step: draw(step)[draw(step) >= 0], ways * (shots + queries), steps, grid)
-        longest = self.sequences.lengths.max()
+        rows_at = stream_of(numbered, examples_at, ways * (shots + queries), steps, grid)
 
         def batch_at(step: int) -> Batch:
-            batch, table = rows_at(step), draw(step)
-            examples, is_real = batch.targets["example"], batch.weights["example"] > 0
-            offsets = np.arange(min(longest, batch.token_ids.shape[1]))
-            order = np.argsort(table, axis=None)
-            cells = order[np.searchsorted(table.ravel(), examples, sorter=order).clip(max=table.size - 1)]
-            way, place = np.divmod(cells, shots + queries)
-            counts = is_real & (table[way, shots] >= 0) & (self.scores_support | (place >= shots))
-            is_token = is_real[..., None] & (offsets < self.sequences.lengths[examples][..., None])
-            targets = {
-                "cell": np.where(is_real, cells, -1),
-                "columns": np.where(is_token, batch.starts[..., None] + offsets, -1),
-            }
-            return batch._replace(
-                targets={name: values.astype(np.int32) for name, values in targets.items()},
-                weights={"faq": counts.astype(np.float32)},
-            )
+            return self._with_targets(rows_at(step), table_at(step))
 
-        return Stream(batch_at, rows_at.shape_at, rows_at.shortfall and self._in_ways(rows_at.shortfall))
+        shortfall = self._in_ways(rows_at.shortfall) if rows_at.shortfall else None
+        return Stream(batch_at, rows_at.shape_at, shortfall)
+
+    def _with_targets(self, batch: Batch, table: np.ndarray) -> Batch:
+        """Return the batch with an episode's targets and weights, in place of the numbers of its examples."""
+        _, shots, queries = self.shape
+        examples = batch.targets["example"]
+        is_real = batch.weights["example"] > 0
+
+        order = np.argsort(table, axis=None)
+        cells = order[np.searchsorted(table.ravel(), examples, sorter=order).clip(max=table.size - 1)]
+        way, place = np.divmod(cells, shots + queries)
+        label_has_query = table[way, shots] >= 0
+        is_scored = is_real & label_has_query & (self.scores_support | (place >= shots))
+
+        offsets = np.arange(min(self._longest, batch.token_ids.shape[1]))
+        is_token = is_real[..., None] & (offsets < self.sequences.lengths[examples][..., None])
+        targets = {
+            "cell": np.where(is_real, cells, -1).astype(np.int32),
+            "columns": np.where(is_token, batch.starts[..., None] + offsets, -1).astype(np.int32),
+        }
+        return batch._replace(targets=targets, weights={"faq": is_scored.astype(np.float32)})
 
     def _in_ways(self, shortfall: Shortfall) -> Shortfall:
+        """Restate the advice for a batch that is too small for the devices as a value of `faq.ways`."""
         ways = shortfall.room // (self.shape.shots + self.shape.queries)
-        return shortfall._replace(setting=f"faq.ways={ways}" if self.shape.ways < ways <= len(self._members) else None)
+        can_grow = self.shape.ways < ways <= len(self._members)
+        return shortfall._replace(setting=f"faq.ways={ways}" if can_grow else None)
+
+    @functools.cached_property
+    def _longest(self) -> int:
+        return int(self.sequences.lengths.max())
 
     @functools.cached_property
     def _members(self) -> list[np.ndarray]:
+        """Each label's examples."""
         return np.split(np.argsort(self.classes, kind="stable"), offsets_of(np.bincount(self.classes))[1:-1])
 
 
 def padded(values: np.ndarray, lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Runs that lie end to end, as rows filled up with zeros, and the mask of what is not filling."""
+    """Return runs that lie end to end as rows that are padded with zeros, and the mask of their real entries."""
     mask = np.arange(width) < lengths[:, None]
     rows = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)
     rows[mask] = values

@@ -29,7 +29,8 @@ from bertjax.retrieval.faq.support_sets import Label, name_of
 from bertjax.retrieval.index_file import IndexFile, Seen, one_save_at_a_time
 from bertjax.retrieval.vectors import check_same_model
 
-_TEXTS_AT_ONCE, _QUERIES_AT_ONCE = 8192, 1024
+_TEXTS_AT_ONCE = 8192
+_QUERIES_AT_ONCE = 1024
 _FILE = IndexFile("bertjax FAQ index", "faq.json", version=2)
 _FEWEST_FOR_THRESHOLD = 40  # it is to turn away one example in twenty
 _CHANGING = threading.RLock()  # never held while embedding, so one serves every index
@@ -76,10 +77,10 @@ class FaqIndex:
         if not texts:
             raise BertjaxError("the support set is empty; give at least one example of each label")
         labels = support_sets.respelled(labels)
-        outside = as_texts(out_of_scope, "out_of_scope")
+        outside_texts = as_texts(out_of_scope, "out_of_scope")
         support_sets.report_conflicts(texts, labels)
-        vectors, others = np.split(self._embed(texts + outside), [len(texts)])
-        self._set = _SupportSet(texts, labels, vectors, outside, others)
+        vectors, outside_vectors = np.split(self._embed(texts + outside_texts), [len(texts)])
+        self._set = _SupportSet(texts, labels, vectors, outside_texts, outside_vectors)
         self._seen: Seen = {}
 
     def __len__(self) -> int:
@@ -87,6 +88,7 @@ class FaqIndex:
 
     @property
     def labels(self) -> tuple[Label, ...]:
+        """The distinct labels, sorted."""
         return self._set.names
 
     @property
@@ -97,12 +99,12 @@ class FaqIndex:
 
     @property
     def model(self) -> Model:
-        """The one that `load` will need."""
+        """The model that embeds the questions, which `load` will need."""
         return self._model
 
     @property
     def method(self) -> str:
-        """The one in use."""
+        """The name of the method that is in use."""
         return self._selection(self._set).ranker.method.name
 
     @property
@@ -116,7 +118,7 @@ class FaqIndex:
 
     @property
     def validation_accuracy(self) -> float | None:
-        """On examples held out of the support set, and of any tuning. None if no label has one to spare."""
+        """The accuracy on examples held out of the support set and of any tuning, or None if none can be spared."""
         return self._selection(self._set).accuracy
 
     @one_call()
@@ -133,11 +135,11 @@ class FaqIndex:
         """
         check_count(top_k, "top_k")
         texts = as_texts(texts, "texts")
-        blocks = (texts[first : first + _QUERIES_AT_ONCE] for first in range(0, len(texts), _QUERIES_AT_ONCE))
         answers: list[dict[str, Any]] = []
-        for block in blocks:
+        for block in _in_blocks(texts, _QUERIES_AT_ONCE):
             sequences = tokenize(self._predictor, block)
-            answers += marked_if_cut(self._answers(question_vectors(self._predictor, sequences), top_k), sequences)
+            vectors = question_vectors(self._predictor, sequences)
+            answers += marked_if_cut(self._answers(vectors, top_k), sequences)
         return answers
 
     @one_call()
@@ -165,15 +167,16 @@ class FaqIndex:
         Args:
             texts: One question or several.
         """
-        if not (texts := as_texts(texts, "texts")):
+        texts = as_texts(texts, "texts")
+        if not texts:
             return
         if self._threshold is not None:
             notice(f"the threshold stays at the {self._threshold} that was set; set it to None to have it chosen")
         vectors = self._embed(texts)
         with _CHANGING:
             old = self._set
-            stacked = np.vstack([old.outside, vectors])
-            self._set = replace(old, outside_texts=old.outside_texts + texts, outside=stacked)
+            stacked = np.vstack([old.outside_vectors, vectors])
+            self._set = replace(old, outside_texts=old.outside_texts + texts, outside_vectors=stacked)
 
     @one_call()
     def tune(self, overrides: Mapping[str, Any] | None = None, *, unlabelled: Iterable[str] = ()) -> Self:
@@ -188,16 +191,18 @@ class FaqIndex:
         """
         from bertjax.retrieval.faq import tuning  # an index that only answers need not import the trainer
 
-        support, limit = self._set, self._max_length
-        if lost := len(support.outside) - len(support.outside_texts):
+        support = self._set
+        lost = len(support.outside_vectors) - len(support.outside_texts)
+        if lost:
             notice(f"the index's file had no texts for {lost} out-of-scope questions; add them to the tuned one")
         if self._threshold is not None:
             notice("tuning changes the scores, so the tuned index chooses its threshold again")
         examples = list(zip(support.texts, map(name_of, support.labels), strict=True))
+        questions = list(dict.fromkeys(as_texts(unlabelled, "unlabelled")))
         answered = []
-        if questions := list(dict.fromkeys(as_texts(unlabelled, "unlabelled"))):
+        if questions:
             answered = tuning.pseudo_labelled(questions, self.query(questions, top_k=2), set(support.texts))
-        keys = {"data.max_length": limit, "embed.prompt": self._prompt or None, **(overrides or {})}
+        keys = {"data.max_length": self._max_length, "embed.prompt": self._prompt or None, **(overrides or {})}
         model = tuning.tuned(self.model, examples, answered, keys)
         return type(self)(model, support.texts, support.labels, method=self._method, out_of_scope=support.outside_texts)
 
@@ -233,8 +238,9 @@ class FaqIndex:
             "asked": {"method": self._method, "threshold": self._threshold},
             "chosen": {"method": ranker.method._asdict(), "threshold": threshold, "accuracy": accuracy},
         }
-        arrays = {"vectors": support.vectors, "out_of_scope": support.outside}
-        arrays |= {} if ranker.probe is None else {"probe": ranker.probe}
+        arrays = {"vectors": support.vectors, "out_of_scope": support.outside_vectors}
+        if ranker.probe is not None:
+            arrays["probe"] = ranker.probe
         _FILE.write(as_path(path), manifest, arrays, self._seen)
 
     @classmethod
@@ -249,28 +255,24 @@ class FaqIndex:
         Returns:
             The index, with the method and threshold that it had.
         """
-        path, index = as_path(path), cls.__new__(cls)
+        path = as_path(path)
+        index = cls.__new__(cls)
         index._seen = {}
-        with _FILE.reading(path, index._seen) as (manifest, arrays):
-            (texts, labels), chosen = _checked(manifest["texts"], manifest["labels"]), manifest["chosen"]
-            vectors = arrays["vectors"].reshape(len(texts), -1)
-            width, method = vectors.shape[1], Method(**chosen["method"])
-            outside = as_texts(manifest.get("out_of_scope", ()), "out_of_scope")
-            support = _SupportSet(texts, labels, vectors, outside, arrays["out_of_scope"].reshape(-1, width))
-            probe = arrays["probe"].reshape(width + 1, len(support.names)) if method.name == "probe" else None
-            support.selection = Selection(
-                Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"]
-            )
-            index._set = support
-            asked, limit = (manifest["asked"]["method"], manifest["asked"]["threshold"]), manifest["max_length"]
-            prompt = str(manifest.get("prompt", ""))
+        with _FILE.reading(path, index._seen) as (stored, arrays):
+            manifest = upgrade(stored)
+            index._set = _SupportSet.read(manifest, arrays)
+            method = manifest["asked"]["method"]
+            threshold = manifest["asked"]["threshold"]
+            max_length = manifest["max_length"]
+            prompt = str(manifest["prompt"])
         model = as_model(model)
-        index._use(model, min(limit, model.config.max_positions), prompt)
-        index._configure(*asked)
-        check_same_model(path, texts, support.vectors, index._embed)
+        index._use(model, min(max_length, model.config.max_positions), prompt)
+        index._configure(method, threshold)
+        check_same_model(path, index._set.texts, index._set.vectors, index._embed)
         return index
 
     def _use(self, model: Model, max_length: int | None, prompt: str | None = None) -> None:
+        """Settle how texts are embedded. Without a prompt, they get the model's default."""
         self._model = model
         self._task = faq_task(model)
         self._max_length = model.featurizer(data_with_limit(max_length)).max_length
@@ -278,7 +280,7 @@ class FaqIndex:
 
     @property
     def _predictor(self) -> Predictor:
-        """It is not kept, as its devices could not be pickled."""
+        """The predictor is not kept, as its devices could not be pickled."""
         return question_predictor(self._model, self._max_length, self._prompt)
 
     def _configure(self, method: str, threshold: float | None) -> None:
@@ -290,42 +292,49 @@ class FaqIndex:
         self._threshold = None if threshold is None else float(threshold)
 
     def _embed(self, texts: list[str]) -> np.ndarray:
-        blocks = (texts[first : first + _TEXTS_AT_ONCE] for first in range(0, len(texts), _TEXTS_AT_ONCE))
-        tokenized = map_ahead(functools.partial(tokenize, self._predictor), blocks)
+        tokenized = map_ahead(functools.partial(tokenize, self._predictor), _in_blocks(texts, _TEXTS_AT_ONCE))
         return np.concatenate([question_vectors(self._predictor, sequences) for sequences in tokenized])
 
     def _selection(self, support: "_SupportSet") -> Selection:
-        if support.selection is None:
-            task, given = self._task, (support.examples, self._method, support.outside)
-            support.selection = (
-                choose_tuned(*given, support.texts, task.tuning_record) if task.is_tuned else choose(*given)
+        """Return the method and threshold for this support set, which are chosen when first needed."""
+        if support.selection is not None:
+            return support.selection
+        if self._task.is_tuned:
+            support.selection = choose_tuned(
+                support.examples, self._method, support.outside_vectors, support.texts, self._task.tuning_record
             )
+        else:
+            support.selection = choose(support.examples, self._method, support.outside_vectors)
         return support.selection
 
     def _threshold_of(self, support: "_SupportSet") -> float | None:
+        """Return the threshold that was set, or else the chosen one. Any doubt about that is voiced once."""
         if self._threshold is not None:
             return self._threshold
         threshold = self._selection(support).threshold
-        if not self._has_warned and (doubt := self._doubt(support, threshold)):
+        doubt = self._doubt(support, threshold)
+        if doubt and not self._has_warned:
             self._has_warned = True
             notice(doubt)
         return threshold
 
     def _doubt(self, support: "_SupportSet", threshold: float | None) -> str | None:
-        """Why a chosen threshold has too little to go by."""
-        task, remedy = self._task, "give some out-of-scope questions, or a threshold"
-        harm = "every question gets an answer" if threshold is None else "the threshold is a guess"
-        if len(support.outside):
+        """Say why a chosen threshold has too little to go by, if it has."""
+        if len(support.outside_vectors):
             return None
-        if task.is_tuned and not task.tuned_on:
+        harm = "every question gets an answer" if threshold is None else "the threshold is a guess"
+        remedy = "give some out-of-scope questions, or a threshold"
+        if self._task.is_tuned and not self._task.tuned_on:
             return f"an earlier release tuned this model, so {harm}; tune the untuned model again, or {remedy}"
         if threshold is None or len(support.texts) < _FEWEST_FOR_THRESHOLD:
             return f"{len(support.texts)} examples are too few to set a threshold by, so {harm}; {remedy}"
         return None
 
     def _answers(self, vectors: np.ndarray, top_k: int) -> Iterator[dict[str, Any]]:
+        """Yield the answer for each question's vector."""
         support = self._set
-        ranker, threshold = self._selection(support).ranker, self._threshold_of(support)
+        ranker = self._selection(support).ranker
+        threshold = self._threshold_of(support)
         for vector, scores in zip(vectors, ranker.scores(vectors), strict=True):
             ranking = [
                 {
@@ -338,12 +347,24 @@ class FaqIndex:
             yield answer_from(ranking, threshold)
 
 
+def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Return the manifest of any version as the newest has it. No other code sees an old version.
+
+    Version 1 gave its texts no prompt and never whitened, and may have only the vectors of out-of-scope questions.
+    """
+    method = {"whitening": 0.0} | manifest["chosen"]["method"]
+    return {"prompt": "", "out_of_scope": []} | manifest | {"chosen": manifest["chosen"] | {"method": method}}
+
+
 def answer_from(ranking: list[dict[str, Any]], threshold: float | None) -> dict[str, Any]:
-    label, score = ranking[0]["label"], ranking[0]["score"]
-    return {"label": label if threshold is None or score >= threshold else None, "score": score, "ranking": ranking}
+    """Return the answer that a ranking gives: its first label, or None if that scores below the threshold."""
+    first = ranking[0]
+    is_answered = threshold is None or first["score"] >= threshold
+    return {"label": first["label"] if is_answered else None, "score": first["score"], "ranking": ranking}
 
 
 def marked_if_cut(answers: Iterable[dict[str, Any]], questions: Sequences) -> Iterator[dict[str, Any]]:
+    """Yield the answers, with `truncated` on those whose question was cut."""
     assert questions.was_cut is not None
     for answer, was_cut in zip(answers, questions.was_cut, strict=True):
         yield answer | {"truncated": True} if was_cut else answer
@@ -351,32 +372,63 @@ def marked_if_cut(answers: Iterable[dict[str, Any]], questions: Sequences) -> It
 
 @dataclass
 class _SupportSet:
-    """Replaced whole by each change, so that a query in another thread sees the old set or the new one."""
+    """An index's examples. Each change replaces them whole, so a query in another thread sees the old or the new."""
 
     texts: list[str]
     labels: list[Label]
     vectors: np.ndarray
     outside_texts: list[str]
-    """Without those of a file that has only their vectors"""
-    outside: np.ndarray
+    """These are the out-of-scope questions, less those that a file had only as vectors."""
+    outside_vectors: np.ndarray
     selection: Selection | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.names, classes = support_sets.number_labels(self.labels)
         self.examples = Examples(self.vectors, classes)
 
-    def without(self, texts: set[str], names: set[str]) -> "_SupportSet":
-        if absent := sorted(texts - set(self.texts)) + sorted(names - set(map(name_of, self.names))):
+    @classmethod
+    def read(cls, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+        """Return a file's examples, with the method and threshold that were chosen for them."""
+        texts, labels = _checked(manifest["texts"], manifest["labels"])
+        vectors = arrays["vectors"].reshape(len(texts), -1)
+        width = vectors.shape[1]
+        outside_texts = as_texts(manifest["out_of_scope"], "out_of_scope")
+        support = cls(texts, labels, vectors, outside_texts, arrays["out_of_scope"].reshape(-1, width))
+
+        chosen = manifest["chosen"]
+        method = Method(**chosen["method"])
+        probe = None
+        if method.name == "probe":
+            probe = arrays["probe"].reshape(width + 1, len(support.names))
+        support.selection = Selection(Ranker(support.examples, method, probe), chosen["threshold"], chosen["accuracy"])
+        return support
+
+    def without(self, texts: set[str], names: set[str]) -> Self:
+        """Return the set without the examples that have one of these texts, or a label of one of these names."""
+        absent = sorted(texts - set(self.texts)) + sorted(names - set(map(name_of, self.names)))
+        if absent:
             raise BertjaxError(f"the index has no {some(absent)}, so nothing was removed")
-        kept = [at for at, text in enumerate(self.texts) if text not in texts and name_of(self.labels[at]) not in names]
+        examples = enumerate(zip(self.texts, self.labels, strict=True))
+        kept = [index for index, (text, label) in examples if text not in texts and name_of(label) not in names]
         if not kept:
             raise BertjaxError("that would leave the support set empty; add the new examples first")
-        parts = [self.texts[at] for at in kept], [self.labels[at] for at in kept], self.vectors[kept]
-        return _SupportSet(*parts, self.outside_texts, self.outside)
+        return replace(
+            self,
+            texts=[self.texts[index] for index in kept],
+            labels=[self.labels[index] for index in kept],
+            vectors=self.vectors[kept],
+        )
 
 
 def _checked(texts: Any, labels: Any) -> tuple[list[str], list[Label]]:
-    texts, labels = as_texts(texts, "texts"), support_sets.as_labels(labels, "labels")
+    """Return the texts and their labels as lists of the same length."""
+    texts = as_texts(texts, "texts")
+    labels = support_sets.as_labels(labels, "labels")
     if len(texts) != len(labels):
         raise BertjaxError(f"there are {len(texts)} texts and {len(labels)} labels; give one label for each text")
     return texts, labels
+
+
+def _in_blocks(texts: list[str], size: int) -> Iterator[list[str]]:
+    for first in range(0, len(texts), size):
+        yield texts[first : first + size]

@@ -29,8 +29,11 @@ from bertjax.retrieval.faq.ranking import Examples, prototypes
 from bertjax.retrieval.faq.support_sets import Label
 from bertjax.retrieval.vectors import unit
 
-_QUERIES_AT_ONCE, _PROTOTYPES_AT_ONCE = 4, 32
-_LEAST_WAYS, _LEAST_SHOTS, _LEAST_LENGTH = 8, 4, 16
+_QUERIES_AT_ONCE = 4
+_PROTOTYPES_AT_ONCE = 32
+_LEAST_WAYS = 8
+_LEAST_SHOTS = 4
+_LEAST_LENGTH = 16
 
 
 class FaqInputs(dict[str, np.ndarray]):
@@ -41,18 +44,20 @@ class FaqInputs(dict[str, np.ndarray]):
         self.label_names = label_names
 
     def get_label(self, label_id: int) -> Label:
+        """Return the label that an id stands for in this request."""
         if not 0 <= label_id < len(self.label_names):
             raise BertjaxError(f"this request's label ids go from 0 to {len(self.label_names) - 1}, not to {label_id}")
         return self.label_names[label_id]
 
 
 class ParsedRequest(NamedTuple):
+    """A request, with each distinct text tokenized once."""
+
     sequences: Sequences
-    """The distinct texts"""
     queries: np.ndarray
-    """Each query's sequence"""
+    """It gives the index of each query's sequence."""
     support: np.ndarray
-    """Each support example's, in the order of their labels"""
+    """It gives that of each support example, in the order of their labels."""
     classes: np.ndarray
     labels: tuple[Label, ...]
     query_classes: np.ndarray | None
@@ -81,42 +86,47 @@ class FaqPreprocessor:
         self._model = as_model(model)
         self._task = faq_task(self._model)
         self._max_length = self._model.featurizer(data_with_limit(max_length)).max_length
-        own = {field.name: getattr(self._task, field.name) for field in dataclasses.fields(RequestConfig)}
-        self._keys = settings.build(RequestConfig, own | keys)
+        models_keys = {field.name: getattr(self._task, field.name) for field in dataclasses.fields(RequestConfig)}
+        self._keys = settings.build(RequestConfig, models_keys | keys)
 
     @one_call()
     def __call__(self, request: Mapping[str, Any]) -> FaqInputs:
-        read = self._read(request)
-        ids, mask = self._padded(read.sequences)
+        parsed = self._read(request)
+        ids, mask = self._padded(parsed.sequences)
         arrays = {
-            "query": ids[read.queries],
-            "support": ids[read.support],
-            "query_attention_mask": mask[read.queries],
-            "support_attention_mask": mask[read.support],
-            "support_labels": read.classes,
+            "query": ids[parsed.queries],
+            "support": ids[parsed.support],
+            "query_attention_mask": mask[parsed.queries],
+            "support_attention_mask": mask[parsed.support],
+            "support_labels": parsed.classes,
         }
-        return FaqInputs(arrays | ({} if read.query_classes is None else {"labels": read.query_classes}), read.labels)
+        if parsed.query_classes is not None:
+            arrays["labels"] = parsed.query_classes
+        return FaqInputs(arrays, parsed.labels)
 
     @one_call()
     def batch_encode(self, texts: Iterable[str], max_length: int | None = None) -> dict[str, np.ndarray]:
-        """Texts padded to the longest, as `model(**batch)` takes them."""
+        """Return the texts padded to the longest, as `model(**batch)` takes them."""
         predictor = self._predictor if max_length is None else question_predictor(self._model, max_length)
-        if not (texts := as_texts(texts, "texts")):
+        texts = as_texts(texts, "texts")
+        if not texts:
             raise BertjaxError("there are no texts to encode")
         ids, mask = self._padded(tokenize(predictor, texts))
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
     @property
     def _predictor(self) -> Predictor:
-        """It is not kept, as its devices could not be pickled."""
+        """The predictor is not kept, as its devices could not be pickled."""
         return question_predictor(self._model, self._max_length)
 
     def _padded(self, sequences: Sequences) -> tuple[np.ndarray, np.ndarray]:
         tokenizer = self._model.featurizer().tokenizer
         ids, mask = padded(sequences.token_ids, sequences.lengths, sequences.lengths.max())
-        return np.where(mask, ids, np.int32(tokenizer.id_of(tokenizer.special.pad))), mask.astype(np.int32)
+        pad_id = np.int32(tokenizer.id_of(tokenizer.special.pad))
+        return np.where(mask, ids, pad_id), mask.astype(np.int32)
 
     def _read(self, request: Mapping[str, Any]) -> ParsedRequest:
+        """Check the request, and tokenize its texts."""
         keys = self._keys
         queries = as_texts(self._entry(request, "query_set", "the request"), keys.query_set)
         texts, labels = self._support_set(request)
@@ -124,26 +134,28 @@ class FaqPreprocessor:
         support = np.argsort(classes, kind="stable")
         if keys.pad_support or self._task.network == "mgimn":  # which needs equal shots
             counts = np.bincount(classes)
-            table, is_own = padded(support, counts, counts.max())
-            support = np.where(is_own, table, table[:, :1]).ravel()
+            table, is_real = padded(support, counts, counts.max())
+            support = np.where(is_real, table, table[:, :1]).ravel()  # a short label repeats its first example
         places = {text: place for place, text in enumerate(dict.fromkeys(texts + queries))}
         return ParsedRequest(
-            tokenize(self._predictor, list(places)),
-            np.array([places[text] for text in queries], int),
-            np.array([places[text] for text in texts])[support],
-            classes[support],
-            names,
-            self._query_classes(request, len(queries), names),
+            sequences=tokenize(self._predictor, list(places)),
+            queries=np.array([places[text] for text in queries], int),
+            support=np.array([places[text] for text in texts])[support],
+            classes=classes[support],
+            labels=names,
+            query_classes=self._query_classes(request, len(queries), names),
         )
 
     def _support_set(self, request: Mapping[str, Any]) -> tuple[list[str], list[Label]]:
-        name, texts, labels = self._keys.support_set, [], []
+        name = self._keys.support_set
+        texts = []
+        labels = []
         for index, item in enumerate(as_list(self._entry(request, "support_set", "the request"), name)):
             where = f"{name}[{index}]"
-            texts.append(as_text(self._entry(item, "text_in_support_set", where), f"the text of {where}"))
-            labels.append(
-                support_sets.as_label(self._entry(item, "label_in_support_set", where), f"the label of {where}")
-            )
+            text = self._entry(item, "text_in_support_set", where)
+            texts.append(as_text(text, f"the text of {where}"))
+            label = self._entry(item, "label_in_support_set", where)
+            labels.append(support_sets.as_label(label, f"the label of {where}"))
         if not texts:
             raise BertjaxError(f"{name} is empty; give at least one example of each label")
         labels = support_sets.respelled(labels)
@@ -158,11 +170,13 @@ class FaqPreprocessor:
         if len(labels) != count:
             raise BertjaxError(f"{key} has {len(labels)} labels for {count} queries")
         classes = support_sets.find_labels(labels, names)
-        if unseen := dict.fromkeys(label for label, found in zip(labels, classes, strict=True) if found < 0):
+        unseen = dict.fromkeys(label for label, number in zip(labels, classes, strict=True) if number < 0)
+        if unseen:
             notice(f"{key} has {some(unseen)}, which no support example has; the id of such a label is -1")
         return classes
 
     def _entry(self, holder: Any, setting: str, where: str) -> Any:
+        """Return what a part of the request holds under the key that `faq.<setting>` names."""
         key = getattr(self._keys, setting)
         if not isinstance(holder, Mapping):
             raise BertjaxError(f"{where} must be an object with the key {key!r}, not {holder!r:.60}")
@@ -193,45 +207,54 @@ class FaqPipeline:
 
     @one_call()
     def __call__(self, request: Mapping[str, Any]) -> dict[str, list[list[dict[str, Any]]]]:
-        read = self.preprocessor._read(request)
+        parsed = self.preprocessor._read(request)
         encode = token_vectors if self.preprocessor._task.network == "mgimn" else question_vectors
-        return self._respond(read, encode(self.preprocessor._predictor, read.sequences))
+        return self._respond(parsed, encode(self.preprocessor._predictor, parsed.sequences))
 
-    def _respond(self, read: ParsedRequest, vectors: np.ndarray) -> dict[str, list[list[dict[str, Any]]]]:
-        """From the vectors of the request's texts, or for MGIMN of their tokens."""
-        return {
-            "output": [
-                [{"label": read.labels[way], "score": float(row[way])} for way in np.argsort(-row, kind="stable")]
-                for row in (self._scores(read, vectors) if read.queries.size else ())
-            ]
-        }
+    def _respond(self, parsed: ParsedRequest, vectors: np.ndarray) -> dict[str, list[list[dict[str, Any]]]]:
+        """Return the response, from the vectors of the request's texts, or for MGIMN of their tokens."""
+        if not parsed.queries.size:
+            return {"output": []}
+        rankings = []
+        for scores in self._scores(parsed, vectors):
+            best_first = np.argsort(-scores, kind="stable")
+            rankings.append([{"label": parsed.labels[way], "score": float(scores[way])} for way in best_first])
+        return {"output": rankings}
 
-    def _scores(self, read: ParsedRequest, vectors: np.ndarray) -> np.ndarray:
+    def _scores(self, parsed: ParsedRequest, vectors: np.ndarray) -> np.ndarray:
         task = self.preprocessor._task
         heads = {head.name: self.preprocessor._model.params["heads"][head.name] for head in task.heads}
         if task.network == "mgimn":
-            support = read.support.reshape(len(read.labels), -1)
-            return _mgimn_scores(heads, vectors, read.sequences.lengths, read.queries, support)
-        queries, means = vectors[read.queries], prototypes(Examples(vectors[read.support], read.classes))
+            support = parsed.support.reshape(len(parsed.labels), -1)
+            return _mgimn_scores(heads, vectors, parsed.sequences.lengths, parsed.queries, support)
+        queries = vectors[parsed.queries]
+        means = prototypes(Examples(vectors[parsed.support], parsed.classes))
         if task.network == "relation":
             return _relation_scores(heads, queries, means)
         return unit(queries) @ unit(means).T
 
 
 def _relation_scores(heads: Params, queries: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
-    """`[queries, ways]`, a block of one shape at a time."""
-    columns = _blocks(prototypes, _PROTOTYPES_AT_ONCE)
-    scores = [[_relation(heads, rows, block) for block in columns] for rows in _blocks(queries, _QUERIES_AT_ONCE)]
+    """Return the `[queries, ways]` scores, computed in blocks of one shape."""
+    prototype_blocks = _blocks(prototypes, _PROTOTYPES_AT_ONCE)
+    scores = [
+        [_relation(heads, query_block, prototype_block) for prototype_block in prototype_blocks]
+        for query_block in _blocks(queries, _QUERIES_AT_ONCE)
+    ]
     return np.block(jax.device_get(scores))[: len(queries), : len(prototypes)]
 
 
 def _mgimn_scores(
     heads: Params, vectors: np.ndarray, lengths: np.ndarray, queries: np.ndarray, support: np.ndarray
 ) -> np.ndarray:
-    """`[queries, ways]`. Texts are token `vectors` end to end; `queries` and the `[ways, shots]` support index them."""
+    """Return the `[queries, ways]` scores.
+
+    The texts' token `vectors` lie end to end. `queries` and the `[ways, shots]` support hold indices of texts.
+    """
+    # A text of no tokens comes last, so that -1 stands for it.
     tokens, mask = padded(vectors, np.append(lengths, 0), bucket_for(lengths.max(), [_LEAST_LENGTH]))
     ways, shots = support.shape
-    table = np.full((bucket_for(ways, [_LEAST_WAYS]), bucket_for(shots, [_LEAST_SHOTS])), -1)  # the text of no tokens
+    table = np.full((bucket_for(ways, [_LEAST_WAYS]), bucket_for(shots, [_LEAST_SHOTS])), -1)
     table[:ways, :shots] = support
     examples = jax.device_put(Texts(tokens[table], mask[table]))
     fused = _mgimn_support(heads, examples)

@@ -18,27 +18,35 @@ _ENOUGH = 1000  # held-out examples, with which the share that a threshold turns
 
 
 def measure(data: Episodes, earlier: HeldOut, rehearse: Callable[[Dataset, Dataset], Readout]) -> HeldOut:
-    """`earlier` is of the model that tuning started from. No rehearsal could forget what that had seen."""
-    texts = digests(record.text for record in data.records)
+    """Rehearse the tuning on this data, and return the tuned model's record.
+
+    `earlier` is the record of the model that tuning started from. No rehearsal could forget what that had seen.
+    """
+    all_digests = digests(record.text for record in data.records)
     examples = np.flatnonzero([not is_made_up(record) for record in data.records])
-    classes, asked = data.classes[examples], data.take(examples).sequences
-    parts = _parts(texts[examples], classes, np.isin(texts[examples], earlier.tuned_on))
+    example_digests = all_digests[examples]
+    classes = data.classes[examples]
+    sequences = data.take(examples).sequences
+
+    masks = _held_out_masks(example_digests, classes, np.isin(example_digests, earlier.tuned_on))
     outcomes = [earlier.outcomes]
-    for number, is_held_out in enumerate(parts, 1):
-        status(f"rehearsal {number} of {len(parts)}: tuning without {is_held_out.sum():,} examples, to score those")
-        kept = np.delete(np.arange(len(texts)), examples[is_held_out])
-        vectors = rehearse(data.take(kept), asked)["vector"]
+    for number, is_held_out in enumerate(masks, 1):
+        status(f"rehearsal {number} of {len(masks)}: tuning without {is_held_out.sum():,} examples, to score those")
+        kept = np.delete(np.arange(len(all_digests)), examples[is_held_out])
+        vectors = rehearse(data.take(kept), sequences)["vector"]
         if not np.isfinite(vectors).all():
             raise BertjaxError("tuning diverged in a rehearsal; lower train.learning_rate, and choose another output")
-        outcomes.append(_outcomes(Examples(vectors, classes), texts[examples], is_held_out))
-    return HeldOut(np.union1d(earlier.tuned_on, texts), np.concatenate(outcomes))
+        outcomes.append(_outcomes(Examples(vectors, classes), example_digests, is_held_out))
+    return HeldOut(np.union1d(earlier.tuned_on, all_digests), np.concatenate(outcomes))
 
 
-def _parts(texts: np.ndarray, classes: np.ndarray, was_seen: np.ndarray) -> list[np.ndarray]:
-    """A mask of the examples for each rehearsal. Every label keeps some, and texts of one digest stay together."""
-    _, distinct, copy_of = np.unique(texts, return_index=True, return_inverse=True)
-    order = np.argsort(classes[distinct], kind="stable")  # within a label, the digests have shuffled them
-    can_go = (np.bincount(classes[distinct])[classes[distinct]] > 1) & ~was_seen[distinct]
+def _held_out_masks(text_digests: np.ndarray, classes: np.ndarray, was_seen: np.ndarray) -> list[np.ndarray]:
+    """Mark the examples that each rehearsal leaves out. Every label keeps some, and copies of a text stay together."""
+    _, distinct, copy_of = np.unique(text_digests, return_index=True, return_inverse=True)
+    distinct_classes = classes[distinct]
+    label_has_others = np.bincount(distinct_classes)[distinct_classes] > 1
+    can_go = label_has_others & ~was_seen[distinct]
+    order = np.argsort(distinct_classes, kind="stable")  # within a label, the digests have shuffled them
     order = order[can_go[order]]
     part = np.full(len(distinct), -1)
     part[order] = np.arange(len(order)) % _PARTS
@@ -49,12 +57,12 @@ def _parts(texts: np.ndarray, classes: np.ndarray, was_seen: np.ndarray) -> list
     return masks
 
 
-def _outcomes(examples: Examples, texts: np.ndarray, is_held_out: np.ndarray) -> np.ndarray:
-    """As an index would answer each held-out example, were it not among its examples."""
+def _outcomes(examples: Examples, text_digests: np.ndarray, is_held_out: np.ndarray) -> np.ndarray:
+    """Return how an index would answer each held-out example, were it not among its examples."""
     places = selection.fold_places(examples, is_held_out)
-    which = np.concatenate([np.zeros(0, int), *(held_out for _, held_out in places)])
-    outcomes = np.zeros(len(which), OUTCOME)
-    outcomes["text"] = texts[which]
+    scored = np.concatenate([np.zeros(0, int), *(held_out for _, held_out in places)])
+    outcomes = np.zeros(len(scored), OUTCOME)
+    outcomes["text"] = text_digests[scored]
     for column, name in enumerate(METHODS):
         # Past the most labels that "auto" probes, prototypes stand in for a probe. Their best score is the same.
         method = selection.candidates("auto" if name == "probe" else name, examples)[0]

@@ -50,12 +50,12 @@ class Faq(FaqConfig, Task):
     shares_heads: ClassVar[bool] = True
     draws_own_batches: ClassVar[bool] = True
     drops_sep: bool = False
-    """Whether a long text is cut by plain slicing, as a model from ModelScope expects"""
+    """If so, a long text is cut by plain slicing, as a model from ModelScope expects."""
     projection: Natural = 0
-    """The width of the checkpoint's dense layer after pooling, if it has one"""
+    """The checkpoint's dense layer after pooling has this width, or 0 if there is none."""
     tuned_on: str = dataclasses.field(default="", repr=False)
     held_out: str = dataclasses.field(default="", repr=False)
-    """These two are `tuning_record`, as it is stored"""
+    """These two are `tuning_record`, as it is stored."""
 
     @classmethod
     def adapt_checkpoint(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -63,11 +63,11 @@ class Faq(FaqConfig, Task):
 
     @classmethod
     def for_run(cls, run: RunConfig, previous: Self) -> Self:
-        found = without_conflicts(cls().examples(run.data.train, run.data), quietly=True)
-        sizes = Counter(record.label for record in found)
+        examples = without_conflicts(cls().examples(run.data.train, run.data), quietly=True)
+        sizes = Counter(record.label for record in examples)
         if len(sizes) < 2:
-            has = f"only {some(sizes)}" if sizes else "none whose texts are its own"
-            raise BertjaxError(f"tuning needs two labels or more to tell apart, and data.train has {has}")
+            labels = f"only {some(sizes)}" if sizes else "none whose texts are its own"
+            raise BertjaxError(f"tuning needs two labels or more to tell apart, and data.train has {labels}")
         if max(sizes.values()) < 2:
             raise BertjaxError("tuning needs a label with two different examples; `bertjax faq` works untuned with one")
         return cls._settled(run, previous, len(sizes))
@@ -80,12 +80,15 @@ class Faq(FaqConfig, Task):
 
     @classmethod
     def _settled(cls, run: RunConfig, previous: "Faq", labels: int) -> Self:
-        """The run's keys, with those that it leaves open taken from the checkpoint and the data."""
-        task = cls(**{key: getattr(previous, key) for key in _INHERITED} | run.given_in("faq"))
-        network, each = task.network or "cosine", task.shots + task.queries
+        """Return the task of the run's keys. Those that it leaves open come from the checkpoint and the data."""
+        inherited = {key: getattr(previous, key) for key in _INHERITED}
+        task = cls(**inherited | run.given_in("faq"))
+        network = task.network or "cosine"
         loss = task.loss or ("contrastive" if network == "cosine" else "episodes")
-        if (ways := min(task.ways or run.train.batch_size // each, labels)) < 2:
-            raise BertjaxError(f"a step needs two labels; raise faq.ways to 2, or train.batch_size to {2 * each}")
+        per_label = task.shots + task.queries
+        ways = min(task.ways or run.train.batch_size // per_label, labels)
+        if ways < 2:
+            raise BertjaxError(f"a step needs two labels; raise faq.ways to 2, or train.batch_size to {2 * per_label}")
         task = dataclasses.replace(task, network=network, loss=loss, ways=ways)
         if task.loss == "contrastive" and network != "cosine":
             raise BertjaxError(f"the contrastive loss would not train the {network} head; set faq.loss=episodes")
@@ -115,7 +118,7 @@ class Faq(FaqConfig, Task):
 
     @property
     def tuning_record(self) -> HeldOut:
-        """Empty unless the model is tuned, and for one that an earlier release tuned."""
+        """The record is empty if the model is not tuned, or if an earlier release tuned it."""
         return HeldOut.decode(self.tuned_on, self.held_out)
 
     def finish(self, finished: Finished) -> Self:
@@ -123,7 +126,8 @@ class Faq(FaqConfig, Task):
         previous = finished.previous
         if previous.is_tuned and not previous.tuned_on:  # it may have seen any of the examples
             return self
-        tuned_on, held_out = rehearsals.measure(finished.train_data, previous.tuning_record, finished.rehearse).encode()
+        record = rehearsals.measure(finished.train_data, previous.tuning_record, finished.rehearse)
+        tuned_on, held_out = record.encode()
         return dataclasses.replace(self, tuned_on=tuned_on, held_out=held_out)
 
     @property
@@ -145,8 +149,14 @@ class Faq(FaqConfig, Task):
         lengths = np.minimum(whole.lengths, limit)
         kept = ranges(whole.offsets[:-1], lengths)
         was_cut = whole.lengths > limit
-        cut = {"token_ids": whole.token_ids[kept], "type_ids": whole.type_ids[kept], "lengths": lengths}
-        return dataclasses.replace(whole, **cut, truncated=int(was_cut.sum()), was_cut=was_cut)
+        return dataclasses.replace(
+            whole,
+            token_ids=whole.token_ids[kept],
+            type_ids=whole.type_ids[kept],
+            lengths=lengths,
+            truncated=int(was_cut.sum()),
+            was_cut=was_cut,
+        )
 
     def dataset(self, files: Inputs, run: RunConfig, featurizer: Featurizer) -> Any:
         records = without_conflicts(self.examples(files, run.data))
@@ -155,7 +165,7 @@ class Faq(FaqConfig, Task):
         return self._episodes([], records, featurizer)
 
     def eval_dataset(self, files: Inputs, train_files: Inputs, run: RunConfig, featurizer: Featurizer) -> Any:
-        """Held-out questions come after those of `data.train`, which they are ranked against."""
+        """Put the held-out questions after those of `data.train`, which they are ranked against."""
         if files == train_files:
             return self.dataset(files, run, featurizer)
         records = self.examples(files, run.data)
@@ -191,15 +201,19 @@ class Faq(FaqConfig, Task):
         if self.attention_pooling and self.network != "mgimn":  # MGIMN pools its own features instead
             members = jax.nn.one_hot(batch.sequence_ids - 1, batch.starts.shape[1], dtype=bool, axis=1)
             return {"vector": AttentionPooling().apply({"params": heads["attention_pooling"]}, hidden, members)}
-        return {"vector": pool(hidden, batch, "mean") if self.network == "relation" else outputs.sentence_embedding}
+        if self.network == "relation":
+            return {"vector": pool(hidden, batch, "mean")}
+        return {"vector": outputs.sentence_embedding}
 
     def metrics(self, readout: Readout, dataset: Episodes) -> dict[str, float]:
-        """What `FaqIndex` reaches: with the support set if there is one, and else by cross-validation."""
-        examples, count = ranking.Examples(readout["vector"], dataset.classes), dataset.support
+        """Return what `FaqIndex` reaches: with the support set if there is one, and else by cross-validation."""
+        examples = ranking.Examples(readout["vector"], dataset.classes)
         if not np.isfinite(examples.vectors).all():
             return {"loss": float("nan")}
-        if count:
-            splits = [(examples.take(slice(count)), examples.take(slice(count, None)))]
+        if dataset.support:
+            support = examples.take(slice(dataset.support))
+            queries = examples.take(slice(dataset.support, None))
+            splits = [(support, queries)]
         else:
             splits = selection.folds(examples)
         if not splits:
@@ -211,7 +225,9 @@ class Faq(FaqConfig, Task):
 
 
 def _check_known(held_out: set[str], known: set[str]) -> None:
+    """Compare the held-out labels with those of the support set."""
     if held_out.isdisjoint(known):
         raise BertjaxError(f"no example in data.eval has a label of data.train: they have {some(sorted(held_out))}")
-    if unseen := sorted(held_out - known):
+    unseen = sorted(held_out - known)
+    if unseen:
         notice(f"data.train has no example of {some(unseen)}, so evaluation leaves those labels out")

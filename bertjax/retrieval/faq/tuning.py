@@ -19,7 +19,7 @@ Pairs = Sequence[tuple[str, str]]
 
 
 def recipe(width: int) -> dict[str, Any]:
-    """For an encoder of this hidden size."""
+    """Return the config keys that tune an encoder of this hidden size."""
     return {
         "task": "faq",
         "train.epochs": 9,
@@ -32,29 +32,32 @@ def recipe(width: int) -> dict[str, Any]:
 
 
 def tuned(model: Model, examples: Pairs, answered: Pairs, overrides: Mapping[str, Any]) -> Model:
-    """`answered` are the questions that self-training has labelled."""
+    """Return the model tuned on the examples, and on the questions that self-training has `answered`."""
     sources = [Listed(examples, "the examples", labelled=True)]
-    sources += [Listed(answered, SELF_TRAINING, labelled=True)] if answered else []
+    if answered:
+        sources.append(Listed(answered, SELF_TRAINING, labelled=True))
     compute = {f"compute.{key}": value for key, value in vars(model.compute).items()}
     with tempfile.TemporaryDirectory() as scratch:
-        run = {"model": model, "data.train": sources, "output": scratch}
-        return train(recipe(model.config.hidden_size) | compute | run, overrides)
+        keys = {"model": model, "data.train": sources, "output": scratch}
+        return train(recipe(model.config.hidden_size) | compute | keys, overrides)
 
 
 def pseudo_labelled(
     questions: Sequence[str], answers: Sequence[Mapping[str, Any]], known: Collection[str]
 ) -> list[tuple[str, str]]:
-    """For each label, some of the surer half of the new questions that get it as their answer."""
-    found = defaultdict(list)
+    """Give each label up to 20 new questions, from the surer half of those that got it as their answer."""
+    candidates_by_label = defaultdict(list)
     for question, answer in zip(questions, answers, strict=True):
         if answer["label"] is not None and question not in known:
             margin = answer["score"] - answer["ranking"][-1]["score"]
-            found[name_of(answer["label"])].append((margin / max(abs(answer["score"]), 1e-6), question))
+            confidence = margin / max(abs(answer["score"]), 1e-6)
+            candidates_by_label[name_of(answer["label"])].append((confidence, question))
     examples = []
-    for label, candidates in found.items():
-        surer = sorted(candidates, reverse=True)[: (len(candidates) + 1) // 2]
+    for label, candidates in candidates_by_label.items():
+        surest_first = [question for _, question in sorted(candidates, reverse=True)]
+        surer = surest_first[: (len(candidates) + 1) // 2]
         # Evenly spaced, as the very surest only repeat the examples.
         places = np.linspace(0, len(surer) - 1, min(len(surer), _MOST_PSEUDO_LABELLED)).round().astype(int)
-        examples += [(surer[place][1], label) for place in places]
+        examples += [(surer[place], label) for place in places]
     notice(f"self-training takes {len(examples):,} of the {len(questions):,} unlabelled questions")
     return examples
