@@ -9,11 +9,12 @@ from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import status
 from bertjax.core.batch import Batch
 from bertjax.core.run_config import RunConfig
-from bertjax.parallel.mesh import make_mesh
+from bertjax.parallel.mesh import SHARD, make_mesh
 from bertjax.planning import offline
 from bertjax.planning.chips import Slice, parse_slice
 from bertjax.planning.dry_run import dry_run, known_steps, sample_batches
 from bertjax.planning.estimate import estimate
+from bertjax.training.build import Run
 from bertjax.training.task_step import TaskStep
 
 
@@ -31,7 +32,7 @@ def plan_run(config: RunConfig, slice_name: str, hlo_file: str | None = None) ->
     figures = estimate(run.step, largest, tpu, Path(hlo_file) if hlo_file else None)
     if not figures["fits"]:
         rows_per_chip = len(largest.token_ids) // tpu.chips
-        return figures | {"remedy": _remedy(config, rows_per_chip, figures)}
+        return figures | {"remedy": _remedy(run, rows_per_chip, figures)}
 
     step_seconds = _mean_step_seconds(run.step, batches, tpu, figures["step_ms"] / 1000)
     real_tokens = float(np.mean([np.count_nonzero(batch.sequence_ids) for batch in batches]))
@@ -55,17 +56,18 @@ def _mean_step_seconds(task_step: TaskStep, batches: list[Batch], tpu: Slice, la
     return float(np.where(is_small, median_seconds, largest_seconds).mean())
 
 
-def _remedy(config: RunConfig, rows_per_chip: int, figures: dict[str, Any]) -> str:
+def _remedy(run: Run, rows_per_chip: int, figures: dict[str, Any]) -> str:
     """Say how to make the step fit. Accumulation comes first, as it changes no result and costs little time."""
+    config = run.config
     times_capacity = (figures["hbm_bytes"] or 0) / figures["hbm_capacity_bytes"]
     least = config.train.accumulation * max(2, 1.2 * times_capacity)
     accumulations = [count for count in range(2, rows_per_chip + 1) if count >= least and rows_per_chip % count == 0]
     options = []
     if accumulations:
         options.append(f"set train.accumulation={accumulations[0]}")
-    if not config.compute.remat:
+    if not (config.compute.remat or config.compute.scan):  # a scan recomputes already
         options.append("set compute.remat=true")
-    if config.train.sharding in ("replicated", "optimizer"):
+    if run.mesh.shape[SHARD] > 1 and config.train.sharding in ("replicated", "optimizer"):
         options.append("set train.sharding=fsdp")
     options.append("lower train.batch_size")
     return ", or ".join(options)
