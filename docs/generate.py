@@ -43,71 +43,104 @@ NOTES = dict.fromkeys(["pretrain", "classify", "multilabel", "tag", "span", "emb
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
+    """Return a Markdown table."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def commands() -> Iterator[str]:
+    """Yield the paragraphs of commands.md."""
     yield COMMANDS
-    (verbs,) = (one for one in _build_parser()._actions if isinstance(one, argparse._SubParsersAction))
+    (verbs,) = (action for action in _build_parser()._actions if isinstance(action, argparse._SubParsersAction))
     for name, parser in verbs.choices.items():
-        actions = [one for one in parser._actions if one.dest != "help"]
         parser.formatter_class = lambda prog: argparse.HelpFormatter(prog, width=10_000)
+        usage = parser.format_usage().removeprefix("usage: ").strip()
+        actions = [action for action in parser._actions if action.dest != "help"]
+        rows = [[f"`{spelling(action)}`", action.help % vars(action)] for action in actions]
         yield f"## {name}\n\n{parser.description}"
-        yield f"```text\n{parser.format_usage().removeprefix('usage: ').strip()}\n```"
-        yield table(["Argument", "Meaning"], [[f"`{spelling(one)}`", one.help % vars(one)] for one in actions])
+        yield f"```text\n{usage}\n```"
+        yield table(["Argument", "Meaning"], rows)
 
 
 def spelling(action: argparse.Action) -> str:
-    value = "" if action.nargs == 0 else str(action.metavar or action.dest.upper())
-    return f"{', '.join(action.option_strings)} {value}".strip()
+    """Return an argument as it is typed, such as `--format FORMAT`."""
+    flags = ", ".join(action.option_strings)
+    if action.nargs == 0:
+        return flags
+    return f"{flags} {action.metavar or action.dest.upper()}".strip()
 
 
-def docstrings(kind: type) -> dict[str, str]:
-    """The text under each field, in the class or one of its bases."""
-    found = {}
-    for base in kind.__mro__:
-        if base.__module__.startswith("bertjax"):
-            for field, after in itertools.pairwise(ast.parse(inspect.getsource(base)).body[0].body):
-                if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                    found[field.target.id] = " ".join(after.value.value.split())
-    return found
+def field_docstrings(section_class: type) -> dict[str, str]:
+    """Return the text under each field, in the class or one of its bases."""
+    docstrings = {}
+    for base in section_class.__mro__:
+        if not base.__module__.startswith("bertjax"):
+            continue
+        statements = ast.parse(inspect.getsource(base)).body[0].body
+        for field, after in itertools.pairwise(statements):
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                docstrings[field.target.id] = " ".join(after.value.value.split())
+    return docstrings
 
 
 def choices(hint: Any) -> list[Any]:
+    """Return the values of every `Literal` in a type."""
     if typing.get_origin(hint) is typing.Literal:
         return list(typing.get_args(hint))
     return [choice for inner in typing.get_args(hint) for choice in choices(inner)]
 
 
 def shown(value: Any) -> str:
-    return "" if value in (None, ()) else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    """Return a value as code, or nothing if it is unset."""
+    if value in (None, ()):
+        return ""
+    if isinstance(value, str):
+        return f"`{value}`"
+    return f"`{json.dumps(value)}`"
 
 
 def keys(prefix: str, section: Any) -> str:
-    sources = [section, ModelConfig()] if prefix == "architecture." else [section]
-    meanings = {name: (source, text) for source in sources for name, text in docstrings(type(source)).items()}
+    """Return the table of a section's keys."""
+    sources = [section]
+    if prefix == "architecture.":
+        sources.append(ModelConfig())
+    defaults = {}
+    meanings = {}
+    for source in sources:
+        for name, text in field_docstrings(type(source)).items():
+            defaults[name] = getattr(source, name)
+            meanings[name] = text
     rows = []
     for name, hint in settings._hints(type(section)).items():
-        if not dataclasses.is_dataclass(hint):
-            source, text = meanings[name]
-            allowed = f" One of {', '.join(map(shown, choices(hint)))}." if choices(hint) else ""
-            rows.append([f"`{prefix}{name}`", shown(getattr(source, name)), text + allowed])
+        if dataclasses.is_dataclass(hint):
+            continue
+        meaning = meanings[name]
+        if choices(hint):
+            meaning += f" One of {', '.join(map(shown, choices(hint)))}."
+        rows.append([f"`{prefix}{name}`", shown(defaults[name]), meaning])
     return table(["Key", "Default", "Meaning"], rows)
 
 
 def config() -> Iterator[str]:
-    run = read_run_config()
-    yield from (CONFIG, keys("", run))
-    sizes = [[name, str(one.num_layers), str(one.hidden_size)] for name, one in PRESETS.items()]
+    """Yield the paragraphs of config.md."""
+    defaults = read_run_config()
+    yield CONFIG
+    yield keys("", defaults)
+    sizes = [[name, str(preset.num_layers), str(preset.hidden_size)] for name, preset in PRESETS.items()]
     yield table(["Preset", "Layers", "Width"], sizes)
-    for name, section in vars(run).items():
-        if dataclasses.is_dataclass(section):
-            yield from filter(None, [f"## {name}", NOTES.get(name), keys(f"{name}.", section)])
+    for name, section in vars(defaults).items():
+        if not dataclasses.is_dataclass(section):
+            continue
+        yield f"## {name}"
+        if name in NOTES:
+            yield NOTES[name]
+        yield keys(f"{name}.", section)
 
 
 def pages() -> dict[str, str]:
-    return {f"{page.__name__}.md": "\n\n".join([GENERATED, *page()]) + "\n" for page in (commands, config)}
+    """Return the text of each generated page, by its file's name."""
+    paragraphs = {"commands.md": commands(), "config.md": config()}
+    return {name: "\n\n".join([GENERATED, *page]) + "\n" for name, page in paragraphs.items()}
 
 
 if __name__ == "__main__":

@@ -29,22 +29,24 @@ class Batch(NamedTuple):
     type_ids: Array
     """[rows, length]"""
     positions: Array
-    """[rows, length], from 0 in each sequence"""
+    """[rows, length], from 0 in each sequence."""
     sequence_ids: Array
     """[rows, length], 1, 2, ... along a row and 0 for padding. A token attends to the tokens that share its id."""
     starts: Array
-    """[rows, slots], where each sequence begins; [rows] in a padded batch, whose outputs then have no slots axis"""
+    """[rows, slots], where each sequence begins; [rows] in a padded batch, whose outputs then have no slots axis."""
     masked_positions: Array = None
-    """[rows, masked], where the masked-LM head predicts; None for everywhere"""
+    """[rows, masked], where the masked-LM head predicts; None for everywhere."""
     targets: dict[str, Array] = {}  # noqa: RUF012
-    """What each loss compares with, by the loss's name"""
+    """What each loss compares with, by the loss's name."""
     weights: dict[str, Array] = {}  # noqa: RUF012
-    """How much each target counts, by the loss's name; 0 for padding"""
+    """How much each target counts, by the loss's name; 0 for padding."""
     prompt_lengths: Array = None
-    """[rows, slots], how many of each sequence's first tokens `sentence_embedding` does not pool; None for none"""
+    """[rows, slots], how many leading tokens of each sequence `sentence_embedding` leaves out; None pools all."""
 
     @property
     def occupied(self) -> Array:
-        """[rows, slots], true where a slot holds a sequence"""
+        """[rows, slots], true where a slot holds a sequence."""
         counts = self.sequence_ids.max(-1)
-        return counts > 0 if self.starts.ndim == counts.ndim else np.arange(self.starts.shape[-1]) < counts[..., None]
+        if self.starts.ndim == counts.ndim:  # a padded batch
+            return counts > 0
+        return np.arange(self.starts.shape[-1]) < counts[..., None]

@@ -11,17 +11,18 @@ from bertjax.core.schema import Heads, Params, Spec, flatten, schema, unflatten
 
 
 def fill_missing(params: Params, config: ModelConfig, heads: Heads, seed: int, scheme: InitScheme = "plain") -> Params:
-    """`params`, and fresh values for whatever it lacks of the encoder and `heads`."""
+    """Return `params` with fresh values for whatever it lacks of the encoder and `heads`."""
     flat = flatten(params)
     for name, spec in schema(config, heads).items():
         if name not in flat:
             std = config.init_std * _gain(name, config, scheme)
-            flat[name] = _fresh(spec, std, np.random.default_rng([seed, zlib.crc32(name.encode())]))
+            rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+            flat[name] = _fresh(spec, std, rng)
     return unflatten(flat)
 
 
 def inherited_transform(saved: Params, config: ModelConfig, heads: Heads) -> Params:
-    """Where every head starts with the same layers, a fresh one takes those that came with the encoder."""
+    """Return the saved transform and norm for each fresh head, in a model whose heads all start with those."""
     trained = [head for head in saved.values() if "transform" in head]
     if config.head_transform != "all" or config.embedding_size or not trained:
         return {}
@@ -30,6 +31,7 @@ def inherited_transform(saved: Params, config: ModelConfig, heads: Heads) -> Par
 
 
 def _gain(name: str, config: ModelConfig, scheme: InitScheme) -> float:
+    """Return the factor on `init_std` for this tensor."""
     if scheme == "depth_scaled" and name.endswith(("attention/output/kernel", "mlp/output/kernel")):
         # Two sublayers a layer add to the residual stream; this keeps its variance the same at any depth.
         return 1 / math.sqrt(2 * config.num_layers)
@@ -40,6 +42,8 @@ def _gain(name: str, config: ModelConfig, scheme: InitScheme) -> float:
 
 
 def _fresh(spec: Spec, std: float, rng: np.random.Generator) -> np.ndarray:
-    if spec.role in ("scale", "bias"):
-        return np.full(spec.shape, spec.role == "scale", np.float32)
+    if spec.role == "scale":
+        return np.ones(spec.shape, np.float32)
+    if spec.role == "bias":
+        return np.zeros(spec.shape, np.float32)
     return rng.standard_normal(spec.shape, np.float32) * np.float32(std)

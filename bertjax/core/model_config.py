@@ -20,7 +20,9 @@ PoolerActivation = Literal[PooledActivation, Activation]
 PoolerKind = Literal["cls", "textcnn", "mean", "late"]
 
 # Far beyond any published encoder, the largest of which has 48 layers and 11 billion parameters.
-_MOST_LAYERS, _LARGEST_SIZE, _MOST_PARAMETERS = 1000, 10_000_000, 20_000_000_000
+_MOST_LAYERS = 1000
+_LARGEST_SIZE = 10_000_000
+_MOST_PARAMETERS = 20_000_000_000
 Layers = Annotated[int, Limit(f"from 0 to {_MOST_LAYERS:,}", lambda value: 0 <= value <= _MOST_LAYERS)]
 Size = Annotated[int, Limit(f"of at least 1 and at most {_LARGEST_SIZE:,}", lambda value: 1 <= value <= _LARGEST_SIZE)]
 SizeOrZero = Annotated[int, Limit(f"from 0 to {_LARGEST_SIZE:,}", lambda value: 0 <= value <= _LARGEST_SIZE)]
@@ -142,7 +144,8 @@ class ModelConfig:
         self._check_blocks()
         if not self.cnn_widths:
             raise BertjaxError("cnn_widths needs at least one width")
-        if (count := self._large_tensors()) > _MOST_PARAMETERS:
+        count = self._count_large_tensors()
+        if count > _MOST_PARAMETERS:
             raise BertjaxError(f"these sizes make over {count:,} parameters, and the limit is {_MOST_PARAMETERS:,}")
 
     def _check_blocks(self) -> None:
@@ -163,46 +166,57 @@ class ModelConfig:
         if self.relative_attention != "none" and not 4 <= self.relative_buckets <= 4 * (self.relative_distance - 2):
             raise BertjaxError("relative_buckets must be at least 4, and well under 4 times relative_distance")
 
-    def _large_tensors(self) -> int:
+    def _count_large_tensors(self) -> int:
+        """Count the parameters in the tables and kernels, roughly, without building the schema."""
         hidden = self.hidden_size
         tables = self.vocab_size + self.max_positions + self.type_vocab_size
         layers = self.distinct_layers * (4 * hidden + 2 * self.intermediate_size)
-        filters = self.cnn_filters * sum(width + 1 for width in self.cnn_widths) if self.pooler == "textcnn" else 0
+        filters = 0
+        if self.pooler == "textcnn":
+            filters = self.cnn_filters * sum(width + 1 for width in self.cnn_widths)
         return hidden * (tables + layers + filters + hidden)
 
     @property
     def head_size(self) -> int:
+        """The width of one attention head."""
         return self.hidden_size // self.num_heads
 
     @property
     def kv_heads(self) -> int:
+        """The number of key-value heads."""
         return self.num_kv_heads or self.num_heads
 
     @property
     def table_width(self) -> int:
+        """The width of the embedding tables."""
         return self.embedding_size or self.hidden_size
 
     @property
     def distinct_layers(self) -> int:
-        """How many have weights of their own."""
+        """The number of layers that have weights of their own."""
         return self.layer_groups or self.num_layers
 
     def layer_name(self, index: int) -> str:
-        """Where in the parameters this layer's weights are."""
+        """Return the name under which the parameters have this layer's weights."""
         return f"layer_{index * self.distinct_layers // self.num_layers}"
 
     def window_of(self, index: int) -> int | None:
-        """How far this layer sees to each side; None if it is global."""
-        return self.local_window if self.local_window and index % self.global_every else None
+        """Return how many tokens this layer sees to each side, or None if it is global."""
+        if self.local_window and index % self.global_every:
+            return self.local_window
+        return None
 
     def has_attention_norm(self, index: int) -> bool:
+        """Say whether this layer has a norm for its attention. In ModernBERT the first has none."""
         return index > 0 or self.norm_position != "pre_and_embedding"
 
     @property
     def has_textcnn(self) -> bool:
+        """Whether the model has the TextCNN's pooler, or no Transformer layers."""
         return self.pooler == "textcnn" or not self.num_layers
 
     def with_dropout(self, rate: float) -> Self:
+        """Return the config with this for every dropout rate."""
         return dataclasses.replace(self, dropout=rate, attention_dropout=rate, classifier_dropout=rate)
 
 
@@ -212,39 +226,54 @@ class Pooling:
 
     mode: Literal["mean", "cls", "max"] = "mean"
     normalize: bool = False
-    activation: PooledActivation = "none"  # after the projection head, if the model has one
-    truncate_dim: Count | None = None  # how many of the numbers are kept, after everything else
-    has_bias: bool = True  # False: the projection head's bias is zeros, and is not trained
-    # The dense layers before the projection head's last: each one's width, activation, and whether it has a bias.
+    """Whether each vector is scaled to length 1."""
+    activation: PooledActivation = "none"
+    """The activation after the projection head, if the model has one."""
+    truncate_dim: Count | None = None
+    """How many leading dimensions are kept, after everything else."""
+    has_bias: bool = True
+    """If False, the projection head's bias is zeros, and is not trained."""
     inner_layers: tuple[tuple[Size, PooledActivation, bool], ...] = ()
-    prompts: tuple[tuple[str, str], ...] = ()  # each a name, and the text that it puts before an input
-    prompt: str = ""  # the default one's name or text
-    include_prompt: bool = True  # False: the prompt's tokens are attended to, and not pooled
-    similarity: Similarity = "cosine"  # how two of its vectors are scored
-    is_cross_encoder: bool = False  # True: the default prompt also goes before what its classifier reads
+    """The dense layers before the projection head's last: each one's width, activation, and whether it has a bias."""
+    prompts: tuple[tuple[str, str], ...] = ()
+    """Each prompt's name, and the text that it puts before an input."""
+    prompt: str = ""
+    """The default prompt's name or text."""
+    include_prompt: bool = True
+    """If False, the prompt's tokens are attended to, and not pooled."""
+    similarity: Similarity = "cosine"
+    """How two of the model's vectors are scored."""
+    is_cross_encoder: bool = False
+    """If True, the default prompt also goes before what the model's classifier reads."""
 
     def __post_init__(self) -> None:
         _check_fields(self)
 
     def width(self, full: int) -> int:
-        """Of the vectors, given that of the encoder or its projection head."""
+        """Return the width of the vectors, given that of the encoder or its projection head."""
         return min(full, self.truncate_dim or full)
 
     def stored(self) -> dict[str, Any]:
-        """The first three fields, which every reader knows, and those of the others that are set."""
+        """Return `mode`, `normalize`, `activation`, and those other fields that are not at their defaults.
+
+        A digest of this stays the same when a field is added.
+        """
         always = "mode", "normalize", "activation"
         return {key: value for key, value in vars(self).items() if key in always or value != getattr(Pooling, key)}
 
 
 def _check_fields(config: Any) -> None:
-    """As a file's are checked, so that what can be made can be saved and read back. Lists become tuples."""
-    vars(config).update(vars(settings.build(_unchecked(config.__class__), vars(config))))
+    """Check the fields as a file's are, so that what can be made can be saved and read back. Lists become tuples."""
+    checked = settings.build(_without_checks(config.__class__), vars(config))
+    vars(config).update(vars(checked))
 
 
 @functools.cache
-def _unchecked(kind: Any) -> Any:
-    hints = typing.get_type_hints(kind, include_extras=True)
-    return dataclasses.make_dataclass(kind.__name__, [(one.name, hints[one.name]) for one in dataclasses.fields(kind)])
+def _without_checks(config_class: Any) -> Any:
+    """Return a dataclass of the same fields with no `__post_init__`, which would check them again without end."""
+    hints = typing.get_type_hints(config_class, include_extras=True)
+    fields = [(field.name, hints[field.name]) for field in dataclasses.fields(config_class)]
+    return dataclasses.make_dataclass(config_class.__name__, fields)
 
 
 def _preset(layers: int, hidden: int) -> ModelConfig:
@@ -252,7 +281,7 @@ def _preset(layers: int, hidden: int) -> ModelConfig:
 
 
 BLOCKS = tuple(itertools.dropwhile(lambda key: key != "embedding_size", vars(ModelConfig())))
-"""The fields that BERT has no word for"""
+"""The fields that BERT has no word for."""
 
 _MODERNBERT = ModelConfig(
     family="modernbert",

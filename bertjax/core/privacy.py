@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# From the root, the home folder, a parent, a drive or a bucket.
+# A path starts from the root, the home folder, a parent, a drive or a bucket.
 _PATH = re.compile(r"/.|~[\w.-]*/|\.\./|[A-Za-z]:[\\/]|\\\\|\w+://")
 
 
 def without_paths(value: Any) -> Any:
-    """The same text, list or mapping, with each path in it cut to its last part."""
+    """Return the same text, list or mapping, with each path in it cut to its last part."""
     if isinstance(value, Mapping):
         return {key: without_paths(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

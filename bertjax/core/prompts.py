@@ -12,31 +12,44 @@ ROLES = "query", "document"
 
 
 def text_of(pooling: Pooling, prompt: str | None = None) -> str:
-    """What a name stands for, or else the text itself. None is the model's default."""
-    asked, named = pooling.prompt if prompt is None else prompt, dict(pooling.prompts)
-    if not isinstance(asked, str) or re.search("[\ud800-\udfff]", named.get(asked, asked)):
-        raise BertjaxError(f"prompt must be a prompt's name or text, not {asked!r:.60}")
-    if asked in named:
-        return named[asked]
-    has = f"; it has {some(named, 8)}" if named else ""
-    if asked in ROLES:
-        notice_once(f"the model has no {asked} prompt, so none is used{has}")
+    """Return the text that a prompt's name stands for, or else `prompt` itself. None is the model's default."""
+    if prompt is None:
+        prompt = pooling.prompt
+    named = dict(pooling.prompts)
+    if not isinstance(prompt, str) or re.search("[\ud800-\udfff]", named.get(prompt, prompt)):
+        raise BertjaxError(f"prompt must be a prompt's name or text, not {prompt!r:.60}")
+    if prompt in named:
+        return named[prompt]
+    hint = f"; it has {some(named, 8)}" if named else ""
+    if prompt in ROLES:
+        notice_once(f"the model has no {prompt} prompt, so none is used{hint}")
         return ""
-    if re.fullmatch(r"[\w-]+", asked, re.ASCII):
-        notice_once(f"{asked!r} is joined to each text as it is, since the model has no prompt of that name{has}")
-    return asked
+    if re.fullmatch(r"[\w-]+", prompt, re.ASCII):
+        notice_once(f"{prompt!r} is joined to each text as it is, since the model has no prompt of that name{hint}")
+    return prompt
 
 
 def for_pairs(pooling: Pooling) -> tuple[str, ...]:
-    """For an anchor, and for the texts that it is compared with. A model with neither gives both its default."""
+    """Return the prompts of an anchor and of the texts that it is compared with.
+
+    A model with neither a query nor a document prompt gives both its default.
+    """
     named = dict(pooling.prompts)
-    return tuple(named.get(role, "") for role in ROLES) if named.keys() & set(ROLES) else (text_of(pooling),) * 2
+    if named.keys() & set(ROLES):
+        return tuple(named.get(role, "") for role in ROLES)
+    default = text_of(pooling)
+    return default, default
 
 
 def for_classifier(pooling: Pooling) -> str:
-    """A cross-encoder's default prompt. A classifier that was trained on top of an embedder has none."""
-    return text_of(pooling) if pooling.is_cross_encoder else ""
+    """Return a cross-encoder's default prompt. A classifier that was trained on top of an embedder has none."""
+    if not pooling.is_cross_encoder:
+        return ""
+    return text_of(pooling)
 
 
 def prompted(text: Text, prompt: str) -> Text:
-    return prompt + text if isinstance(text, str) else (prompt + text[0], text[1])
+    """Put the prompt before a text, or before the first text of a pair."""
+    if isinstance(text, str):
+        return prompt + text
+    return prompt + text[0], text[1]

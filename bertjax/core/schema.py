@@ -15,6 +15,8 @@ Params = dict[str, Any]
 
 
 class Spec(NamedTuple):
+    """A parameter's shape, and the role that decides its fresh value."""
+
     shape: tuple[int, ...]
     role: Literal["kernel", "embedding", "scale", "bias"]
 
@@ -60,8 +62,12 @@ class FlaxHead:
 
 
 Heads = tuple[Head | FlaxHead, ...]
-POOLER, MASKED_LM, NEXT_SENTENCE = Head("pooler"), Head("masked_lm"), Head("next_sentence")
-ATTENTION_POOLING, RELATION, MGIMN = Head("attention_pooling"), Head("relation"), Head("mgimn")
+POOLER = Head("pooler")
+MASKED_LM = Head("masked_lm")
+NEXT_SENTENCE = Head("next_sentence")
+ATTENTION_POOLING = Head("attention_pooling")
+RELATION = Head("relation")
+MGIMN = Head("mgimn")
 _OF_ANY_WIDTH = ("classifier", "tagger", "projection")
 _ON_THE_POOLER = ("classifier", "choice", "next_sentence")
 BUILT_IN_HEADS = {
@@ -78,7 +84,7 @@ BUILT_IN_HEADS = {
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """The tree's leaves by their slash-joined names."""
+    """Return the tree's leaves by their slash-joined names."""
     flat = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -89,6 +95,7 @@ def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unflatten(flat: Mapping[str, Any]) -> Params:
+    """Return the tree whose leaves have these slash-joined names."""
     tree: Params = {}
     for name, leaf in flat.items():
         *parents, last = name.split("/")
@@ -100,36 +107,45 @@ def unflatten(flat: Mapping[str, Any]) -> Params:
 
 
 def schema(config: ModelConfig, heads: Heads = (), pooling: Pooling = Pooling()) -> dict[str, Spec]:
-    """Every parameter of this encoder with these heads, by name. Only Flax knows those of a `FlaxHead`."""
+    """Return every parameter of this encoder with these heads, by name. Only Flax knows those of a `FlaxHead`."""
     specs = {head.name: _head(config, head) for head in heads if isinstance(head, Head)}
-    if width := widths(heads).get("projection"):
-        specs["projection"] = _projection(config.hidden_size, *(layer[0] for layer in pooling.inner_layers), width)
+    projection_width = widths(heads).get("projection")
+    if projection_width:
+        inner = [width for width, _, _ in pooling.inner_layers]
+        specs["projection"] = _projection(config.hidden_size, *inner, projection_width)
     return flatten({"encoder": _encoder(config), "heads": specs})
 
 
 def inner_widths(params: Params) -> list[int]:
-    """Of the projection head's dense layers before its last."""
+    """Return the widths of the projection head's dense layers before its last."""
     head = params.get("heads", {}).get("projection", {})
-    return [head[name]["bias"].size for index in range(len(head)) if "bias" in head.get(name := f"inner_{index}", ())]
+    layers = [head.get(f"inner_{index}", {}) for index in range(len(head))]
+    return [layer["bias"].size for layer in layers if "bias" in layer]
 
 
 def widths(heads: Heads) -> dict[str, int]:
+    """Return the `outputs` of each of bertjax's own heads among these, by name."""
     return {head.name: head.outputs for head in heads if isinstance(head, Head)}
 
 
 def heads_in(params: Params) -> tuple[Head, ...]:
-    """The heads that a parameter tree holds."""
-    return tuple(
-        Head(name, head["bias"].size if name in _OF_ANY_WIDTH and "bias" in head else 0)
-        for name, head in sorted(params.get("heads", {}).items())
-    )
+    """Return the heads that a parameter tree holds."""
+    heads = []
+    for name, tensors in sorted(params.get("heads", {}).items()):
+        if name in _OF_ANY_WIDTH and "bias" in tensors:
+            heads.append(Head(name, tensors["bias"].size))
+        else:
+            heads.append(Head(name))
+    return tuple(heads)
 
 
 def with_heads(params: Params, heads: Heads) -> Params:
-    """The encoder and those of `heads` that the tree holds."""
+    """Return the encoder, and those of `heads` that the tree holds."""
     wanted = {head if isinstance(head, Head) else Head(head.name) for head in heads}
     kept = {head.name: params["heads"][head.name] for head in heads_in(params) if head in wanted}
-    return {"encoder": params["encoder"]} | ({"heads": kept} if kept else {})
+    if not kept:
+        return {"encoder": params["encoder"]}
+    return {"encoder": params["encoder"], "heads": kept}
 
 
 def validate(params: Params, config: ModelConfig, source: object, task: Mapping[str, Any] | None = None) -> None:
@@ -137,63 +153,92 @@ def validate(params: Params, config: ModelConfig, source: object, task: Mapping[
     if task:
         known = {name: head for name, head in params.get("heads", {}).items() if name in BUILT_IN_HEADS}
         params = params | {"heads": known}
-    found, heads = flatten(params), heads_in(params)
-    if config.distinct_layers > len(found):
+    tensors = flatten(params)
+    if config.distinct_layers > len(tensors):
         raise BertjaxError(f"{source} has too few tensors for {config.num_layers} layers")
-    needs_pooler = any(head.name in _ON_THE_POOLER for head in heads)
+    heads = heads_in(params)
+    if any(head.name in _ON_THE_POOLER for head in heads):
+        heads = (*heads, POOLER)
     pooling = Pooling(inner_layers=tuple((width, "none", True) for width in inner_widths(params)))
-    expected = schema(config, (*heads, POOLER) if needs_pooler else heads, pooling)
-    if missing := [name for name in expected if name not in found]:
+    expected = schema(config, heads, pooling)
+
+    missing = [name for name in expected if name not in tensors]
+    if missing:
         raise BertjaxError(f"{source} lacks the tensors {some(missing)}")
-    if extra := [name for name in found if name not in expected]:
+    extra = [name for name in tensors if name not in expected]
+    if extra:
         raise BertjaxError(f"{source} has tensors that its config has no place for: {some(extra)}")
     for name, spec in expected.items():
-        if found[name].shape != spec.shape:
-            raise BertjaxError(f"{source}: {name} has shape {found[name].shape}, but the config needs {spec.shape}")
+        if tensors[name].shape != spec.shape:
+            raise BertjaxError(f"{source}: {name} has shape {tensors[name].shape}, but the config needs {spec.shape}")
 
 
 def _dense(inputs: int, outputs: int, bias: bool = True) -> Params:
-    return {"kernel": Spec((inputs, outputs), "kernel")} | _bias(outputs, bias)
-
-
-def _bias(size: int, is_present: bool) -> Params:
-    return {"bias": Spec((size,), "bias")} if is_present else {}
+    layer = {"kernel": Spec((inputs, outputs), "kernel")}
+    if bias:
+        layer["bias"] = Spec((outputs,), "bias")
+    return layer
 
 
 def _norm(config: ModelConfig, size: int) -> Params:
-    return {"scale": Spec((size,), "scale")} | _bias(size, config.norm_bias and config.norm == "layer")
+    norm = {"scale": Spec((size,), "scale")}
+    if config.norm_bias and config.norm == "layer":
+        norm["bias"] = Spec((size,), "bias")
+    return norm
+
+
+def _embeddings(config: ModelConfig) -> Params:
+    width = config.table_width
+    tables = {"words": Spec((config.vocab_size, width), "embedding")}
+    if config.position_embedding == "learned":
+        tables["positions"] = Spec((config.max_positions, width), "embedding")
+    if config.type_vocab_size:
+        tables["types"] = Spec((config.type_vocab_size, width), "embedding")
+    return tables
 
 
 def _encoder(config: ModelConfig) -> Params:
-    hidden, width = config.hidden_size, config.table_width
-    positions = config.max_positions if config.position_embedding == "learned" else 0
-    tables = {"words": config.vocab_size, "positions": positions, "types": config.type_vocab_size}
-    encoder: Params = {"embeddings": {name: Spec((size, width), "embedding") for name, size in tables.items() if size}}
+    hidden = config.hidden_size
+    encoder: Params = {"embeddings": _embeddings(config)}
     if config.norm_position != "pre":
-        encoder["embedding_norm"] = _norm(config, width)
+        encoder["embedding_norm"] = _norm(config, config.table_width)
     if config.norm_position != "post":
         encoder["final_norm"] = _norm(config, hidden)
     if config.embedding_size:
-        encoder["embedding_projection"] = _dense(width, hidden)
+        encoder["embedding_projection"] = _dense(config.table_width, hidden)
     if config.relative_attention == "bias":
         encoder["relative"] = {"table": Spec((config.relative_buckets, config.num_heads), "embedding")}
     if config.relative_attention == "disentangled":
-        table = {"table": Spec((config.relative_buckets, hidden), "embedding")}
-        encoder["relative"] = table | {"norm": _norm(config, hidden)}
-    return encoder | {f"layer_{index}": _layer(config, index) for index in range(config.distinct_layers)}
+        table = Spec((config.relative_buckets, hidden), "embedding")
+        encoder["relative"] = {"table": table, "norm": _norm(config, hidden)}
+    for index in range(config.distinct_layers):
+        encoder[f"layer_{index}"] = _layer(config, index)
+    return encoder
 
 
 def _layer(config: ModelConfig, index: int) -> Params:
-    hidden, inner, shared = config.hidden_size, config.intermediate_size, config.kv_heads * config.head_size
-    projections = {"query": hidden, "key": shared, "value": shared, "output": hidden}
-    inputs = ("gate", "input") if config.gated_mlp else ("input",)
-    return {
-        "attention": {name: _dense(hidden, width, config.attention_bias) for name, width in projections.items()},
-        "attention_norm": _norm(config, hidden) if config.has_attention_norm(index) else {},
-        "mlp": {name: _dense(hidden, inner, config.mlp_bias) for name in inputs}
-        | {"output": _dense(inner, hidden, config.mlp_bias)},
-        "mlp_norm": _norm(config, hidden),
-    }
+    layer = {"attention": _attention(config)}
+    if config.has_attention_norm(index):
+        layer["attention_norm"] = _norm(config, config.hidden_size)
+    layer["mlp"] = _mlp(config)
+    layer["mlp_norm"] = _norm(config, config.hidden_size)
+    return layer
+
+
+def _attention(config: ModelConfig) -> Params:
+    hidden = config.hidden_size
+    kv_width = config.kv_heads * config.head_size
+    projections = {"query": hidden, "key": kv_width, "value": kv_width, "output": hidden}
+    return {name: _dense(hidden, width, config.attention_bias) for name, width in projections.items()}
+
+
+def _mlp(config: ModelConfig) -> Params:
+    mlp = {}
+    if config.gated_mlp:
+        mlp["gate"] = _dense(config.hidden_size, config.intermediate_size, config.mlp_bias)
+    mlp["input"] = _dense(config.hidden_size, config.intermediate_size, config.mlp_bias)
+    mlp["output"] = _dense(config.intermediate_size, config.hidden_size, config.mlp_bias)
+    return mlp
 
 
 def _transform(config: ModelConfig, width: int) -> Params:
@@ -201,14 +246,19 @@ def _transform(config: ModelConfig, width: int) -> Params:
 
 
 def _masked_lm(config: ModelConfig) -> Params:
-    """A tied decoder is the word table."""
-    transform = {} if config.head_transform == "none" else _transform(config, config.table_width)
-    decoder = {} if config.tied_decoder else {"output": _dense(config.table_width, config.vocab_size, bias=False)}
-    return transform | decoder | _bias(config.vocab_size, config.decoder_bias)
+    head = {}
+    if config.head_transform != "none":
+        head = _transform(config, config.table_width)
+    if not config.tied_decoder:  # a tied decoder is the word table
+        head["output"] = _dense(config.table_width, config.vocab_size, bias=False)
+    if config.decoder_bias:
+        head["bias"] = Spec((config.vocab_size,), "bias")
+    return head
 
 
 def _textcnn(config: ModelConfig) -> Params:
-    hidden, filters = config.hidden_size, config.cnn_filters
+    hidden = config.hidden_size
+    filters = config.cnn_filters
     convolutions = {
         f"conv_{index}": {"kernel": Spec((1, width, hidden, filters), "kernel"), "bias": Spec((filters,), "bias")}
         for index, width in enumerate(config.cnn_widths)
@@ -217,16 +267,21 @@ def _textcnn(config: ModelConfig) -> Params:
 
 
 def _projection(*sizes: int) -> Params:
+    """Return a dense layer from each size to the next. The last one's tensors are the head's own."""
     *inner, last = map(_dense, sizes, sizes[1:])
     return last | {f"inner_{index}": layer for index, layer in enumerate(inner)}
 
 
 def _head(config: ModelConfig, head: Head) -> Params:
     hidden = config.hidden_size
-    transform = _transform(config, hidden) if config.head_transform == "all" else {}
+    transform = {}
+    if config.head_transform == "all":
+        transform = _transform(config, hidden)
     match head.name:
+        case "pooler" if config.pooler == "textcnn":
+            return _textcnn(config)
         case "pooler":
-            return _textcnn(config) if config.pooler == "textcnn" else transform or _dense(hidden, hidden)
+            return transform or _dense(hidden, hidden)
         case "masked_lm":
             return _masked_lm(config)
         case "discriminator":
@@ -245,8 +300,12 @@ def _head(config: ModelConfig, head: Head) -> Params:
         case "relation":
             return {"hidden": _dense(4 * hidden, 4 * hidden), "output": _dense(4 * hidden, 1)}
         case "mgimn":
-            widths = {"fuse": 10 * hidden, "compare": 4 * hidden, "hidden": 2 * hidden}
-            return {name: _dense(width, hidden) for name, width in widths.items()} | {"output": _dense(hidden, 1)}
+            return {
+                "fuse": _dense(10 * hidden, hidden),
+                "compare": _dense(4 * hidden, hidden),
+                "hidden": _dense(2 * hidden, hidden),
+                "output": _dense(hidden, 1),
+            }
         case name if name in _OF_ANY_WIDTH:
             return _dense(hidden, head.outputs)
     raise BertjaxError(f"unknown head {head.name!r}; a newer bertjax may know it")

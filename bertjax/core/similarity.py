@@ -8,7 +8,7 @@ Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 
 def paired_scores(similarity: Similarity, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The score of each vector with the one at its place in `second`. Distances are negated, so more is closer."""
+    """Score each vector with the one at its place in `second`. Distances are negated, so higher is closer."""
     if similarity == "euclidean":
         return -np.linalg.norm(first - second, axis=-1)
     if similarity == "manhattan":

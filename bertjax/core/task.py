@@ -23,10 +23,11 @@ class Record(NamedTuple):
     """
 
     text: Any
-    """A text or a pair of texts, unless the task reads something richer"""
+    """A text or a pair of texts, unless the task reads something richer."""
     label: Any
-    """None where labels were not asked for"""
+    """The label, or None where labels were not asked for."""
     origin: str
+    """Where it came from, such as a file and a line."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Featurizer:
     max_length: int
     pack: bool = True
     pooling: Pooling = Pooling()
-    """For its prompts, which the tasks that embed put before their texts"""
+    """The model's pooling. It has the prompts that the tasks that embed put before their texts."""
     long_texts: LongTexts | None = None
     """How a single text over `max_length` is read for an answer. None in training, where the task decides."""
 
@@ -54,34 +55,38 @@ class Grid(NamedTuple):
     row_multiple: int = 1
     length_multiple: int = 1
     sweep_tokens: int = 2048
-    """Tokens in a batch where no batch size is given: evaluation and prediction"""
+    """The tokens in a batch of evaluation or prediction, which have no batch size."""
     microbatches: int = 1
-    """Equal pieces that each device splits its rows into; a factor of `row_multiple`"""
+    """The number of equal pieces that each device splits its rows into. It is a factor of `row_multiple`."""
     hosts: int = 1
     host: int = 0
 
     def own_rows(self, rows: int) -> range:
-        """The rows that this host builds, of a batch with so many over all hosts."""
-        return range(rows // self.hosts * self.host, rows // self.hosts * (self.host + 1))
+        """Return the rows that this host builds, of a batch with so many over all hosts."""
+        per_host = rows // self.hosts
+        return range(per_host * self.host, per_host * (self.host + 1))
 
 
 class Dataset(Protocol):
+    """Tokenized examples, as training and evaluation draw on them."""
+
     def __len__(self) -> int:
-        """How many examples there are: the things that `batch_size` counts."""
+        """Return the number of examples, which are the things that `batch_size` counts."""
 
     def summary(self) -> dict[str, float]:
-        """Counts to report, among them `truncated` if any example can be."""
+        """Return counts to report, among them `truncated` if any example can be."""
 
     def fingerprint(self) -> str:
-        """Changes whenever the examples do."""
+        """Return a digest that changes whenever the examples do."""
 
-    def steps_in(self, epochs: float, batch_size: int) -> int: ...
+    def steps_in(self, epochs: float, batch_size: int) -> int:
+        """Return how many steps so many epochs take."""
 
     def stream(self, seed: int, batch_size: int, steps: int, grid: Grid) -> Callable[[int], Batch]:
-        """This host's rows of the training batch at each step, as a pure function."""
+        """Return a pure function from a step to this host's rows of its training batch."""
 
     def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Everything once, as this host's rows of each batch.
+        """Yield every example once, as this host's rows of each batch.
 
-        Beside them, for each row, slot or token (whichever the task reads out), its place in the readout, or -1.
+        With each batch comes the place in the readout, or -1, of each row, slot or token, whichever the task reads out.
         """

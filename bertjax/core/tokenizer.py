@@ -15,14 +15,19 @@ from bertjax.base.notices import notice_once
 Text = str | tuple[str, str]
 Side = Literal["right", "left"]
 _CHARACTERS_A_TOKEN = 8  # a generous guess
-_CHARACTERS_THAT_FIT = 2  # a token, and a mean guess: a text that is shorter and must be cut is tokenized twice
+_CHARACTERS_THAT_FIT = 2  # a low guess for each token, since a shorter text that must be cut is tokenized twice
 _SPARE_WORDS = 16  # only this near a cut in a text can its tokens differ from the whole text's
-_WINDOW, _OVERLAP = 50_000, 1000  # characters
-_TEXTS_SAMPLED, _UNKNOWN_SHARE, _UNKNOWN_COUNT = 256, 0.1, 50
+_WINDOW = 50_000  # characters
+_OVERLAP = 1000  # characters
+_TEXTS_SAMPLED = 256
+_UNKNOWN_SHARE = 0.1
+_UNKNOWN_COUNT = 50
 
 
 @dataclass(frozen=True)
 class SpecialTokens:
+    """The text of each special token. The defaults are BERT's."""
+
     pad: str = "[PAD]"
     unk: str = "[UNK]"
     cls: str = "[CLS]"
@@ -38,77 +43,98 @@ class Tokenizer:
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
-        self.backend, self.special, self.truncation_side = backend, special, truncation_side
+        self.backend = backend
+        self.special = special
+        self.truncation_side = truncation_side
 
     def encode(self, text: str, pair: str | None = None) -> tokenizers.Encoding:
-        """`[CLS] text [SEP]` or `[CLS] text [SEP] pair [SEP]`, with `.ids`, `.type_ids`, `.tokens` and `.offsets`."""
+        """Return `[CLS] text [SEP]` or `[CLS] text [SEP] pair [SEP]`.
+
+        The encoding has `.ids`, `.type_ids`, `.tokens` and `.offsets`.
+        """
         return self.backend.encode(text, pair)
 
     def encode_batch(
         self, texts: Sequence[Text], max_length: int, keep_second: bool = False
     ) -> list[tokenizers.Encoding]:
-        """Encodings cut to `max_length`, from the longer side of a pair first. The special tokens always stay.
+        """Return encodings cut to `max_length`, from the longer side of a pair first. The special tokens always stay.
 
         With `keep_second`, a pair loses all of its first text before any of its second. An encoding that was cut has
         something in `.overflowing`, but not all that it lost.
         """
         short = [text if characters(text) <= _CHARACTERS_THAT_FIT * max_length else "" for text in texts]
         encodings = self.backend.encode_batch_fast(short)
-        for size in 1, 2:
-            long = {
-                index: sides
-                for index, text in enumerate(texts)
-                if (text != short[index] or len(encodings[index]) > max_length) and len(sides := _sides(text)) == size
-            }
-            room = self.room(max_length, is_pair=size == 2)
-            # A query stands beside each of its passages, and is tokenized only once.
-            distinct = list(dict.fromkeys(side for sides in long.values() for side in sides))
-            ends = dict(zip(distinct, self._kept_ends(distinct, room), strict=True))
-            for end in ends.values():
-                self._truncate(end, room + 1)
-            count = functools.cache(self._count)
-            for index, sides in long.items():
-                copies = [tokenizers.Encoding.merge([ends[side]]) for side in sides]
-                shares = _shares(sides, list(map(len, copies)), room, keep_second, count)
-                for copy, share in zip(copies, shares, strict=True):
-                    self._truncate(copy, share)
-                encodings[index] = self.backend.post_process(copies[0], copies[1] if size == 2 else None)
-        return self._checked(encodings)
+        too_long = [
+            index for index, text in enumerate(texts) if text != short[index] or len(encodings[index]) > max_length
+        ]
+        for side_count in 1, 2:
+            indices = [index for index in too_long if len(_sides(texts[index])) == side_count]
+            room = self.room(max_length, is_pair=side_count == 2)
+            cut = self._encode_cut([texts[index] for index in indices], room, keep_second)
+            for index, encoding in zip(indices, cut, strict=True):
+                encodings[index] = encoding
+        self._report_unknown_tokens(encodings)
+        return encodings
 
     def room(self, max_length: int, is_pair: bool) -> int:
-        """How many of a sequence's tokens the special ones leave for its texts."""
+        """Return how many of a sequence's tokens the special ones leave for its texts."""
         return max(max_length - self.backend.num_special_tokens_to_add(is_pair), 0)
 
     def encode_whole(self, texts: Sequence[Text]) -> list[tokenizers.Encoding]:
-        """Encodings of any length, with offsets."""
-        return self._checked(self.backend.encode_batch(list(texts)))
+        """Return encodings of any length, with offsets."""
+        encodings = self.backend.encode_batch(list(texts))
+        self._report_unknown_tokens(encodings)
+        return encodings
+
+    def _encode_cut(self, texts: Sequence[Text], room: int, keep_second: bool) -> list[tokenizers.Encoding]:
+        """Encode texts, or pairs, that may keep `room` tokens beside the special ones."""
+        # A query stands beside each of its passages, and is tokenized only once.
+        distinct = list(dict.fromkeys(side for text in texts for side in _sides(text)))
+        ends = dict(zip(distinct, self._kept_ends(distinct, room), strict=True))
+        for end in ends.values():
+            self._truncate(end, room + 1)
+        count = functools.cache(self._count)
+        encodings = []
+        for text in texts:
+            sides = _sides(text)
+            copies = [tokenizers.Encoding.merge([ends[side]]) for side in sides]
+            shares = _shares(sides, [len(copy) for copy in copies], room, keep_second, count)
+            for copy, share in zip(copies, shares, strict=True):
+                self._truncate(copy, share)
+            second = copies[1] if len(copies) == 2 else None
+            encodings.append(self.backend.post_process(copies[0], second))
+        return encodings
 
     def _truncate(self, encoding: tokenizers.Encoding, length: int) -> None:
-        """A cut forgets what the one before it dropped, so the second leaves a single token in `.overflowing`."""
+        """Cut in two steps. A cut forgets what the one before it dropped, so `.overflowing` keeps a single token."""
         encoding.truncate(length + 1, direction=self.truncation_side)
         encoding.truncate(length, direction=self.truncation_side)
 
     def _kept_ends(self, texts: Sequence[str], tokens: int) -> list[tokenizers.Encoding]:
-        """Of each whole text, or of enough of it to have more than this many of its tokens. On all cores."""
-        is_left, size = self.truncation_side == "left", _CHARACTERS_A_TOKEN * (tokens + _SPARE_WORDS)
-        found: dict[int, tokenizers.Encoding] = {}
-        while waiting := [index for index in range(len(texts)) if index not in found]:
-            whole = {index: texts[index] for index in waiting if len(texts[index]) <= size}
-            ends = {at: texts[at][-size:] if is_left else texts[at][:size] for at in waiting if at not in whole}
-            found |= zip(
-                whole, self.backend.encode_batch_fast([*whole.values()], add_special_tokens=False), strict=True
-            )
-            for index, end in zip(
-                ends, self.backend.encode_batch([*ends.values()], add_special_tokens=False), strict=True
-            ):
-                words = end.word_ids[::-1] if is_left else end.word_ids
+        """Encode each whole text, or enough of the end that is kept to have more than so many tokens, on all cores."""
+        keeps_last = self.truncation_side == "left"
+        size = _CHARACTERS_A_TOKEN * (tokens + _SPARE_WORDS)
+        encodings: dict[int, tokenizers.Encoding] = {}
+        while len(encodings) < len(texts):
+            waiting = [index for index in range(len(texts)) if index not in encodings]
+            short = [index for index in waiting if len(texts[index]) <= size]
+            whole = self.backend.encode_batch_fast([texts[index] for index in short], add_special_tokens=False)
+            encodings.update(zip(short, whole, strict=True))
+
+            long = [index for index in waiting if len(texts[index]) > size]
+            kept = slice(-size, None) if keeps_last else slice(size)
+            ends = self.backend.encode_batch([texts[index][kept] for index in long], add_special_tokens=False)
+            for index, end in zip(long, ends, strict=True):
+                words = end.word_ids
+                if keeps_last:
+                    words = words[::-1]
                 if len(set(words[tokens:])) > _SPARE_WORDS:
-                    found[index] = end
+                    encodings[index] = end
             size *= 4
-        return [found[index] for index in range(len(texts))]
+        return [encodings[index] for index in range(len(texts))]
 
     def _count(self, text: str) -> int:
-        """The text's tokens, a window at a time. Taking away each overlap also takes away what the cuts changed."""
+        """Count the text's tokens, a window at a time. Taking away each overlap also takes away what a cut changed."""
         total = 0
         for start in range(0, len(text), _WINDOW):
             overlap = text[max(start - _OVERLAP, 0) : start]
@@ -117,8 +143,8 @@ class Tokenizer:
             total += len(window) - len(repeated)
         return total
 
-    def _checked(self, encodings: list[tokenizers.Encoding]) -> list[tokenizers.Encoding]:
-        """A vocabulary of another language, or the wrong casing, shows in no other way than in unknown tokens."""
+    def _report_unknown_tokens(self, encodings: Sequence[tokenizers.Encoding]) -> None:
+        """Say so if many tokens are unknown, the only sign of another language's vocabulary or the wrong casing."""
         ids = [token for encoding in encodings[:_TEXTS_SAMPLED] for token in encoding.ids]
         unknown_id = self.backend.token_to_id(self.special.unk)
         unknown = sum(token == unknown_id for token in ids)
@@ -126,29 +152,37 @@ class Tokenizer:
             remedy = "check the model's language, tokenizer.lowercase and tokenizer.strip_accents"
             problem = f"{unknown / len(ids):.0%} of the tokens in a sample of the texts are {self.special.unk}"
             notice_once(f"{problem}; {remedy}", subject="unknown tokens")
-        return encodings
 
     def prompt_length(self, prompt: str) -> int:
-        """As sentence-transformers counts it: the prompt's tokens when it is alone, with [CLS] and without [SEP]."""
-        ids = self.encode(prompt).ids if prompt else []
-        return len(ids) - (bool(ids) and ids[-1] in self.special_ids)
+        """Count a prompt's tokens as sentence-transformers does: when it is alone, with [CLS] and without [SEP]."""
+        if not prompt:
+            return 0
+        ids = self.encode(prompt).ids
+        if ids and ids[-1] in self.special_ids:
+            return len(ids) - 1
+        return len(ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text that these token ids spell."""
         return self.backend.decode([int(token) for token in ids])
 
     def id_of(self, token: str) -> int:
-        if (found := self.backend.token_to_id(token)) is None:
+        """Return a token's id, and refuse one that the vocabulary lacks."""
+        token_id = self.backend.token_to_id(token)
+        if token_id is None:
             raise BertjaxError(f"the vocabulary has no {token} token")
-        return found
+        return token_id
 
     @functools.cached_property
     def vocab_size(self) -> int:
+        """One more than the largest id."""
         return max(self.backend.get_vocab().values()) + 1
 
     @functools.cached_property
     def special_ids(self) -> list[int]:
-        found = (self.backend.token_to_id(token) for token in vars(self.special).values())
-        return [token for token in found if token is not None]
+        """The ids of the special tokens that the vocabulary has."""
+        ids = [self.backend.token_to_id(token) for token in vars(self.special).values()]
+        return [token_id for token_id in ids if token_id is not None]
 
     @functools.cached_property
     def continues_word(self) -> np.ndarray:
@@ -162,17 +196,22 @@ class Tokenizer:
 
 
 def characters(text: Text) -> int:
-    return len(text) if isinstance(text, str) else sum(map(len, text))
+    """Count the characters of a text or a pair."""
+    if isinstance(text, str):
+        return len(text)
+    return sum(map(len, text))
 
 
 def _sides(text: Text) -> Sequence[str]:
-    return [text] if isinstance(text, str) else text
+    if isinstance(text, str):
+        return [text]
+    return text
 
 
 def _shares(
     sides: Sequence[str], lengths: Sequence[int], room: int, keep_second: bool, count: Callable[[str], int]
 ) -> list[int]:
-    """The tokens that each side keeps in the library's own truncation, which also builds all that it drops."""
+    """Return how many tokens each side keeps. The library's own truncation agrees, but builds all that it drops."""
     if len(sides) == 1:
         return [room]
     first, second = lengths
@@ -181,7 +220,9 @@ def _shares(
     shorter = min(first, second, room // 2)
     if room % 2 and min(first, second) > room:  # the odd token goes to the longer text
         first, second = map(count, sides)
-    return [room - shorter, shorter] if first > second else [shorter, room - shorter]
+    if first > second:
+        return [room - shorter, shorter]
+    return [shorter, room - shorter]
 
 
 def wordpiece(
@@ -192,7 +233,7 @@ def wordpiece(
     split_chinese: bool = True,
     special: SpecialTokens = SpecialTokens(),
 ) -> Tokenizer:
-    """BERT's own tokenizer over `vocab`. Accents go when the text is lower-cased, unless `strip_accents` says."""
+    """Return BERT's tokenizer over `vocab`. Accents go when the text is lower-cased, unless `strip_accents` says."""
     for token in special.unk, special.cls, special.sep:
         if token not in vocab:
             raise BertjaxError(f"the vocabulary has no {token} token")

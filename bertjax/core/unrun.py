@@ -6,24 +6,24 @@ from contextvars import ContextVar
 
 from bertjax.base.errors import BertjaxError
 
-_found: ContextVar[list[str] | None] = ContextVar("unrun", default=None)
+_collected: ContextVar[list[str] | None] = ContextVar("unrun", default=None)
 _MOST_NAMED = 4
 
 
 @contextmanager
 def collecting() -> Iterator[list[str]]:
-    """Gives a list that gains each part which a reader reports within the block."""
+    """Yield a list that gains each part which a reader reports within the block."""
     parts: list[str] = []
-    token = _found.set(parts)
+    token = _collected.set(parts)
     try:
         yield parts
     finally:
-        _found.reset(token)
+        _collected.reset(token)
 
 
 def report(part: str) -> None:
-    """A reader has met this part. Where no checkpoint is being read that could remember it, it is refused at once."""
-    parts = _found.get()
+    """Note that a reader has met this part. Outside `collecting` nothing could remember it, so it is refused."""
+    parts = _collected.get()
     if parts is None:
         raise BertjaxError(f"bertjax does not run {part}")
     if part not in parts:
@@ -31,12 +31,15 @@ def report(part: str) -> None:
 
 
 def describe(parts: Sequence[str]) -> str:
-    rest = f"; and {len(parts) - _MOST_NAMED} more" if len(parts) > _MOST_NAMED else ""
-    return "; ".join(parts[:_MOST_NAMED]) + rest
+    """Name the first few parts, and count the rest."""
+    description = "; ".join(parts[:_MOST_NAMED])
+    if len(parts) > _MOST_NAMED:
+        description += f"; and {len(parts) - _MOST_NAMED} more"
+    return description
 
 
 def refuse(parts: Sequence[str]) -> None:
-    """For whatever would answer with the model, or write it where the parts would be forgotten."""
+    """Refuse to answer with a model that has such parts, or to write it where they would be forgotten."""
     if parts:
         raise BertjaxError(
             f"bertjax does not run {describe(parts)}. What is left would answer as another model, so it does not "

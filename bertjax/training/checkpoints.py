@@ -145,8 +145,7 @@ class Checkpoints:
                 self._folder.keep_only(self._steps)
 
     def save(self, step: int, state: TrainState, progress: Progress, first: Callable[[], None] = lambda: None) -> None:
-        """Copy the state to the host, and write it in the background. Saving the newest step again
-        only records its `progress`.
+        """Copy the state to the host, and write it in the background. For the newest step, only record `progress`.
 
         The leader calls `first` in the background, and writes nothing if that raises.
         """

@@ -21,13 +21,14 @@ _COLAB_DRIVE = "/content/drive"
 
 @contextlib.contextmanager
 def holding(output: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if another run has since taken the folder."""
+    """Hold the folder on all hosts, and yield a function that raises if another run has since taken it."""
     with contextlib.ExitStack() as stack:
         if storage.is_remote(output):
             stack.enter_context(_uncached_listings())
+        check: Callable[[], None] = _nothing_to_check
         with hosts.together("locking the output folder"):
-            check = stack.enter_context(locked(output)) if hosts.is_leader() else lambda: None
             if hosts.is_leader():
+                check = stack.enter_context(locked(output))
                 with file_errors("write", output):
                     remove_drafts(output)
                     remove_drafts(output / "checkpoints")
@@ -40,7 +41,7 @@ def holding(output: Path) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _uncached_listings() -> Iterator[None]:
-    """Orbax must see what other hosts write, and only fsspec's config reaches the client that it makes."""
+    """Let Orbax see what other hosts write. Only fsspec's config reaches the client that it makes."""
     from fsspec.config import conf
 
     before = dict(conf)
@@ -53,6 +54,8 @@ def _uncached_listings() -> Iterator[None]:
 
 
 def _check_shared(output: Path) -> None:
+    """Refuse a folder in which some host does not see what the leader writes."""
+
     def leave_mark() -> str:
         name = f".shared-{uuid.uuid4().hex}"
         with file_errors("write", output):
@@ -74,21 +77,25 @@ def _check_shared(output: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if another run has since taken the folder."""
+    """Lock the folder, and yield a function that raises if another run has since taken it."""
     path = folder / ".lock"
     with contextlib.ExitStack() as stack:
         with file_errors("write", folder):
             if not storage.is_remote(folder) and _ask_the_kernel(path, stack):
-                check = lambda: None  # noqa: E731
+                check = _nothing_to_check
             else:
                 check = stack.enter_context(contextlib.closing(Lease(path, wait=False))).check
         yield check
 
 
 def _ask_the_kernel(path: Path, stack: contextlib.ExitStack) -> bool:
-    """False where it has no locks."""
+    """Take the kernel's lock until `stack` closes. Return False on a file system that has no locks."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         return stack.enter_context(lock(path, wait=False))
     except BlockingIOError:
         raise in_use(path.parent) from None
+
+
+def _nothing_to_check() -> None:
+    """Stand for the check of a lock that cannot be lost, or that another host holds."""
