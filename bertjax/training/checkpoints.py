@@ -242,9 +242,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _for_orbax(checkpoint: Path) -> Any:
     """Return where the arrays are, as Orbax's own kind of path."""
-    folder = checkpoint.parent
-    if not storage.is_remote(folder):
-        folder = folder.resolve()
+    folder = storage.resolved(checkpoint.parent)
     return ocp.utils.get_save_directory(int(checkpoint.name), str(folder), ARRAYS)
 
 

@@ -11,8 +11,7 @@ from bertjax.base import storage
 from bertjax.base.drafts import remove_drafts
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import file_errors
-from bertjax.base.lease import Lease, in_use
-from bertjax.base.locks import lock
+from bertjax.base.lease import hold_folder
 from bertjax.base.notices import notice
 from bertjax.parallel import hosts
 
@@ -23,12 +22,11 @@ _COLAB_DRIVE = "/content/drive"
 def holding(output: Path) -> Iterator[Callable[[], None]]:
     """Hold the folder on all hosts, and yield a function that raises if another run has since taken it."""
     with contextlib.ExitStack() as stack:
-        if storage.is_remote(output):
-            stack.enter_context(_uncached_listings())
+        stack.enter_context(storage.shared_client_options(output))
         check: Callable[[], None] = _nothing_to_check
         with hosts.together("locking the output folder"):
             if hosts.is_leader():
-                check = stack.enter_context(locked(output))
+                check = stack.enter_context(hold_folder(output))
                 with file_errors("write", output):
                     remove_drafts(output)
                     remove_drafts(output / "checkpoints")
@@ -37,20 +35,6 @@ def holding(output: Path) -> Iterator[Callable[[], None]]:
         if not storage.is_remote(output) and output.resolve().is_relative_to(_COLAB_DRIVE):
             notice("Google Drive uploads late, and keeps deleted checkpoints in its bin, where they still take space")
         yield check
-
-
-@contextlib.contextmanager
-def _uncached_listings() -> Iterator[None]:
-    """Let Orbax see what other hosts write. Only fsspec's config reaches the client that it makes."""
-    from fsspec.config import conf
-
-    before = dict(conf)
-    conf["gs"] = {"use_listings_cache": False} | conf.get("gs", {})
-    try:
-        yield
-    finally:
-        conf.clear()
-        conf.update(before)
 
 
 def _check_shared(output: Path) -> None:
@@ -73,28 +57,6 @@ def _check_shared(output: Path) -> None:
     finally:
         if hosts.is_leader():
             storage.remove(mark)
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[Callable[[], None]]:
-    """Lock the folder, and yield a function that raises if another run has since taken it."""
-    path = folder / ".lock"
-    with contextlib.ExitStack() as stack:
-        with file_errors("write", folder):
-            if not storage.is_remote(folder) and _ask_the_kernel(path, stack):
-                check = _nothing_to_check
-            else:
-                check = stack.enter_context(contextlib.closing(Lease(path, wait=False))).check
-        yield check
-
-
-def _ask_the_kernel(path: Path, stack: contextlib.ExitStack) -> bool:
-    """Take the kernel's lock until `stack` closes. Return False on a file system that has no locks."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        return stack.enter_context(lock(path, wait=False))
-    except BlockingIOError:
-        raise in_use(path.parent) from None
 
 
 def _nothing_to_check() -> None:

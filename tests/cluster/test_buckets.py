@@ -94,7 +94,7 @@ def test_models_are_read_from_buckets_and_written_to_them(machines, bucket):
     script = f"""
 import bertjax, numpy as np, pytest
 from bertjax.base.storage import as_path
-from bertjax.training.output import locked
+from bertjax.base.lease import hold_folder
 
 model = bertjax.load("{REFERENCE}/hf-safetensors/model")
 for _ in "new", "replaced":
@@ -114,7 +114,7 @@ for absent in "gs://bucket/absent", "gs://no-bucket/model":
 with pytest.raises(bertjax.BertjaxError, match="cannot write gs://no-bucket"):
     model.save("gs://no-bucket/model")
 run = as_path("gs://bucket/run")
-with locked(run), pytest.raises(bertjax.BertjaxError, match="another run"), locked(run):
+with hold_folder(run), pytest.raises(bertjax.BertjaxError, match="another run"), hold_folder(run):
     pass
 """
     bucket.write("native.txt", b"mine")

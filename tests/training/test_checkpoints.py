@@ -15,7 +15,7 @@ from bertjax.base import lease
 from bertjax.core.schema import flatten
 from bertjax.data.sequences import Sequences
 from bertjax.parallel.mesh import make_mesh
-from bertjax.training import output, stored_state
+from bertjax.training import stored_state
 from bertjax.training.checkpoint_folder import CheckpointFolder, complete_steps
 from bertjax.training.checkpoints import Checkpoints, Progress
 from bertjax.training.reporting import FileReporter
@@ -164,13 +164,13 @@ def test_checkpoints_work_inside_a_running_event_loop(tmp_path):
 
 
 def test_a_lease_refuses_a_live_owner_and_outlasts_a_dead_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "_ask_the_kernel", lambda *_: False)
+    monkeypatch.setattr(lease, "_ask_the_kernel", lambda *_: False)
     monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 0.03)
-    with output.locked(tmp_path), pytest.raises(BertjaxError, match="another run"), output.locked(tmp_path):
+    with lease.hold_folder(tmp_path), pytest.raises(BertjaxError, match="another run"), lease.hold_folder(tmp_path):
         pass
     monkeypatch.setattr(lease, "_EXPIRY_SECONDS", 0.1)
     monkeypatch.setattr(threading.Thread, "run", lambda self: None)  # no renewals, as when the owner has stalled
-    with output.locked(tmp_path) as check_stalled, output.locked(tmp_path) as check:
+    with lease.hold_folder(tmp_path) as check_stalled, lease.hold_folder(tmp_path) as check:
         check()
         with pytest.raises(BertjaxError, match="another run"):
             check_stalled()

@@ -9,10 +9,10 @@ import pytest
 
 import bertjax
 from bertjax import BertjaxError
-from bertjax.base import storage
+from bertjax.base import lease, storage
 from bertjax.data.packing import Shape
 from bertjax.data.stream import Stream
-from bertjax.training import compiling, output, reporting
+from bertjax.training import compiling, reporting
 from bertjax.training import task_step as task_steps
 from bertjax.training.checkpoint_folder import CheckpointFolder, complete_steps
 from bertjax.training.step import Step
@@ -99,8 +99,8 @@ def test_steps_go_on_through_two_checkpoints_while_the_bucket_answers_nothing(tm
 
     send_logs_through(monkeypatch, stalled(put))
     monkeypatch.setattr(reporting, "_UPLOAD_SECONDS", 0)
-    monkeypatch.setattr(output, "_ask_the_kernel", lambda *_: False)
-    monkeypatch.setattr(output.Lease, "check", stalled(output.Lease.check))
+    monkeypatch.setattr(lease, "_ask_the_kernel", lambda *_: False)
+    monkeypatch.setattr(lease.Lease, "check", stalled(lease.Lease.check))
     monkeypatch.setattr(CheckpointFolder, "begin", stalled(CheckpointFolder.begin))
     monkeypatch.setattr(CheckpointFolder, "commit", note_logs)
     monkeypatch.setattr(Step, "__call__", step)
