@@ -13,6 +13,7 @@ import optax
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.notices import notice, one_call, status
+from bertjax.core.keys import effects_of
 from bertjax.core.run_config import ConfigSource, RunConfig, given_models, read_run_config
 from bertjax.core.schema import Params
 from bertjax.data.ragged import digest
@@ -39,9 +40,6 @@ from bertjax.training.outcome import Trained, save
 from bertjax.training.output import holding
 from bertjax.training.rehearsal import Rehearsals
 from bertjax.training.reporting import FileReporter, Reporter
-
-# Hosts may reach the same files by different paths, so their content is compared instead.
-_OWN_TO_A_HOST = ("cluster.", "output", "data.train", "data.eval", "data.corpus", "data.queries")
 
 
 class _Fit(NamedTuple):
@@ -211,7 +209,8 @@ def _announce(run: Run) -> None:
 
 def _check_hosts_have_one_config(config: RunConfig) -> None:
     if jax.process_count() > 1:
-        hosts.check_same({key: value for key, value in config.dotted().items() if not key.startswith(_OWN_TO_A_HOST)})
+        shared = {key: value for key, value in config.dotted().items() if not effects_of(config, key).per_host}
+        hosts.check_same(shared)
 
 
 def _check_hosts_have_one_run(run: Run, held_out: HeldOut | None) -> None:
