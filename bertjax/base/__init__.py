@@ -1,1 +1,1 @@
-"""Errors, notices, paths and settings: nothing of BERT."""
+"""Errors, notices, files and settings. Nothing here knows of BERT."""

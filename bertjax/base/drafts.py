@@ -1,4 +1,4 @@
-"""The hidden folders in which files wait until they are whole. A live one is locked, so a dead one can be told."""
+"""The hidden folders in which files wait until they are whole. A writer locks its own, so abandoned ones stand out."""
 
 import os
 import re
@@ -14,18 +14,20 @@ from bertjax.base import storage
 from bertjax.base.locks import lock
 
 _SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
-_DRAFT, _LOCK = "new", "lock"
+_DRAFT = "new"
+_LOCK = "lock"
 
 
 def is_draft(name: str) -> bool:
+    """Say whether this is the name of a draft's folder."""
     return bool(_SCRATCH.fullmatch(name))
 
 
 @contextmanager
 def draft_of(target: Path) -> Iterator[Path]:
-    """A path to write at, in a private folder beside `target` that goes when the block ends.
+    """Yield a path to write at, in a private folder beside `target` that goes when the block ends.
 
-    The drafts of `target` that killed processes left go first.
+    Any drafts of `target` that killed processes left are removed first.
     """
     _remove_abandoned(target)
     scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -38,7 +40,7 @@ def draft_of(target: Path) -> Iterator[Path]:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Clear all that kills left in a folder which the caller holds, and that no other machine is writing to."""
+    """Remove the drafts that killed processes left. The caller must hold the folder against all other machines."""
     if storage.is_remote(folder):
         return
     for name in filter(is_draft, storage.names_in(folder)):
@@ -47,8 +49,10 @@ def remove_drafts(folder: Path) -> None:
 
 
 def flush(draft: Path) -> None:
-    """Put a file, or a folder's files, on the disk. A power cut could otherwise leave empty ones for the old."""
-    files = [draft / name for name in storage.sizes_in(draft)] if draft.is_dir() else [draft]
+    """Put a file, or a folder's files, on the disk. After a power cut, empty files could otherwise replace the old."""
+    files = [draft]
+    if draft.is_dir():
+        files = [draft / name for name in storage.sizes_in(draft)]
     for path in files:
         with path.open("rb+") as file:
             os.fsync(file.fileno())
@@ -68,9 +72,10 @@ def keep_access(old: Path, draft: Path) -> None:
 
 
 def _remove_abandoned(target: Path) -> None:
-    # Other files' drafts stay: they may be another machine's, on a disk whose locks do not reach that far.
-    names = storage.names_in(target.parent) if os.access(target.parent, os.R_OK) else []
-    for name in names:
+    """Remove the dead drafts of `target`. Other files' stay: they may be those of a machine that locks do not reach."""
+    if not os.access(target.parent, os.R_OK):
+        return
+    for name in storage.names_in(target.parent):
         match = _SCRATCH.fullmatch(name)
         if not match or match[1] != target.name:
             continue
@@ -82,7 +87,7 @@ def _remove_abandoned(target: Path) -> None:
 
 
 def _is_live(scratch: Path) -> bool | None:
-    """None where there are no locks to tell by."""
+    """Say whether a process is still writing this draft, or return None where there are no locks to tell by."""
     try:
         with lock(scratch / _LOCK, wait=False) as has_locks:
             return False if has_locks else None

@@ -1,4 +1,4 @@
-"""The error that users can act on."""
+"""The error that users can act on, and help with wording it."""
 
 import difflib
 import importlib
@@ -27,7 +27,7 @@ class BertjaxError(Exception):
 
 
 def printable(text: str) -> str:
-    """One line that is safe for a terminal, with each control code spelt as in Python."""
+    """Return one line that is safe for a terminal, with each control code spelt as in Python."""
     return _UNPRINTABLE.sub(lambda code: ascii(code[0])[1:-1], text)
 
 
@@ -37,12 +37,15 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except BertjaxError as error:
-        raise BertjaxError(str(error) if str(subject) in str(error) else f"{subject}: {error}") from None
+        message = str(error)
+        if str(subject) not in message:
+            message = f"{subject}: {message}"
+        raise BertjaxError(message) from None
 
 
 @contextmanager
 def reported_as(message: str) -> Iterator[None]:
-    """For a library that may raise anything, as decompressors, parsers and HTTP clients do."""
+    """Turn any error into ours, for a library that may raise anything, as parsers and HTTP clients do."""
     try:
         yield
     except BertjaxError:
@@ -52,11 +55,12 @@ def reported_as(message: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or its class's name if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def require(module: str, packages: str, purpose: str) -> Any:
-    """An optional library. `packages` is what to install, separated by spaces."""
+    """Import an optional library. `packages` is what to install, separated by spaces."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -65,15 +69,18 @@ def require(module: str, packages: str, purpose: str) -> Any:
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """The end of an error message: the nearest known name, or else the choices."""
+    """Return the end of an error message: the nearest known name, or else the choices."""
     names = list(known)
-    if nearest := difflib.get_close_matches(wrong, names, n=1):
+    nearest = difflib.get_close_matches(wrong, names, n=1)
+    if nearest:
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {some(names, 12)}"
 
 
 def some(names: Iterable[object], limit: int = 4) -> str:
-    """The first few names, so that a message stays on one line."""
-    shown = [repr(name) for name in names]
-    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + rest
+    """List the first few names, so that a message stays on one line."""
+    quoted = [repr(name) for name in names]
+    listed = ", ".join(quoted[:limit])
+    if len(quoted) > limit:
+        listed += f" and {len(quoted) - limit} more"
+    return listed

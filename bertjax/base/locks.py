@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def lock(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Lock a folder, or a file that is made if need be. It gives False where the file system has no locks.
+    """Lock a folder, or a file that is made if need be. Yield False where the file system has no locks.
 
     Without `wait`, a lock that another holds raises `BlockingIOError`.
     """
@@ -19,10 +19,13 @@ def lock(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[boo
     import fcntl
 
     operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    if not wait:
+        operation |= fcntl.LOCK_NB
+    flags = os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
+    descriptor = os.open(path, flags, 0o666)
     try:
         try:
-            fcntl.flock(descriptor, operation if wait else operation | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, operation)
             is_held = True
         except BlockingIOError:
             raise

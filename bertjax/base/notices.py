@@ -19,6 +19,8 @@ _silencers: list[object] = []  # one for each open `quiet_process`, as they may 
 
 
 class _AboveProgressBar(logging.Handler):
+    """A handler whose messages do not break a bar that is being drawn."""
+
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(self.format(record), file=sys.stderr)
 
@@ -34,19 +36,21 @@ def notice(message: str) -> None:
 
 
 def notice_once(message: str, *, subject: str | None = None) -> None:
-    """A notice that is not repeated within `one_call`. Of several on one `subject`, only the first is given."""
-    given = _given.get()
-    key = subject or message
-    if _is_silenced() or (given is not None and key in given):
+    """Give a notice that is not repeated within `one_call`. Of several on one `subject`, only the first is given."""
+    if _is_silenced():
         return
+    given = _given.get()
     if given is not None:
+        key = subject or message
+        if key in given:
+            return
         given.add(key)
     notice(message)
 
 
 @contextmanager
 def one_call() -> Iterator[None]:
-    """Marks a command or a public function, as a block or a decorator. One inside another is part of the outer."""
+    """Mark a command or a public function, as a block or a decorator. One inside another is part of the outer."""
     outer = _given.get()
     token = _given.set(set() if outer is None else outer)
     try:
@@ -60,7 +64,7 @@ def _is_silenced() -> bool:
 
 
 def _logger() -> logging.Logger:
-    """A copy of the program's `bertjax` logger with our defaults added, so that the original is never changed."""
+    """Return a copy of the program's `bertjax` logger with our defaults, so that the original never changes."""
     theirs = logging.getLogger("bertjax")
     ours = logging.Logger(theirs.name, theirs.level or logging.INFO)
     ours.handlers = [_AboveProgressBar(), *theirs.handlers]
@@ -93,6 +97,6 @@ def quiet_process(is_quiet: bool = True) -> Iterator[None]:
 
 
 def progress_bar(**options: Any) -> tqdm:
-    """A log file gets a line now and then, not ten a second."""
+    """Return a tqdm bar. In a log file it writes a line now and then, not ten a second."""
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(mininterval=0.1 if is_watched else 15, maxinterval=60, **options)

@@ -1,4 +1,4 @@
-"""Whether a file that is about to be written is one that a glob stands for, by any of its names."""
+"""Globs: finding whether one stands for a file that is about to be written, by any of the file's names."""
 
 import glob
 import os
@@ -10,7 +10,7 @@ from bertjax.base import storage
 
 
 def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether a path fits a glob, with both split at their slashes. The path need not exist."""
+    """Say whether a path fits a glob, with both split at their slashes. The path need not exist."""
     if not pattern:
         return not parts
     if pattern[0] == "**":
@@ -19,7 +19,7 @@ def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def first_reached(pattern: str, outputs: Collection[Path]) -> Path | None:
-    """The first of `outputs` that the glob stands for now, or will once it is written."""
+    """Return the first of `outputs` that the glob stands for now, or will once it is written."""
     if storage.is_remote(pattern):
         wanted = str(storage.as_path(pattern)).split("/")
         return next((output for output in outputs if matches(str(output).split("/"), wanted)), None)
@@ -27,16 +27,17 @@ def first_reached(pattern: str, outputs: Collection[Path]) -> Path | None:
     if not local:
         return None
     starts = _starts(Path(pattern).parts)
-    is_any_there = any(map(_identity, local))
-    files = {_identity(name) for name in _expand(pattern)} - {None} if is_any_there else set()
+    matched_files = set()
+    if any(map(_identity, local)):  # a glob may be large, and is expanded only if an output exists
+        matched_files = {_identity(name) for name in _expand(pattern)} - {None}
     for output in local:
-        if _identity(output) in files or _will_match(output, starts):
+        if _identity(output) in matched_files or _will_match(output, starts):
             return output
     return None
 
 
 def _starts(pattern: Sequence[str]) -> dict[str, set[Sequence[str]]]:
-    """By the true name of each folder that a start of the glob leads to, the ends that are then left to match."""
+    """Map the true name of each folder that a start of the glob leads to, to the ends that are left to match."""
     starts: dict[str, set[Sequence[str]]] = {}
     for count in range(len(pattern)):
         for folder in _expand(f"{Path(*pattern[:count])}{os.sep}"):
@@ -45,10 +46,13 @@ def _starts(pattern: Sequence[str]) -> dict[str, set[Sequence[str]]]:
 
 
 def _will_match(output: Path, starts: dict[str, set[Sequence[str]]]) -> bool:
-    """The output may be a link, so both its own name and that of the file it leads to are tried."""
-    for path in Path(os.path.realpath(output.parent), output.name), Path(os.path.realpath(output)):
+    """Say whether the output will fit the glob. It may be a link, so its target's name is tried as well as its own."""
+    link = Path(os.path.realpath(output.parent), output.name)
+    target = Path(os.path.realpath(output))
+    for path in link, target:
         for folder in path.parents:
-            if any(matches(path.relative_to(folder).parts, rest) for rest in starts.get(str(folder), ())):
+            parts = path.relative_to(folder).parts
+            if any(matches(parts, end) for end in starts.get(str(folder), ())):
                 return True
     return False
 
@@ -58,7 +62,7 @@ def _expand(pattern: str) -> list[str]:
 
 
 def _identity(path: str | Path) -> tuple[int, int] | None:
-    """What all names and links of one regular file share."""
+    """Return what all names and links of one regular file share, or None for anything else."""
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file may raise)
         return None
     details = Path(path).stat()

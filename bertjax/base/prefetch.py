@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 def prefetch(items: Iterator[T], ahead: int = 2) -> Iterator[T]:
-    """The same items, none of them None, made in a background thread. Its errors are raised here."""
+    """Yield the same items, made in a background thread whose errors are raised here. No item may be None."""
     context = contextvars.copy_context()  # which says what notices are due
 
     def draw() -> T | None:
@@ -26,10 +26,11 @@ def prefetch(items: Iterator[T], ahead: int = 2) -> Iterator[T]:
 
 
 def map_ahead(work: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
-    """`map`, with the next item worked on in a background thread. An error comes after the results before it.
+    """Map, working on the next item in a background thread. An error is raised after the results before it.
 
     The items are drawn in this thread, as they may come from a database's cursor or from a pipe that never ends.
     """
+    # `done` and `coming` hold one result or none, and `pop` lets go of a result as it is yielded.
     done = [work(item) for item in islice(items, 1)]
     with ThreadPoolExecutor(1, "bertjax-ahead") as worker:
         while done:

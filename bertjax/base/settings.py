@@ -19,18 +19,22 @@ from bertjax.base.errors import BertjaxError, some
 T = TypeVar("T")
 _DEEPEST = 100
 _BRIEF = reprlib.Repr()
-_BRIEF.maxstring = _BRIEF.maxother = 200
+_BRIEF.maxstring = 200
+_BRIEF.maxother = 200
+_TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 NOT_A_KEY = {"is_key": False}
-"""The metadata of a field that no config sets"""
+"""A field that no config sets has this as its metadata."""
 
 
 class Limit(NamedTuple):
+    """A condition on a key's value, with the words that an error gives for it."""
+
     wording: str
     holds: Callable[[Any], bool]
 
 
 class Parser(NamedTuple):
-    """For a key that has its own way to read a value. `parse` raises TypeError if it cannot."""
+    """A key's own way to read a value. `parse` raises TypeError if it cannot."""
 
     wording: str
     parse: Callable[[Any], Any]
@@ -49,6 +53,7 @@ class Typed(str):
     """A value typed on the command line. It is text or a TOML literal, whichever its key needs."""
 
     def literal(self) -> Any:
+        """Return the number, boolean or list that the text spells, or else the text."""
         try:
             return parse_toml(f"value = {self}")["value"]
         except ValueError:
@@ -60,7 +65,7 @@ class Typed(str):
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError for whatever it cannot read."""
+    """Parse TOML, and raise ValueError for whatever cannot be read."""
     if re.search(rf"(?m)^[ \t\[]*(?:[\w\"' -]+\.){{{_DEEPEST}}}", text):  # the parser's memory grows with its square
         raise ValueError("a key is nested too deeply")
     try:
@@ -78,72 +83,90 @@ class Extended:
 
 
 def with_optional_fields_of(other: type) -> Callable[[type], type]:
-    """A decorator that adds each of `other`'s fields to a dataclass, with None as its default."""
+    """Return a decorator that adds each of `other`'s fields to a dataclass, with None as its default."""
     fields = [(name, hint | None, None) for name, hint in _hints(other).items()]
-    return lambda kind: dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), frozen=True)
+    return lambda cls: dataclasses.make_dataclass(cls.__name__, fields, bases=(cls,), frozen=True)
 
 
-def build(kind: type[T], values: Mapping[str, Any]) -> T:
-    """An instance of the dataclass `kind` from dotted keys. Unknown keys and ill-typed values are errors."""
-    known = dict(_keys(kind))
-    if sections := [key for key in values if key not in known and isinstance(values[key], Mapping) and values[key]]:
-        inner = {f"{key}.{name}": value for key in sections for name, value in values[key].items()}
-        return build(kind, {key: value for key, value in values.items() if key not in sections} | inner)
+def build(cls: type[T], values: Mapping[str, Any]) -> T:
+    """Make an instance of a dataclass from dotted keys or nested tables. Unknown keys and wrong types are errors."""
+    hints = dict(_keys(cls))
+    sections = [key for key, value in values.items() if key not in hints and isinstance(value, Mapping) and value]
+    if sections:
+        flatter = {key: value for key, value in values.items() if key not in sections}
+        for section in sections:
+            for name, value in values[section].items():
+                flatter[f"{section}.{name}"] = value
+        return build(cls, flatter)
     for key in values:
-        if key not in known:
-            raise BertjaxError(f"unknown key {key!r}; {_nearest_key(key, list(known))}")
-    return _instantiate(kind, {key: _check(key, value, known[key]) for key, value in values.items()})
+        if key not in hints:
+            raise BertjaxError(f"unknown key {key!r}; {_nearest_key(key, list(hints))}")
+    return _instantiate(cls, {key: _check(key, value, hints[key]) for key, value in values.items()})
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"train": {"seed": 0}}` as `{"train.seed": 0}`."""
+    """Flatten `{"train": {"seed": 0}}` to `{"train.seed": 0}`."""
     if prefix.count(".") > _DEEPEST:
         raise BertjaxError(f"the key {prefix:.40}... is nested too deeply")
     flat = {}
     for key, value in table.items():
-        flat.update(dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+        if isinstance(value, Mapping):
+            flat.update(dotted(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
-def _hints(kind: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.metadata != NOT_A_KEY}
+def _hints(cls: Any) -> dict[str, Any]:
+    """Return the type of each field that a config may set."""
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.metadata != NOT_A_KEY}
 
 
-def _keys(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, hint in _hints(kind).items():
+def _keys(cls: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each dotted key with its type. A field that is itself a dataclass is a section."""
+    for name, hint in _hints(cls).items():
         if dataclasses.is_dataclass(hint):
             yield from _keys(hint, f"{prefix}{name}.")
         else:
             yield prefix + name, hint
 
 
-def _instantiate(kind: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+def _instantiate(cls: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    """Make a dataclass and its sections from checked values. A section starts from its field's default."""
     arguments = {}
-    for name, hint in _hints(kind).items():
-        key, field = prefix + name, kind.__dataclass_fields__[name]
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    for name, hint in _hints(cls).items():
+        key = prefix + name
+        default = _default_of(cls.__dataclass_fields__[name])
         if dataclasses.is_dataclass(hint):
-            own = {f"{key}.{inner}": getattr(default, inner) for inner in _hints(hint) if hasattr(default, inner)}
-            arguments[name] = _instantiate(hint, {**own, **values}, f"{key}.")
+            defaults = {f"{key}.{inner}": getattr(default, inner) for inner in _hints(hint) if hasattr(default, inner)}
+            arguments[name] = _instantiate(hint, {**defaults, **values}, f"{key}.")
         elif key in values:
             arguments[name] = values[key]
         elif default is dataclasses.MISSING:
             raise BertjaxError(f"{key} is missing")
-    return kind(**arguments)
+    return cls(**arguments)
+
+
+def _default_of(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is dataclasses.MISSING:
+        return field.default
+    return field.default_factory()
 
 
 def _nearest_key(key: str, known: list[str]) -> str:
-    """A key in the wrong section is as likely as a misspelt one, so last components are compared too."""
+    """Suggest a key. One in the wrong section is as likely as a misspelt one, so last components are compared too."""
 
     def likeness(candidate: str) -> float:
-        pairs = (key, candidate), (key.rpartition(".")[2], candidate.rpartition(".")[2])
-        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+        whole = difflib.SequenceMatcher(None, key, candidate).ratio()
+        last = difflib.SequenceMatcher(None, key.rpartition(".")[2], candidate.rpartition(".")[2]).ratio()
+        return whole + last
 
     return f"did you mean {max(known, key=likeness)!r}?"
 
 
 def _check(key: str, value: Any, hint: Any) -> Any:
+    """Return the value as the key's type. One from the command line is tried as a literal, and then as text."""
     readings = [value]
     if isinstance(value, Typed):
         readings = [value.literal(), str(value)]
@@ -156,47 +179,83 @@ def _check(key: str, value: Any, hint: Any) -> Any:
 
 
 def _convert(value: Any, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    """Return the value as this type, or raise TypeError."""
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
+    container = origin or hint
     if origin in (typing.Union, types.UnionType):
-        for option in sorted(arguments, key=lambda option: option is not type(value)):
-            with contextlib.suppress(TypeError):
-                return _convert(value, option)
-    if hint in (Any, object):  # as tuples, since a task must be hashable
-        return _convert(value, tuple) if isinstance(value, list) else value
-    if hint is types.NoneType and value is None:
-        return None
-    if origin is Annotated and isinstance(arguments[1], Parser):
-        return arguments[1].parse(value)
-    if origin is Annotated and arguments[1].holds(number := _convert(value, arguments[0])):
-        return number
+        return _convert_union(value, arguments)
+    if origin is Annotated:
+        return _convert_annotated(value, arguments[0], arguments[1])
     if origin is Literal and value in arguments:
         return value
-    if (origin or hint) in (tuple, list, Sequence):
-        items = value if isinstance(value, list | tuple) else [value]
-        is_fixed = origin is tuple and len(arguments) > 1 and ... not in arguments
-        hints = arguments if is_fixed else (arguments[:1] or (Any,)) * len(items)
-        if len(hints) == len(items):
-            return (list if (origin or hint) is list else tuple)(map(_convert, items, hints))
-    if (origin or hint) in (dict, Mapping) and isinstance(value, Mapping):
-        return {name: _convert(item, arguments[1] if arguments else Any) for name, item in value.items()}
+    if hint in (Any, object):  # lists become tuples, since a task must be hashable
+        return _convert(value, tuple) if isinstance(value, list) else value
+    if container in (tuple, list, Sequence):
+        return _convert_sequence(value, container, arguments)
+    if container in (dict, Mapping) and isinstance(value, Mapping):
+        item_hint = arguments[1] if arguments else Any
+        return {name: _convert(item, item_hint) for name, item in value.items()}
     if hasattr(hint, "_fields") and isinstance(value, list | tuple):  # a named tuple
         return hint(*_convert(value, tuple))
     if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return build(hint, value)
+    return _convert_scalar(value, hint)
+
+
+def _convert_union(value: Any, options: Sequence[Any]) -> Any:
+    """Try the value's own type first, and then the others in their order."""
+    for option in sorted(options, key=lambda option: option is not type(value)):
+        with contextlib.suppress(TypeError):
+            return _convert(value, option)
+    raise TypeError
+
+
+def _convert_annotated(value: Any, hint: Any, rule: Limit | Parser) -> Any:
+    if isinstance(rule, Parser):
+        return rule.parse(value)
+    converted = _convert(value, hint)
+    if not rule.holds(converted):
+        raise TypeError
+    return converted
+
+
+def _convert_sequence(value: Any, container: Any, arguments: tuple[Any, ...]) -> Any:
+    """Convert each item. A lone value stands for a sequence of one."""
+    items = value if isinstance(value, list | tuple) else [value]
+    has_fixed_length = container is tuple and len(arguments) > 1 and ... not in arguments
+    if has_fixed_length:
+        hints = arguments
+    else:
+        item_hint = arguments[0] if arguments else Any
+        hints = (item_hint,) * len(items)
+    if len(hints) != len(items):
+        raise TypeError
+    converted = list(map(_convert, items, hints))
+    return converted if container is list else tuple(converted)
+
+
+def _convert_scalar(value: Any, hint: Any) -> Any:
+    """A boolean is no number, and a number converts only if it is finite and nothing is lost."""
+    if hint is types.NoneType and value is None:
+        return None
     if hint is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if isinstance(value, bool):
         if hint is bool:
             return value
-    elif hint is int and isinstance(value, Integral):
+        raise TypeError
+    if hint is int and isinstance(value, Integral):
         return int(value)
-    elif hint in (int, float) and isinstance(value, Real) and math.isfinite(value) and hint(value) == value:
+    if hint in (int, float) and isinstance(value, Real) and math.isfinite(value) and hint(value) == value:
         return hint(value)
     raise TypeError
 
 
 def _describe(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    """Put a type in words, to follow "must be"."""
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin is Annotated and isinstance(arguments[1], Parser):
         return arguments[1].wording
     if origin is Annotated:
@@ -207,4 +266,4 @@ def _describe(hint: Any) -> str:
         return f"{_describe(arguments[0])} or a list of such"
     if origin in (typing.Union, types.UnionType):
         return _describe(arguments[0])
-    return {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(hint, str(hint))
+    return _TYPE_WORDS.get(hint, str(hint))
