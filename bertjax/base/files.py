@@ -93,7 +93,9 @@ def check_version(path: object, version: Any, newest: int) -> None:
     if type(version) is not int or version < 1:
         raise BertjaxError(f"{path} has no valid format version")
     if version > newest:
-        raise BertjaxError(f"{path} has format version {version} and this bertjax reads up to {newest}; upgrade bertjax")
+        raise BertjaxError(
+            f"{path} has format version {version} and this bertjax reads up to {newest}; upgrade bertjax"
+        )
 
 
 @contextmanager

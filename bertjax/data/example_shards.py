@@ -11,17 +11,58 @@ import numpy as np
 
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError, reported_as
-from bertjax.base.files import file_errors, staged
+from bertjax.base.files import file_errors, read_json, staged
 from bertjax.base.shard_store import Document, ShardFormat, ShardStore
 from bertjax.core.data_config import Listed
+from bertjax.core.tokenizer import SpecialTokens, Tokenizer
+from bertjax.data import vocabulary
 from bertjax.data.sequences import Sequences
 from bertjax.data.stream import Lengths
+from bertjax.formats.upgrades import upgrade_task
 
 VERSION = 1
 MANIFEST = "examples.json"
 _AGAIN = "run the same `bertjax prepare` again"
 _ARRAYS = "token_ids", "type_ids", "lengths", "masked_offsets", "prompt_lengths"
 _TABLES = "targets", "weights", "token_targets", "token_vectors"
+_LONE_SPACE = "skips_lone_space"
+
+
+def upgrade(manifest: Document, folder: Path) -> Document:
+    """Give a manifest's task and settings what the release that wrote it did not record."""
+    with reported_as(f"{folder / MANIFEST} is damaged"):
+        task = dict(manifest["task"])
+        settings = dict(manifest["settings"])
+    old_name = task.get("name")
+    is_old_tagger = old_name == "tag" and _LONE_SPACE not in task
+    task = upgrade_task(task, _tokenizer_in(folder) if is_old_tagger else None)
+    if is_old_tagger:
+        settings[f"tag.{_LONE_SPACE}"] = task.get(_LONE_SPACE, False)
+    if task.get("name") != old_name:
+        settings["task"] = task["name"]
+        for key in list(settings):
+            section, _, field = key.partition(".")
+            if section == old_name:
+                settings[f"{task['name']}.{field}"] = settings.pop(key)
+    return manifest | {"task": task, "settings": settings}
+
+
+def kept_fields(manifest: Document, task_name: str) -> dict[str, Any]:
+    """Return the task's fields that `upgrade` may have set, with which the folder's other shards must be made too."""
+    task = manifest["task"]
+    if task.get("name") == task_name == "tag" and task.get(_LONE_SPACE):
+        return {_LONE_SPACE: True}
+    return {}
+
+
+def _tokenizer_in(folder: Path) -> Tokenizer | None:
+    """Read the tokenizer with its special tokens. A folder that has none yet has no shards either."""
+    if not vocabulary.is_in(folder):
+        return None
+    path = folder / "special_tokens_map.json"
+    tokens = {role.removesuffix("_token"): token for role, token in read_json(path).items()}
+    with reported_as(f"{path} is damaged"):
+        return Tokenizer(vocabulary.read(folder).backend, SpecialTokens(**tokens))
 
 
 def _settings_in(manifest: Document) -> Document:
@@ -29,7 +70,7 @@ def _settings_in(manifest: Document) -> Document:
         return {**manifest["settings"], **manifest["inputs"]}
 
 
-FORMAT = ShardFormat(VERSION, MANIFEST, MANIFEST, _settings_in)
+FORMAT = ShardFormat(VERSION, MANIFEST, MANIFEST, _settings_in, upgrade=upgrade)
 
 
 class Entry(NamedTuple):

@@ -23,7 +23,7 @@ from bertjax.core.run_config import RunConfig
 from bertjax.core.task import Record
 from bertjax.data import vocabulary
 from bertjax.data.corpus.prepare import list_files
-from bertjax.data.example_shards import FORMAT, ExampleFolder, Shard
+from bertjax.data.example_shards import FORMAT, MANIFEST, ExampleFolder, Shard, kept_fields
 from bertjax.data.prepared import Prepared
 from bertjax.data.sequences import Sequences, report_truncation
 from bertjax.tasks.base import each_example, strings_in
@@ -53,6 +53,7 @@ def prepare_examples(files: Sequence[str], destination: str, model: str, config:
         raise BertjaxError(f"{files[0]} is prepared already")
 
     store = ShardStore(storage.as_path(destination), FORMAT)
+    start = _as_begun(store, start)
     plan = _plan(start, files)
     with store.hold() as check_lock:
         store.claim(plan)
@@ -65,6 +66,16 @@ def prepare_examples(files: Sequence[str], destination: str, model: str, config:
     counts = Prepared([folder], config.data.pack, by_source=False).summary()
     report_truncation(counts["truncated"], "examples", start.featurizer)
     return counts | {"shards": len(shards)}
+
+
+def _as_begun(store: ShardStore, start: Start) -> Start:
+    """Go on with the rules by which an earlier release began the folder, unless the config sets them."""
+    if not store.has(MANIFEST):
+        return start
+    given = start.config.given_in(start.task.name)
+    kept = kept_fields(store.read_plan(), start.task.name)
+    fields = {name: value for name, value in kept.items() if name not in given}
+    return dataclasses.replace(start, task=dataclasses.replace(start.task, **fields))
 
 
 def _plan(start: Start, files: Sequence[str]) -> Document:

@@ -149,6 +149,20 @@ def test_damage_is_named(prepare, tmp_path):
         data_of("classify", tmp_path / "a")
 
 
+def test_a_tagger_that_a_release_began_keeps_its_rule_for_words(prepare, tmp_path):
+    roberta, manifest = ("--tokenizer", STORED / "model_v1_roberta"), tmp_path / "a/examples.json"
+    prepare("tag", *roberta)
+    stored = json.loads(manifest.read_text())
+    assert stored["task"].pop("skips_lone_space") is stored["settings"].pop("tag.skips_lone_space") is False
+    manifest.write_text(json.dumps(stored))
+    run = read_run_config({"task": "tag", "model": str(roberta[1]), "data.train": str(tmp_path / "a")})
+    for _ in "as released", "as finished today":
+        start = read_start(run)
+        assert start.task.skips_lone_space and len(read_train_data(start))
+        (tmp_path / "a/00001.npz").unlink()
+        assert prepare("tag", *roberta).code == 0
+
+
 def test_version_1_opens():
     file = STORED / "inputs/classify.jsonl"
     found, expected = (an_epoch(data_of("classify", source)) for source in (STORED / "examples_v1", file))
