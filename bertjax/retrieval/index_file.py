@@ -105,7 +105,7 @@ def _one_writer(path: Path) -> Iterator[None]:
 
 
 def _name(path: Path) -> str:
-    return str(path if storage.is_remote(path) else path.resolve())
+    return str(storage.resolved(path))
 
 
 def _checksums(archive: zipfile.ZipFile) -> list[int]:
