@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from bertjax.base import storage
@@ -22,42 +23,61 @@ _SHARDS = "vectors.json", "00000-00000.npz", "progress/00000.json"
 
 
 def check(options: Namespace) -> None:
-    """`train` is guarded by the run itself, which knows its files."""
-    data = [one for name in _given(options, *_DATA) for one in guard.data(name)]
-    index = [one for name in _given(options, "index") for one in guard.data(name, "index")]
+    """Refuse a verb that would write over its own input. `train` is guarded by the run, which knows its files."""
+    data = _inputs(options, _DATA, guard.data)
+    indexes = _inputs(options, ["index"], _index)
     if os.path.isfile("/dev/stdout"):  # noqa: PTH113 (Path.is_file may raise)
-        guard.check([Path("/dev/stdout")], data + index)
+        guard.check([Path("/dev/stdout")], data + indexes)
     if not _given(options, *_WRITTEN_FILES, "save_index", "destination"):
         return
-    inputs = data + [one for name in _given(options, *_MODELS) for one in guard.model(name)]
+
+    inputs = data + _inputs(options, _MODELS, guard.model)
     inputs += guard.settings(read_run_config(getattr(options, "config", None), options.overrides))
     for name in _given(options, "destination"):
         guard.check_model_folder(storage.as_path(name), inputs)
     for name in _given(options, "save_index"):  # which may be the index that it adds to
         _check_file(storage.as_path(name), inputs)
-        index += guard.data(name, "index")
+        indexes += _index(name)
     for name in _given(options, *_WRITTEN_FILES):
         output = storage.as_path(name)
-        if files := _files_in_folder(options):
+        files = _files_in_folder(options)
+        if files:
             guard.check([output / file for file in files], inputs)
         else:
-            _check_file(output, inputs + index)
+            _check_file(output, inputs + indexes)
 
 
 def _given(options: Namespace, *names: str) -> list[str]:
-    values = (getattr(options, name, None) or [] for name in names)
-    return [one for value in values for one in ([value] if isinstance(value, str) else value)]
+    """Return the values that were given for these options, each of which may have one or several."""
+    values: list[str] = []
+    for name in names:
+        value = getattr(options, name, None) or []
+        values += [value] if isinstance(value, str) else value
+    return values
+
+
+def _inputs(
+    options: Namespace, names: Sequence[str], find: Callable[[str], Iterable[guard.Input]]
+) -> list[guard.Input]:
+    """Return the files that `find` gives for the values of these options."""
+    return [file for value in _given(options, *names) for file in find(value)]
+
+
+def _index(name: str) -> Iterable[guard.Input]:
+    return guard.data(name, "index")
 
 
 def _files_in_folder(options: Namespace) -> tuple[str, ...]:
-    """Nothing if the output is a single file."""
+    """Return a sample of what the verb writes into its output, or nothing if that is a single file."""
     if options.verb == "prepare":
         return _PREPARED
-    return _SHARDS if options.verb == "embed" and writes_shards(options.output) else ()
+    if options.verb == "embed" and writes_shards(options.output):
+        return _SHARDS
+    return ()
 
 
 def _check_file(path: Path, inputs: list[guard.Input]) -> None:
-    """The work may take hours, so a place that cannot be written is refused now too."""
+    """Refuse a file that is an input. The work may take hours, so one that cannot be written is refused now too."""
     with file_errors("write", path):
         is_stream = storage.is_stream(path)
         if is_stream and not path.is_file():  # such as the terminal that is standard input too

@@ -11,12 +11,14 @@ from bertjax.base.errors import BertjaxError, about, some
 from bertjax.base.files import staged
 from bertjax.base.notices import notice, status
 from bertjax.base.storage import as_path
-from bertjax.cli.verbs import data_keys, load_model, print_json, read_settings
+from bertjax.cli.common import data_keys, flag, load_model, print_json, read_settings
 from bertjax.core.data_config import DataConfig
 
+_DEFAULT_CANDIDATES = 100
 
-def add_arguments(search: ArgumentParser, mine: ArgumentParser) -> None:
-    add = search.add_argument
+
+def add_search_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
     add("--queries", metavar="FILE", help="in any layout that the corpus may have, or TREC topics; - is standard input")
     add("--qrels", metavar="FILE", help="judgements to score the hits by, as BEIR or TREC writes them, or a table")
     add("--top-k", type=int, default=10, metavar="K", help="hits to give for each query (default: 10)")
@@ -25,7 +27,11 @@ def add_arguments(search: ArgumentParser, mine: ArgumentParser) -> None:
     add("--ignore-identical-ids", action="store_true", help="never give a query the document with its own id")
     add("--run", dest="trec_run", metavar="FILE", help="also write the hits as a TREC run")
     add("--json", action="store_true", help="print one JSON object: the metrics, or with no --qrels the results")
-    add = mine.add_argument
+    _add_corpus_arguments(command)
+
+
+def add_mine_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
     add("pairs", metavar="PAIRS", help="anchors and their positives, as task=embed reads them; with --qrels, queries")
     add("-o", "--output", metavar="OUT.jsonl", required=True, help="the file to write")
     add("--qrels", metavar="FILE", help="judgements that pair the queries in PAIRS with the corpus")
@@ -33,14 +39,18 @@ def add_arguments(search: ArgumentParser, mine: ArgumentParser) -> None:
     add("--min-rank", type=int, default=1, metavar="R", help="the first rank to take, positives apart (default: 1)")
     add("--max-rank", type=int, default=100, metavar="R", help="the last (default: 100)")
     add("--margin", type=float, help="take only what scores more than this below the positive")
-    for add in search.add_argument, mine.add_argument:
-        add("--corpus", metavar="FILE", help="documents: BEIR's or TREC's files, a table, or lines of text")
-        add("--index", metavar="FILE", help="a saved index to search; --corpus adds to it")
-        add("--save-index", metavar="FILE", help="keep the documents and their vectors, for --index")
-        add("--rerank", metavar="MODEL", help="a cross-encoder, whose scores replace the similarities")
-        add("--similarity", choices=("cosine", "dot"), help="by default the model's own, or else cosine")
-        for name in "corpus-id", "corpus-text", "query-id", "query-text":
-            add(f"--{name}", metavar="COLUMN", help="where that column has no usual name")
+    _add_corpus_arguments(command)
+
+
+def _add_corpus_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--corpus", metavar="FILE", help="documents: BEIR's or TREC's files, a table, or lines of text")
+    add("--index", metavar="FILE", help="a saved index to search; --corpus adds to it")
+    add("--save-index", metavar="FILE", help="keep the documents and their vectors, for --index")
+    add("--rerank", metavar="MODEL", help="a cross-encoder, whose scores replace the similarities")
+    add("--similarity", choices=("cosine", "dot"), help="by default the model's own, or else cosine")
+    for name in "corpus-id", "corpus-text", "query-id", "query-text":
+        add(f"--{name}", metavar="COLUMN", help="where that column has no usual name")
 
 
 def search(options: Namespace) -> None:
@@ -51,30 +61,37 @@ def search(options: Namespace) -> None:
     from bertjax.tasks import search_metrics as metrics
 
     _check_search(options)
-    names = tuple(dict.fromkeys([*metrics.USUAL, *options.metric]))
-    depth = max(options.top_k, metrics.depth_for(names) if options.qrels else 0)
+    metric_names = tuple(dict.fromkeys([*metrics.USUAL, *options.metric]))
+    depth = options.top_k
+    if options.qrels:
+        depth = max(depth, metrics.depth_for(metric_names))
+
+    # Everything is read and checked before the corpus is embedded, which may take hours.
     queries = _read_queries(options.queries, options, data) if options.queries else {}
     qrels = collection.read_qrels([options.qrels], data) if options.qrels else {}
     corpus = _read_corpus(options, data)
-    judge, index = _load(options)
-    ids = [*map(str, index.ids), *corpus]
+    reranker, index = _load(options)
+    document_ids = [*map(str, index.ids), *corpus]
     if qrels:
-        collection.check_judged(qrels, list(queries), ids)
-    if options.trec_run and (spaced := [name for name in (*queries, *ids) if name.split() != [name]]):
-        raise BertjaxError(f"a TREC run cannot hold ids with spaces, such as {some(spaced)}")
+        collection.check_judged(qrels, list(queries), document_ids)
+    if options.trec_run:
+        _check_trec_ids([*queries, *document_ids])
     index = _add(index, corpus, options)
-    if qrels and options.json and not options.trec_run:  # nothing would show the others' hits
-        queries = {name: text for name, text in queries.items() if name in qrels}
-    if judge and options.candidates:
+
+    if qrels and options.json and not options.trec_run:  # nothing would show the hits of the unjudged queries
+        queries = {query: text for query, text in queries.items() if query in qrels}
+    if reranker and options.candidates:
         if options.candidates < depth:
             notice(f"the metrics see only the {options.candidates} candidates of each query")
         depth = options.candidates
-    found = _hits(index, queries, depth, judge, options)
-    run = {query: {str(hit["id"]): hit["score"] for hit in hits} for query, hits in found.items()}
+    hits_by_query = _hits(index, queries, depth, reranker, options)
+
+    run = {query: {str(hit["id"]): hit["score"] for hit in hits} for query, hits in hits_by_query.items()}
     if options.trec_run:
-        _write(options.trec_run, trec.run_lines({query: _first(run[query], options.top_k) for query in run}))
-    figures = metrics.evaluate(run, qrels, names) if qrels else {}
-    results = [{"id": query, "hits": hits[: options.top_k]} for query, hits in found.items()]
+        shown = {query: _first(scores, options.top_k) for query, scores in run.items()}
+        _write(options.trec_run, trec.run_lines(shown))
+    figures = metrics.evaluate(run, qrels, metric_names) if qrels else {}
+    results = [{"id": query, "hits": hits[: options.top_k]} for query, hits in hits_by_query.items()]
     if options.json:
         print_json(figures or {"queries": len(results), "results": results})
         return
@@ -90,15 +107,16 @@ def mine(options: Namespace) -> None:
     from bertjax.readers import collection
     from bertjax.retrieval import mining
 
-    how = mining.Mining(options.negatives, options.min_rank, options.max_rank, options.margin)
+    rules = mining.Mining(options.negatives, options.min_rank, options.max_rank, options.margin)
     _check_needs(options, qrels=("corpus", "index"), query_id=("qrels",), query_text=("qrels",))
     _check_saved_index(options)
     if options.qrels:
-        queries, qrels = _read_queries(options.pairs, options, data), collection.read_qrels([options.qrels], data)
+        queries = _read_queries(options.pairs, options, data)
+        qrels = collection.read_qrels([options.qrels], data)
     else:
         pairs = mining.read_pairs([options.pairs], data)
     corpus = _read_corpus(options, dataclasses.replace(data, text=None, text_pair=None))
-    judge, index = _load(options)
+    reranker, index = _load(options)
     if options.qrels:
         documents = dict(zip(map(str, index.ids), index.texts, strict=True)) | corpus
         collection.check_judged(qrels, list(queries), list(documents))
@@ -106,14 +124,18 @@ def mine(options: Namespace) -> None:
     if not pairs:
         raise BertjaxError(f"there are no pairs in {options.pairs}")
     if not (options.corpus or options.index):
-        corpus = {str(at): text for at, text in enumerate(dict.fromkeys(text for pair in pairs for text in pair[1:]))}
+        passages = dict.fromkeys(text for pair in pairs for text in pair[1:])
+        corpus = {str(number): text for number, text in enumerate(passages)}
     index = _add(index, corpus, options)
-    mined = list(mining.mine(index, pairs, how, judge))
+
+    mined = list(mining.mine(index, pairs, rules, reranker))
     _write(options.output, (json.dumps(record, ensure_ascii=False) + "\n" for record in mined))
-    counts = [len(record["negatives"]) - len(pair[2:]) for record, pair in zip(mined, pairs, strict=True)]
-    if short := sum(count < how.negatives for count in counts):
-        notice(f"{short} pairs got fewer than {how.negatives} negatives; raise --max-rank, or lower --margin")
-    status(f"wrote {len(mined):,} pairs with {sum(counts):,} new negatives to {options.output}")
+    # A pair is an anchor, a positive, and any negatives that it came with.
+    new_counts = [len(record["negatives"]) - len(pair[2:]) for record, pair in zip(mined, pairs, strict=True)]
+    short_pairs = sum(count < rules.negatives for count in new_counts)
+    if short_pairs:
+        notice(f"{short_pairs} pairs got fewer than {rules.negatives} negatives; raise --max-rank, or lower --margin")
+    status(f"wrote {len(mined):,} pairs with {sum(new_counts):,} new negatives to {options.output}")
 
 
 def _check_search(options: Namespace) -> None:
@@ -129,14 +151,22 @@ def _check_search(options: Namespace) -> None:
 
 
 def _check_needs(options: Namespace, **needs: tuple[str, ...]) -> None:
-    for name, others in (needs | {"corpus_id": ("corpus",), "corpus_text": ("corpus",)}).items():
+    """Refuse an option that is given without any of those that it needs."""
+    needs |= {"corpus_id": ("corpus",), "corpus_text": ("corpus",)}
+    for name, others in needs.items():
         if getattr(options, name) and not any(getattr(options, other) for other in others):
-            flag = name.removeprefix("trec_").replace("_", "-")
-            raise BertjaxError(f"--{flag} needs --{' or --'.join(others)}")
+            given = flag(name.removeprefix("trec_"))
+            raise BertjaxError(f"{given} needs {' or '.join(map(flag, others))}")
+
+
+def _check_trec_ids(ids: Iterable[str]) -> None:
+    spaced = [name for name in ids if name.split() != [name]]
+    if spaced:
+        raise BertjaxError(f"a TREC run cannot hold ids with spaces, such as {some(spaced)}")
 
 
 def _check_saved_index(options: Namespace) -> None:
-    """Before the corpus is embedded, which may take hours."""
+    """Refuse a file that could not be replaced now, before the corpus is embedded."""
     from bertjax.retrieval.index_file import SEARCH_INDEX
 
     if options.save_index:
@@ -146,35 +176,40 @@ def _check_saved_index(options: Namespace) -> None:
 def _read_queries(file: str, options: Namespace, data: DataConfig) -> dict[str, str]:
     from bertjax.readers.collection import read_queries
 
-    keys = dataclasses.replace(data, text=options.query_text, text_pair=None) if options.query_text else data
-    return read_queries([file], keys, options.query_id)
+    if options.query_text:
+        data = dataclasses.replace(data, text=options.query_text, text_pair=None)
+    return read_queries([file], data, options.query_id)
 
 
 def _read_corpus(options: Namespace, data: DataConfig) -> dict[str, str]:
     from bertjax.readers.collection import read_corpus
 
-    keys = dataclasses.replace(data, text=options.corpus_text or data.text)
-    return read_corpus([options.corpus], keys, options.corpus_id) if options.corpus else {}
+    if not options.corpus:
+        return {}
+    data = dataclasses.replace(data, text=options.corpus_text or data.text)
+    return read_corpus([options.corpus], data, options.corpus_id)
 
 
 def _load(options: Namespace) -> tuple["bertjax.Model | None", "bertjax.SearchIndex"]:
-    """The reranker, which takes the `compute` keys alone, and the index as it is before the corpus is added."""
-    model, judge = load_model(options, data_keys(options) - {"data.pack"}), None
+    """Return the reranker, which takes the `compute` keys alone, and the index without the corpus."""
+    model = load_model(options, data_keys(options) - {"data.pack"})
+    reranker = None
     if options.rerank:
         from bertjax.retrieval.encoder import as_reranker
 
         keys = {key: value for key, value in options.overrides.items() if key.startswith("compute.")}
         with about(options.rerank):
-            judge = as_reranker(bertjax.load(options.rerank, keys))
+            reranker = as_reranker(bertjax.load(options.rerank, keys))
     if not options.index:
-        return judge, bertjax.SearchIndex(model, similarity=options.similarity)
+        return reranker, bertjax.SearchIndex(model, similarity=options.similarity)
     index = bertjax.SearchIndex.load(options.index, model)
-    if options.similarity not in (None, built := index.similarity):
-        raise BertjaxError(f"{options.index} was built for --similarity {built}; build it again for another")
-    return judge, index
+    if options.similarity not in (None, index.similarity):
+        raise BertjaxError(f"{options.index} was built for --similarity {index.similarity}; build it again for another")
+    return reranker, index
 
 
 def _add(index: "bertjax.SearchIndex", corpus: Mapping[str, str], options: Namespace) -> "bertjax.SearchIndex":
+    """Return the index with the corpus added, and save it if that was asked for."""
     from bertjax.retrieval.index_file import IndexChanged
 
     index.add(corpus.values(), list(corpus))
@@ -193,18 +228,20 @@ def _hits(
     index: "bertjax.SearchIndex",
     queries: Mapping[str, str],
     depth: int,
-    judge: "bertjax.Model | None",
+    reranker: "bertjax.Model | None",
     options: Namespace,
 ) -> dict[str, list[dict[str, Any]]]:
-    ignores = options.ignore_identical_ids
-    reranker, candidates = judge, options.candidates or 100
-    found = index.search(list(queries.values()), depth + ignores, rerank=reranker, candidates=candidates)
-    return {
-        query: [{"id": hit["id"], "score": hit["score"]} for hit in hits if not ignores or str(hit["id"]) != query][
-            :depth
-        ]
-        for query, hits in zip(queries, found, strict=True)
-    }
+    """Return each query's best `depth` documents, as ids and scores."""
+    skips_own_id = options.ignore_identical_ids
+    wanted = depth + 1 if skips_own_id else depth
+    candidates = options.candidates or _DEFAULT_CANDIDATES
+    rankings = index.search(list(queries.values()), wanted, rerank=reranker, candidates=candidates)
+    hits_by_query = {}
+    for query, hits in zip(queries, rankings, strict=True):
+        if skips_own_id:
+            hits = [hit for hit in hits if str(hit["id"]) != query]
+        hits_by_query[query] = [{"id": hit["id"], "score": hit["score"]} for hit in hits[:depth]]
+    return hits_by_query
 
 
 def _first(scores: Mapping[str, float], count: int) -> dict[str, float]:

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import bertjax
 from bertjax.base.errors import BertjaxError, require
-from bertjax.cli.verbs import load_model, read_settings
+from bertjax.cli.common import flag, load_model, read_settings
 from bertjax.server.limits import SECONDS_TO_STOP, Limits
 
 _LIMITS = {
@@ -24,9 +24,9 @@ def add_arguments(command: ArgumentParser) -> None:
     add("--show-examples", action="store_true", help="/faq also gives each label's nearest stored example")
     stopping = "how long accepted requests may take after SIGTERM (default: %(default)s)"
     add("--shutdown-timeout", type=int, metavar="SECONDS", default=SECONDS_TO_STOP, help=stopping)
-    for name, what in _LIMITS.items():
+    for name, unit in _LIMITS.items():
         default = getattr(Limits, name)
-        add(_flag(name), type=int, metavar="N", default=default, help=f"the most {what} (default: %(default)s)")
+        add(flag(name), type=int, metavar="N", default=default, help=f"the most {unit} (default: %(default)s)")
 
 
 def serve(options: Namespace) -> None:
@@ -34,8 +34,9 @@ def serve(options: Namespace) -> None:
     read_settings(options)
     limits = {name: getattr(options, name) for name in _LIMITS}
     for name in *limits, "shutdown_timeout":
-        if (value := getattr(options, name)) < 1:
-            raise BertjaxError(f"{_flag(name)} must be at least 1, not {value}")
+        value = getattr(options, name)
+        if value < 1:
+            raise BertjaxError(f"{flag(name)} must be at least 1, not {value}")
     if options.show_examples and not options.index:
         raise BertjaxError("--show-examples is for the examples of an index; add --index")
     for module in "starlette", "uvicorn", "httptools", "msgspec", "prometheus_client":
@@ -44,12 +45,9 @@ def serve(options: Namespace) -> None:
     from bertjax.server.service import Service
 
     key = listening.read_key(options.no_key)
-    with listening.bind(options.host, options.port, may_be_wide=key is not None or options.no_key) as listener:
+    may_be_wide = key is not None or options.no_key
+    with listening.bind(options.host, options.port, may_be_wide=may_be_wide) as listener:
         model = load_model(options)
         index = bertjax.FaqIndex.load(options.index, model) if options.index else None
         service = Service(model, options.model, Limits(**limits), index, options.show_examples)
         listening.run(service, listener, key, options.shutdown_timeout)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -13,13 +13,13 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def escaped(line: str) -> str:
-    """With control codes spelt as in JSON, which itself leaves some that terminals obey."""
+    """Return the line with control codes spelt as in JSON, which itself leaves some that terminals obey."""
     return _CONTROLS.sub(lambda code: f"\\u{ord(code[0]):04x}", line)
 
 
 @contextmanager
 def guarded() -> Iterator[None]:
-    """Results that cannot be written are an error. Messages that cannot be are dropped, and the work goes on."""
+    """Make results that cannot be written an error. Messages that cannot be are dropped, and the work goes on."""
     streams = sys.stdout, sys.stderr
     try:
         with redirect_stdout(_Guarded(sys.stdout, _refuse)), redirect_stderr(_Guarded(sys.stderr, lambda _: None)):
@@ -33,8 +33,11 @@ def guarded() -> Iterator[None]:
 
 
 class _Guarded:
+    """A stream that hands its errors to `on_error`."""
+
     def __init__(self, stream: TextIO, on_error: Callable[[OSError], None]) -> None:
-        self._stream, self._on_error = stream, on_error
+        self._stream = stream
+        self._on_error = on_error
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -1,26 +1,27 @@
-"""One short function a verb. Each imports what it needs, so that `--help` and a mistyped key never wait for JAX."""
+"""The short verbs. Each imports what it needs, so that `--help` and a mistyped key never wait for JAX.
+
+A verb's docstring is its line in `--help`.
+"""
 
 import json
-import os
 import re
 import shlex
 import shutil
 import sys
-from argparse import Namespace
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import bertjax
-from bertjax.base.errors import BertjaxError
+from bertjax.base.errors import BertjaxError, printable
 from bertjax.base.notices import status
 from bertjax.base.storage import as_path
-from bertjax.cli.streams import escaped
+from bertjax.cli.common import cache_compilations, data_keys, load_model, print_json, read_settings
+from bertjax.core.keys import effects_of
 from bertjax.core.run_config import RunConfig, read_run_config
 from bertjax.parallel import preemption
 
-_FOR_LOADING = ("architecture.", "tokenizer.", "compute.", "train.")
+_SAMPLE_TEXT = "Where is my parcel? It should be here by now."
 _SAMPLE_INPUTS = {
     "pretrain": "The cat sat on the [MASK].",
     "choice": '{"context": "The glass fell.", "options": ["It broke.", "It sang."]}',
@@ -33,34 +34,95 @@ _SAMPLE_INPUTS = {
 def train(options: Namespace) -> None:
     """Pretrain or fine-tune; run again with the same output, it resumes."""
     with preemption.deferring_interrupts(second_kills=True):
-        run = read_run_config(options.config, options.overrides)
+        config = read_run_config(options.config, options.overrides)
         from bertjax.training.train import run_training
 
-        _cache_compilations()
-        trained = run_training(run)
-    _show(trained.results if options.json else trained.results["eval"], options.json)
-    text = _SAMPLE_INPUTS.get(str(run.task), "Where is my parcel? It should be here by now.")
-    words = ["predict", str(trained.folder), "-"]
-    if run.task == "faq":
-        words = ["faq", str(trained.folder), "--support", str(run.data.train[0]), "--queries", "-"]
-    command = f"echo {shlex.quote(text)} | {_program()} {shlex.join(words)}"
-    unscored = "" if trained.results["eval"] else ", with no score as data.eval is not set; see data.eval_share"
-    status(f"Saved the model in {trained.folder}{unscored}. Try it:\n  {command}")
+        cache_compilations()
+        trained = run_training(config)
+    scores = trained.results["eval"]
+    if options.json:
+        print(json.dumps(trained.results))
+    else:
+        _print_figures(scores)
+    saved = f"Saved the model in {trained.folder}"
+    if not scores:
+        saved += ", with no score as data.eval is not set; see data.eval_share"
+    status(f"{saved}. Try it:\n  {_command_to_try(config, str(trained.folder))}")
+
+
+def add_evaluate_arguments(command: ArgumentParser) -> None:
+    command.add_argument("--report", action="store_true", help="add each label's scores, confusions and mistakes")
 
 
 def evaluate(options: Namespace) -> None:
     """Score a model on a labelled file."""
-    read_settings(options)
-    own = {key: value for key, value in options.overrides.items() if not key.startswith(_FOR_LOADING)}
-    model = load_model(options, kept_back=own.keys() - {"task"})
-    results = model.evaluate(options.file, own, report=options.report)
-    if options.json or not options.report:
-        return _show(results, options.json)
-    from bertjax.tasks.reports.tables import as_text, tables_of
+    config = read_settings(options)
+    for_evaluation = {key: value for key, value in options.overrides.items() if not effects_of(config, key).for_loading}
+    model = load_model(options, kept_back=for_evaluation.keys() - {"task"})
+    results = model.evaluate(options.file, for_evaluation, report=options.report)
+    if options.json:
+        print(json.dumps(results))
+    elif options.report:
+        _print_report(results)
+    else:
+        _print_figures(results)
 
-    _show({name: value for name, value in results.items() if not isinstance(value, dict | list)}, as_json=False)
-    for table in tables_of(results):
-        print(f"\n{as_text(table)}")
+
+def add_predict_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--top-k", type=int, metavar="K", help="add a ranking of the best K labels; 0 means all")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="copy this column of FILE; may be repeated")
+    add("-o", "--output", metavar="OUT", help="write a .jsonl, .csv or .parquet file, in place of printing")
+    add("--zero-shot", action="append", metavar="LABEL", help="for an NLI model, a label to try; may be repeated")
+    add("--template", metavar="TEXT", help="the hypothesis of --zero-shot (default: 'This example is {}.')")
+
+
+def predict(options: Namespace) -> None:
+    """Print one JSON line for each record: its label, score, entities or answer."""
+    config = read_settings(options)
+    from bertjax.inference import answer_files
+
+    output = as_path(options.output) if options.output else None
+    if output:
+        answer_files.check(output)
+    if options.template and not options.zero_shot:
+        raise BertjaxError("--template is for --zero-shot")
+    model = load_model(options, data_keys(options))
+    task = model.checked_task(options.top_k)
+    if options.zero_shot:
+        from bertjax.tasks.zero_shot import TEMPLATE, ZeroShot
+
+        template = options.template or TEMPLATE
+        task = ZeroShot.on(
+            model.checked_task(), options.zero_shot, template, multi_label=False, top_k=options.top_k or 0
+        )
+    answers = model.predict_files([options.file], config.data, task, options.keep)
+    if output:
+        answer_files.write(answers, output)
+        status(f"wrote the answers to {output}")
+        return
+    for answer in answers:
+        print_json(answer)
+
+
+def add_convert_arguments(command: ArgumentParser) -> None:
+    formats = "native (the default), hf, torch, tf1, paddle or megatron"
+    command.add_argument("--to", metavar="FORMAT", default="native", help=formats)
+    _add_destination(command)
+
+
+def convert(options: Namespace) -> None:
+    """Write a checkpoint in another format."""
+    from bertjax.formats import conversion
+
+    conversion.convert(options.model, options.destination, options.to, force=options.force, overrides=options.overrides)
+    status(f"wrote the model to {options.destination} in the {options.to} format")
+
+
+def add_export_arguments(command: ArgumentParser) -> None:
+    command.add_argument("--format", required=True, help="hf, peft, onnx, savedmodel or stablehlo")
+    command.add_argument("--quantize", metavar="int8", help="for onnx: a quarter of the size, and faster")
+    _add_destination(command)
 
 
 def export(options: Namespace) -> None:
@@ -73,87 +135,128 @@ def export(options: Namespace) -> None:
     status(f"wrote the model to {options.destination}; its README.md shows how to run it")
 
 
+def inspect(options: Namespace) -> None:
+    """Show a checkpoint's format, architecture and heads, and what becomes of each tensor."""
+    from bertjax.formats import conversion
+
+    report = conversion.inspect(options.model, options.overrides)
+    if options.json:
+        print(json.dumps(report))
+        return
+    tensors = report.pop("tensors")
+    width = max((len(tensor["name"]) for tensor in tensors), default=0)
+    for tensor in tensors:
+        print(printable(f"{tensor['name']:{width}}  {tensor['shape']!s:14}  {_fate_of(tensor)}"))
+    used = sum(bool(tensor["used_as"]) for tensor in tensors)
+    report["tensors"] = f"{used} used, {len(tensors) - used} ignored"
+    print()  # the summary comes last, where it stays on the screen
+    for key, value in report.items():
+        print(printable(f"{key:12}  {_as_words(value)}"))
+
+
+def add_prepare_arguments(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("files", metavar="FILE", nargs="+", help="text, JSON Lines or Parquet; globs and gs:// too")
+    add("-o", "--output", metavar="DIR", required=True, help="the folder to write")
+    add("--tokenizer", metavar="MODEL", required=True, help="a preset trains a new vocabulary")
+    add("--part", metavar="I/N", default="0/1", help="do only share I of N, counted from 0")
+
+
 def prepare(options: Namespace) -> None:
     """Tokenize a corpus, or with task=NAME its examples, into shards to train on; run again, it resumes."""
-    run = read_run_config(None, options.overrides)
-    part = re.fullmatch(r"(\d+)/(\d+)", options.part)
-    if not part or int(part[1]) >= int(part[2]):
+    config = read_settings(options)
+    match = re.fullmatch(r"(\d+)/(\d+)", options.part)
+    if not match or int(match[1]) >= int(match[2]):
         raise BertjaxError(f"--part must be I/N, with I from 0 to N - 1, not {options.part!r}")
-    if run.task not in (None, "pretrain"):
-        return _prepare_examples(options, run, int(part[2]))
+    part, parts = map(int, match.groups())
+    if config.task in (None, "pretrain"):
+        summary = _prepare_corpus(options, config, part, parts)
+    elif parts > 1:
+        raise BertjaxError("--part is for a corpus; prepare each machine's files into a folder, and train on them all")
+    else:
+        summary = _prepare_examples(options, config)
+    if options.json:
+        print(json.dumps(summary))
+
+
+def _prepare_corpus(options: Namespace, config: RunConfig, part: int, parts: int) -> dict[str, Any]:
     from bertjax.data.corpus.prepare import Part, prepare
 
-    counts = prepare(options.files, options.output, options.tokenizer, run, Part(int(part[1]), int(part[2])))
-    if counts:
-        size = f"{counts.tokens:,} tokens in {counts.documents:,} documents"
-        status(f"prepared {size}; pretrain on them with data.train={options.output}")
-    else:
+    counts = prepare(options.files, options.output, options.tokenizer, config, Part(part, parts))
+    if not counts:
         status(f"part {options.part} is done; the corpus is ready when the other parts are")
-    if options.json:
-        print(json.dumps({"complete": bool(counts), **(counts._asdict() if counts else {})}))
+        return {"complete": False}
+    size = f"{counts.tokens:,} tokens in {counts.documents:,} documents"
+    status(f"prepared {size}; pretrain on them with data.train={options.output}")
+    return {"complete": True, **counts._asdict()}
 
 
-def _prepare_examples(options: Namespace, run: RunConfig, parts: int) -> None:
-    if parts > 1:
-        raise BertjaxError("--part is for a corpus; prepare each machine's files into a folder, and train on them all")
+def _prepare_examples(options: Namespace, config: RunConfig) -> dict[str, Any]:
     from bertjax.training.prepare_examples import prepare_examples
 
-    counts = prepare_examples(options.files, options.output, options.tokenizer, run)
-    status(f"prepared {counts['examples']:,} examples; train on them with task={run.task} data.train={options.output}")
-    if options.json:
-        print(json.dumps({"complete": True, **counts}))
+    counts = prepare_examples(options.files, options.output, options.tokenizer, config)
+    keys = f"task={config.task} data.train={options.output}"
+    status(f"prepared {counts['examples']:,} examples; train on them with {keys}")
+    return {"complete": True, **counts}
 
 
-def load_model(options: Namespace, kept_back: Collection[str] = ()) -> "bertjax.Model":
-    """`load` names the keys that it does not use, so those that the verb itself uses are `kept_back`."""
-    with preemption.deferring_interrupts(second_kills=True):  # an import that is broken off may crash
-        _cache_compilations()
-        load = bertjax.load
-    return load(options.model, {key: value for key, value in options.overrides.items() if key not in kept_back})
+def _add_destination(command: ArgumentParser) -> None:
+    command.add_argument("destination", metavar="DEST", help="the folder to write")
+    command.add_argument("--force", action="store_true", help="replace the model in DEST; its other files stay")
 
 
-def data_keys(options: Namespace) -> set[str]:
-    """Those that say how to read a verb's file."""
-    others: tuple[str, ...] = "data.train", "data.eval", "data.labels", "data.max_length", "data.corpus", "data.queries"
-    others += ("data.eval_share",)
-    return {key for key in options.overrides if key.startswith("data.") and key not in others}
-
-
-def print_json(content: Any) -> None:
-    print(escaped(json.dumps(content, ensure_ascii=sys.stdout.encoding not in ("utf-8", "UTF-8"), default=str)))
-
-
-def _cache_compilations() -> None:
-    """So that a second run starts at once, unless the user has chosen a folder or there is nowhere to write."""
-    import jax
-
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        with suppress(OSError, RuntimeError):
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "bertjax", "xla")
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-
-
-def read_settings(options: Namespace) -> RunConfig:
-    """Before the model is loaded, so that a mistyped key does not wait for it."""
-    return read_run_config(None, options.overrides)
-
-
-def _show(results: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(results))
-        return
-    width = max(map(len, results), default=0)
-    for name, value in results.items():
-        print(f"{name:{width}}  {value:.4f}" if isinstance(value, float) else f"{name:{width}}  {value}")
+def _command_to_try(config: RunConfig, folder: str) -> str:
+    """Return a shell command that runs the trained model on a sample input."""
+    text = _SAMPLE_INPUTS.get(str(config.task), _SAMPLE_TEXT)
+    if config.task == "faq":
+        words = ["faq", folder, "--support", str(config.data.train[0]), "--queries", "-"]
+    else:
+        words = ["predict", folder, "-"]
+    return f"echo {shlex.quote(text)} | {_program()} {shlex.join(words)}"
 
 
 def _program() -> str:
-    """How to run this bertjax from the user's shell, whose virtual environment may not be active."""
+    """Return how to run this bertjax from the user's shell, whose virtual environment may not be active."""
     script = shutil.which("bertjax")
-    if script and Path(script).parent == Path(sys.executable).parent:
-        return "bertjax"
     python = Path(sys.executable)
+    if script and Path(script).parent == python.parent:
+        return "bertjax"
     if python.is_relative_to(Path.cwd()):
         python = python.relative_to(Path.cwd())
     return f"{shlex.quote(str(python))} -m bertjax"
+
+
+def _print_figures(figures: Mapping[str, Any]) -> None:
+    width = max(map(len, figures), default=0)
+    for name, value in figures.items():
+        shown = f"{value:.4f}" if isinstance(value, float) else value
+        print(f"{name:{width}}  {shown}")
+
+
+def _print_report(results: dict[str, Any]) -> None:
+    from bertjax.tasks.reports.tables import as_text, tables_of
+
+    _print_figures({name: value for name, value in results.items() if not isinstance(value, dict | list)})
+    for table in tables_of(results):
+        print(f"\n{as_text(table)}")
+
+
+def _fate_of(tensor: Mapping[str, Any]) -> str:
+    """Say which parameters a checkpoint's tensor becomes, or why it is ignored."""
+    used_as = ", ".join(tensor["used_as"])
+    if not used_as:
+        return f"ignored: {tensor['note']}"
+    if tensor["note"]:
+        return f"-> {used_as} ({tensor['note']})"
+    return f"-> {used_as}"
+
+
+def _as_words(value: Any) -> str:
+    """Spell a value as it would be typed on the command line."""
+    if isinstance(value, Mapping):
+        return " ".join(f"{key}={_as_words(item)}" for key, item in value.items() if item is not None)
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "none"
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
