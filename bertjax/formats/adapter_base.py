@@ -15,7 +15,7 @@ _KEY = re.compile(r"[0-9a-f]{16}")
 
 
 def names_of(source: str) -> tuple[str, str | None]:
-    """The name to share, and unless it is a Hub model's, the path that finds it from any working directory."""
+    """Return the name to share and, unless it is a Hub model's, the path that finds it from any working directory."""
     if storage.is_remote(source):
         return f"./{source.rstrip('/').rpartition('/')[2]}", source
     path = Path(source).expanduser()
@@ -27,7 +27,10 @@ def names_of(source: str) -> tuple[str, str | None]:
 
 
 def remember(location: str | None) -> str | None:
-    """Gives the key that `recall` takes. With no cache to write to, the base is found by its name, or is given."""
+    """Note the path in the cache, and return the key that `recall` takes.
+
+    With no cache to write to, the base is later found by its name, or is given.
+    """
     if location is None:
         return None
     key = hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
@@ -40,7 +43,7 @@ def remember(location: str | None) -> str | None:
 
 
 def recall(key: object) -> str | None:
-    """The path that was remembered under this key on this machine, if something is still there."""
+    """Return the path that was remembered under this key on this machine, if something is still there."""
     if not (isinstance(key, str) and _KEY.fullmatch(key)):
         return None
     with suppress(OSError, RuntimeError):
@@ -51,12 +54,14 @@ def recall(key: object) -> str | None:
 
 
 def find(name: str, folder: Path, key: object) -> str:
-    """What to open for the base that the adapter in `folder` calls `name`. A name that the user has edited wins."""
+    """Return what to open for the base that the adapter in `folder` calls `name`. A name that the user edited wins."""
     location = recall(key)
     if location and name.startswith("./") and Path(name).name == Path(location).name:
         return location
     beside = folder.resolve().parent / name
-    return str(beside) if not Path(name).exists() and beside.exists() else name
+    if not Path(name).exists() and beside.exists():
+        return str(beside)
+    return name
 
 
 def _notes() -> Path:

@@ -51,8 +51,9 @@ class ConfigFile(dict[str, Any]):
 
     def __init__(self, *paths: Path) -> None:
         self._asked: set[str] = set()
-        for self._path in paths:
-            self.update(read_optional_json(self._path))
+        for path in paths:
+            self._path = path
+            self.update(read_optional_json(path))
             if self:
                 break
 
@@ -65,7 +66,11 @@ class ConfigFile(dict[str, Any]):
         return super().get(key, default)
 
     def report_unread(self, harmless: Iterable[str], *, is_strict: bool = False) -> None:
-        """A key that is not known is ignored, as its own library does, unless that library obeys every key."""
+        """Account for every key that nobody asked for and no `harmless` pattern matches.
+
+        An unknown key is ignored with a notice, as its own library ignores it. If that library obeys every key
+        (`is_strict`), or the key is harmless only with another value, it is a part that bertjax does not run.
+        """
         harmless = tuple(harmless)
         decisive = [pattern.partition("=")[0] for pattern in harmless if "=" in pattern]
         ignored = []
@@ -86,4 +91,4 @@ class ConfigFile(dict[str, Any]):
 
 def _is_blank(value: Any) -> bool:
     values = value.values() if isinstance(value, dict) else [value]
-    return all(one in (None, "", [], {}) for one in values)
+    return all(item in (None, "", [], {}) for item in values)

@@ -15,16 +15,19 @@ _CLASSES = {
     "tanh": "torch.nn.modules.activation.Tanh",
 }
 _BY_CLASS_NAME = {path.rpartition(".")[2]: activation for activation, path in _CLASSES.items()}
-_SECTION, _KEY, _OLD_KEY = "sentence_transformers", "activation_fn", "sbert_ce_default_activation_function"
+_SECTION = "sentence_transformers"
+_KEY = "activation_fn"
+_OLD_KEY = "sbert_ce_default_activation_function"
 
 
 def read_task(task: dict[str, Any] | None, values: Mapping[str, Any], folder: Path) -> dict[str, Any] | None:
-    """The task that the config `values` gave, with what the folder says about its scores."""
+    """Return the task that the config `values` gave, with what the folder says about its scores."""
     if task is None or task["name"] not in ("classify", "multilabel", "regress"):
         return task
     if task["name"] == "regress" and values.get("problem_type") is None:
         task = task | {"is_logit": True}
-    if (declared := _declared(values, folder)) is None:
+    declared = _declared(values, folder)
+    if declared is None:
         return task
     class_name = declared.rpartition(".")[2] if declared.startswith("torch.") else ""
     activation = _BY_CLASS_NAME.get(class_name)
@@ -38,7 +41,7 @@ def read_task(task: dict[str, Any] | None, values: Mapping[str, Any], folder: Pa
 
 
 def config_values(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The activation in the config's two spellings, so that every release of sentence-transformers finds it."""
+    """Return the activation in the config's two spellings, so that every release of sentence-transformers finds it."""
     task = checkpoint.task or {}
     activation = "sigmoid" if task.get("name") == "multilabel" else task.get("activation")
     if task.get("name") not in ("multilabel", "regress", "rerank") or activation not in _CLASSES:
@@ -47,11 +50,13 @@ def config_values(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _declared(values: Mapping[str, Any], folder: Path) -> str | None:
-    """The path of the activation's class, from the first place in which sentence-transformers would find one."""
+    """Return the path of the activation's class, from the first place where sentence-transformers would find one."""
     section = values.get(_SECTION)
+    if not isinstance(section, dict):
+        section = {}
     places = (
         read_optional_json(folder / MODEL_SETTINGS).get(_KEY),
-        section.get(_KEY) if isinstance(section, dict) else None,
+        section.get(_KEY),
         values.get(_OLD_KEY),
     )
     return next((str(path) for path in places if path is not None), None)

@@ -13,7 +13,7 @@ from bertjax.core.model_config import BLOCKS, ModelConfig, Pooling
 
 
 def with_token_types(checkpoint: Checkpoint) -> Checkpoint:
-    """For a format that always has a table of token types. Zeros compute the same as no table."""
+    """Give a table of token types to a model that has none. Zeros compute the same as no table."""
     if checkpoint.config.type_vocab_size:
         return checkpoint
     zeros = {"encoder/embeddings/types": np.zeros((2, checkpoint.config.hidden_size), np.float32)}
@@ -23,15 +23,20 @@ def with_token_types(checkpoint: Checkpoint) -> Checkpoint:
 
 def require(checkpoint: Checkpoint, **allowed: tuple[object, ...]) -> None:
     """Refuse a model with another value for one of these config fields. A head's field counts only with its head."""
-    config, heads = checkpoint.config, checkpoint.heads
+    config = checkpoint.config
     for key, values in allowed.items():
-        head = key.removesuffix("_activation")
-        value = config.activation if getattr(config, key) is None else getattr(config, key)
-        if (head == key or head in heads) and value not in values:
-            changes = f"; architecture.{key}={values[0]} converts it, with changed outputs"
-            remedy = "" if key in ("norm_position", "type_vocab_size") else changes
-            choices = " or ".join(map(str, dict.fromkeys(values)))
-            raise BertjaxError(f"its {key} is always {choices}, and the model's is {value}{remedy}")
+        if key.endswith("_activation") and key.removesuffix("_activation") not in checkpoint.heads:
+            continue
+        value = getattr(config, key)
+        if value is None:
+            value = config.activation
+        if value in values:
+            continue
+        choices = " or ".join(map(str, dict.fromkeys(values)))
+        message = f"its {key} is always {choices}, and the model's is {value}"
+        if key not in ("norm_position", "type_vocab_size"):
+            message += f"; architecture.{key}={values[0]} converts it, with changed outputs"
+        raise BertjaxError(message)
 
 
 def require_blocks(config: ModelConfig, stated: Mapping[str, Any] = {}) -> None:
@@ -40,11 +45,13 @@ def require_blocks(config: ModelConfig, stated: Mapping[str, Any] = {}) -> None:
     read_back = {key: stated.get(key, getattr(ModelConfig, key)) for key in keys}
     if read_back["num_kv_heads"] == config.num_heads:
         read_back["num_kv_heads"] = None
-    if lost := [f"{key}={getattr(config, key)}" for key in keys if getattr(config, key) != read_back[key]]:
+    lost = [f"{key}={getattr(config, key)}" for key in keys if getattr(config, key) != read_back[key]]
+    if lost:
         raise BertjaxError(f"it has no way to say {some(lost, len(lost))}")
 
 
 def report_losses(checkpoint: Checkpoint, format: str) -> None:
+    """Tell the user of the settings that this format's own framework will not apply."""
     if checkpoint.pooling != Pooling():
         notice(f"{format} has no place for the model's pooling and prompts, which are in serving.json")
     if checkpoint.config.position_offset:

@@ -14,7 +14,9 @@ from bertjax.formats.config_files import MODEL_KEYS, ConfigFile
 from bertjax.formats.containers import tf_bundle
 from bertjax.formats.importing import Format, Overrides, assemble, read_weights
 
-PREFIX, CONFIG, STATE = "bert_model.ckpt", "bert_config.json", "checkpoint"
+PREFIX = "bert_model.ckpt"
+CONFIG = "bert_config.json"
+STATE = "checkpoint"
 _EXACT_ACTIVATION = "bertjax_activation"  # "gelu" was the erf one in Google's code until February 2019, and tanh since
 _ENDING = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _LAYER = "bert/encoder/layer_{layer}"
@@ -42,17 +44,19 @@ TABLE: Table = [
 
 
 def _find(folder: Path) -> Path | None:
-    """The prefix that TensorFlow's `checkpoint` file names, or else the folder's only one."""
+    """Return the prefix that TensorFlow's `checkpoint` file names, or else the folder's only one."""
     prefixes = sorted({_ENDING.sub("", path.name) for path in folder.iterdir() if _ENDING.search(path.name)})
     if len(prefixes) > 1 and (folder / STATE).is_file():
         latest = re.search(r'^model_checkpoint_path: *"(?:.*[/\\])?(.+)"', read_text(folder / STATE), re.MULTILINE)
-        prefixes = [latest[1]] if latest and latest[1] in prefixes else prefixes
+        if latest and latest[1] in prefixes:
+            return folder / latest[1]
     if len(prefixes) > 1:
         raise BertjaxError(f"{folder} has several checkpoints, {some(prefixes)}; name one, as {folder / prefixes[-1]}")
     return folder / prefixes[0] if prefixes else None
 
 
 def read(path: Path, overrides: Overrides) -> Checkpoint | None:
+    """Read a folder, or any one file of a checkpoint. Return None if it is not TensorFlow's."""
     prefix = _find(path) if path.is_dir() else path.with_name(_ENDING.sub("", path.name))
     if prefix is None or prefix == path:
         return None
@@ -63,13 +67,13 @@ def read(path: Path, overrides: Overrides) -> Checkpoint | None:
     bert_config.check(values, {"model_type": "bert"})
     stated = bert_config.read(values)
     weights = read_weights(prefix, source, TABLE, stated.get("num_layers"), ("bert/embeddings/", "bert/encoder/"))
-    is_open = values.get("hidden_act", "gelu") == "gelu"
-    if is_open:
+    is_plain_gelu = values.get("hidden_act", "gelu") == "gelu"
+    if is_plain_gelu:
         stated["activation"] = values.get(_EXACT_ACTIVATION, "gelu_tanh")
     tokenizer = overrides.find_tokenizer(prefix.parent, has_default=False)
     checkpoint = assemble("tf1", weights, stated, values, overrides, tokenizer)
     values.report_unread(MODEL_KEYS)
-    if is_open and _EXACT_ACTIVATION not in values:
+    if is_plain_gelu and _EXACT_ACTIVATION not in values:
         overrides.announce_gelu(
             prefix, "its config does not say which GELU, and Google's code changed in February 2019"
         )
@@ -77,9 +81,10 @@ def read(path: Path, overrides: Overrides) -> Checkpoint | None:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the model as Google's code would have saved it."""
     checkpoint = exporting.with_token_types(checkpoint)
     config = checkpoint.config
-    exporting.require_blocks(checkpoint.config)
+    exporting.require_blocks(config)
     exporting.require(
         checkpoint,
         norm_position=("post",),

@@ -22,21 +22,24 @@ from bertjax.formats.targets import MODEL_FILES
 
 
 class Input(NamedTuple):
+    """Something that a command reads."""
+
     role: str
-    """What a message says that the output is"""
+    """Completes the message "it is ...", for an output that is among these files."""
     pattern: str
-    """A glob for its files"""
+    """Matches its files, as a glob."""
 
 
 def check(outputs: Collection[Path], inputs: Iterable[Input]) -> None:
-    """`outputs` are the files that the command may write or delete. Links count as the files that they lead to."""
+    """Refuse if any file that the command may write or delete is an input. A link counts as the file it leads to."""
     for role, pattern in inputs:
-        if output := first_reached(pattern, outputs):
+        output = first_reached(pattern, outputs)
+        if output:
             raise BertjaxError(f"{output} is another of this command's files: it is {role}; choose another output")
 
 
 def check_model_folder(folder: Path, inputs: Iterable[Input]) -> None:
-    """For a command that writes a model there, in the place of any earlier one."""
+    """Refuse if writing a model to this folder, in the place of any earlier one, would touch an input."""
     folder = storage.as_path(folder)
     with file_errors("write", folder):
         names = sorted(files_matching(folder, MODEL_FILES))
@@ -44,7 +47,7 @@ def check_model_folder(folder: Path, inputs: Iterable[Input]) -> None:
 
 
 def data(name: str, kind: str = "input") -> list[Input]:
-    """A file, a glob, a folder of data, or `-` for standard input."""
+    """Return the inputs for a file, a glob, a folder of data, or `-` for standard input."""
     if name == "-":
         return [Input("standard input", "/dev/stdin")]
     path = storage.as_path(name)
@@ -56,7 +59,7 @@ def data(name: str, kind: str = "input") -> list[Input]:
 
 
 def model(name: str, subfolder: str | None = None) -> list[Input]:
-    """A model or a tokenizer, as `load` takes it. An adapter brings its base model."""
+    """Return the inputs for a model or a tokenizer, as `load` takes it. An adapter brings its base model."""
     if name == GIVEN_MODEL or name in PRESETS:
         return []
     path = _lasting(storage.as_path(f"{name}/{subfolder}" if subfolder else name))
@@ -73,22 +76,29 @@ def model(name: str, subfolder: str | None = None) -> list[Input]:
     return inputs + _base_of(folder)
 
 
-def settings(run: RunConfig) -> list[Input]:
-    """All that the config keys name."""
-    files = [*run.data.train, *run.data.eval, *run.data.corpus, *run.data.queries]
-    files += [listed[0] for listed in (run.data.labels, run.tokenizer.add_tokens) if len(listed) == 1]
-    models = [run.model, run.distill.teacher, run.tokenizer.source]
-    inputs = [one for name in files if isinstance(name, str) for one in data(name)]
-    return inputs + [one for name in models if name for one in model(name)]
+def settings(config: RunConfig) -> list[Input]:
+    """Return the inputs for all the files and models that the config names."""
+    files = [*config.data.train, *config.data.eval, *config.data.corpus, *config.data.queries]
+    for listed in config.data.labels, config.tokenizer.add_tokens:
+        if len(listed) == 1:  # a single entry may be a file of entries
+            files.append(listed[0])
+    inputs = []
+    for name in files:
+        if isinstance(name, str):
+            inputs += data(name)
+    for source in config.model, config.distill.teacher, config.tokenizer.source:
+        if source:
+            inputs += model(source)
+    return inputs
 
 
 def _lasting(path: Path) -> Path:
-    """A model may be exported from another working directory than it was loaded in."""
+    """Make a local path absolute, as a model may be exported from another working directory than it was loaded in."""
     return path if storage.is_remote(path) else path.absolute()
 
 
 def _folder_of(path: Path) -> Path | None:
-    """None for a name on the Hub."""
+    """Return the folder that holds the model, or None for a name on the Hub."""
     if path.is_dir():
         return path
     is_there = path.exists() or (path.parent / f"{path.name}.index").exists()
@@ -96,6 +106,7 @@ def _folder_of(path: Path) -> Path | None:
 
 
 def _base_of(folder: Path) -> list[Input]:
+    """Return the inputs for the base model of the adapter in `folder`, wherever that may lie."""
     name = None
     with suppress(BertjaxError):  # most models are no adapters, and reading a damaged one will say so
         name = read_json(folder / peft.CONFIG).get("base_model_name_or_path")
@@ -106,5 +117,5 @@ def _base_of(folder: Path) -> list[Input]:
     with suppress(BertjaxError):
         key = serving_file.read(folder, "peft").get("base_key")
         places.append(storage.as_path(adapter_base.find(name, folder, key)))
-    found = [place for place in places if storage.is_remote(place) or place.is_dir()]
-    return [Input(role, f"{glob.escape(str(place))}/{files}") for place in found for files in MODEL_FILES]
+    folders = [place for place in places if storage.is_remote(place) or place.is_dir()]
+    return [Input(role, f"{glob.escape(str(place))}/{files}") for place in folders for files in MODEL_FILES]

@@ -37,18 +37,27 @@ class Overrides:
     def find_tokenizer(
         self, folder: Path | None, lowercase: bool | None = None, *, has_default: bool = True
     ) -> Tokenizer | None:
-        """`lowercase` is what the model's own files say. A framework that lower-cases unless told `has_default`."""
+        """Return the tokenizer that the user named, or else the folder's, if it has one.
+
+        `lowercase` is what the model's own files say. `has_default` says that its framework lower-cases unless told.
+        """
         given = self.tokenizer
-        path = folder if given.source is None else hub.locate_tokenizer(given.source)
-        file = path if path is None or path.is_file() else tokenizer_files.find_file(path)
-        if file is None and given.source is not None:
+        path = folder
+        if given.source is not None:
+            path = hub.locate_tokenizer(given.source)
+        if path is not None and not path.is_file():
+            path = tokenizer_files.find_file(path)
+        if path is None and given.source is not None:
             raise BertjaxError(f"{given.source} has none of {some(tokenizer_files.MAIN_FILES)}")
-        if file is None:
+        if path is None:
             return None
-        lowercase = lowercase if given.lowercase is None else given.lowercase
-        return tokenizer_files.adjust(tokenizer_files.read_tokenizer(file, lowercase, has_default=has_default), given)
+        if given.lowercase is not None:
+            lowercase = given.lowercase
+        tokenizer = tokenizer_files.read_tokenizer(path, lowercase, has_default=has_default)
+        return tokenizer_files.adjust(tokenizer, given)
 
     def num_heads(self, stated: Mapping[str, Any]) -> int:
+        """Return the number of attention heads, from the user or else from the model's config."""
         count = self.architecture.num_heads or stated.get("num_heads")
         if count is None:
             raise BertjaxError(
@@ -57,25 +66,28 @@ class Overrides:
         return settings.build(ArchitectureOverrides, {"num_heads": count}).num_heads
 
     def announce_gelu(self, subject: object, reason: str) -> None:
+        """Say that the tanh GELU was assumed, unless the user chose the activation."""
         if self.architecture.activation is None:
             notice(f"{subject}: {reason}; using gelu_tanh (architecture.activation=gelu_erf gives the other)")
 
 
 class Format(NamedTuple):
+    """How to detect, read and write another framework's checkpoints."""
+
     read: Callable[[Path, Overrides], Checkpoint | None]
-    """Takes a folder or a file, and gives None if that is not in this format"""
+    """Takes a folder or a file, and gives None if that is not in this format."""
     writers: Mapping[str, Callable[[Checkpoint, Path], None]] = {}
-    """By the name that `convert` takes"""
+    """Maps each name that `convert` takes to its writer."""
     files: Sequence[str] = ()
-    """Patterns for a model's files. Left beside a newer model, they could be read in its place."""
+    """Lists patterns for a model's files. Left beside a newer model, they could be read in its place."""
     suffixes: Sequence[str] = ()
-    """The endings of files that hold a whole model"""
+    """Lists the endings of files that hold a whole model."""
     pointer: str | None = None
-    """A file that names the latest checkpoint, and so stands for its folder"""
+    """Names the file that points to the latest checkpoint, and so stands for its folder."""
 
 
 def find_prefix(names: Collection[str], anchor: str) -> str:
-    """What stands before the names of the encoder's tensors: the model's own scope, and any wrappers around it."""
+    """Return what stands before the names of the encoder's tensors: the model's scope, and any wrappers around it."""
     prefixes = sorted({name.partition(anchor)[0] for name in names if anchor in name})
     if not prefixes:
         raise BertjaxError(f"this is not a BERT: no tensor has {anchor!r} in its name; found {some(names) or 'none'}")
@@ -85,10 +97,16 @@ def find_prefix(names: Collection[str], anchor: str) -> str:
 
 
 def read_weights(path: Path, source: StoredTensors, table: Table, layers: Any, closed: tuple[str, ...]) -> Weights:
-    """A tensor that the table lacks is an error if its name starts as one of `closed`: outputs would be wrong."""
-    weights = remap.read(source, table, layers if type(layers) is int and layers > 0 else None)
+    """Map the tensors to ours, and account for each that the table lacks.
+
+    Such a tensor is an error if its name starts with one of `closed`, since the outputs would be wrong without it.
+    """
+    if type(layers) is not int or layers <= 0:
+        layers = None
+    weights = remap.read(source, table, layers)
     unknown = [name for name in source if name not in weights.statuses]
-    if in_encoder := [name for name in unknown if name.startswith(closed)]:
+    in_encoder = [name for name in unknown if name.startswith(closed)]
+    if in_encoder:
         raise BertjaxError(f"its config has no place for the encoder tensors {some(in_encoder)}")
     spare = _spare_modules(weights)
     lacking = []
@@ -103,12 +121,14 @@ def read_weights(path: Path, source: StoredTensors, table: Table, layers: Any, c
 
 
 def _spare_modules(weights: Weights) -> dict[str, str]:
-    """Patterns for the modules that no answer depends on, each with the reason. One that is read in part is not."""
+    """Return patterns for the modules that no answer depends on, each with the reason. None is read even in part."""
     spare = dict.fromkeys(_PRETRAINING_HEADS, "in a pretraining head that the model does not use")
     if not any(name.startswith(("heads/classifier/", "heads/choice/")) for name in weights.tensors):
         spare[_POOLER] = "in a pooler that no head reads"
-    used = [name for name, status in weights.statuses.items() if any(x.startswith("heads/") for x in status.used_as)]
-    return {pattern: note for pattern, note in spare.items() if not any(fnmatchcase(name, pattern) for name in used)}
+    for name, status in weights.statuses.items():
+        if any(ours.startswith("heads/") for ours in status.used_as):
+            spare = {pattern: note for pattern, note in spare.items() if not fnmatchcase(name, pattern)}
+    return spare
 
 
 def assemble(
@@ -119,14 +139,17 @@ def assemble(
     overrides: Overrides,
     tokenizer: Tokenizer | None,
 ) -> Checkpoint:
-    """`values` is the source's config, and `stated` the fields of `ModelConfig` in it. Shapes give the other sizes."""
+    """Build the checkpoint from what a format has read.
+
+    `values` is the source's config, and `stated` the fields of `ModelConfig` in it. Shapes give the other sizes.
+    """
     tensors = weights.tensors
-    hidden, inner = tensors["encoder/layer_0/mlp/input/kernel"].shape
+    hidden_size, intermediate_size = tensors["encoder/layer_0/mlp/input/kernel"].shape
     sizes = {
         "vocab_size": tensors[WORDS].shape[0],
-        "hidden_size": hidden,
+        "hidden_size": hidden_size,
         "num_layers": sum(name.endswith("/mlp/input/kernel") for name in tensors),
-        "intermediate_size": inner,
+        "intermediate_size": intermediate_size,
         "max_positions": len(tensors[POSITIONS]) if POSITIONS in tensors else ModelConfig.max_positions,
         "type_vocab_size": len(tensors.get(TYPES, ())),
     }

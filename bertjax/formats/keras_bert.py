@@ -11,7 +11,8 @@ from bertjax.core.checkpoint import Checkpoint
 from bertjax.formats.containers import hdf5
 from bertjax.formats.importing import Format, Overrides, assemble, read_weights
 
-_ATTENTION, _MLP = "Encoder-{layer + 1}-MultiHeadSelfAttention", "Encoder-{layer + 1}-FeedForward"
+_ATTENTION = "Encoder-{layer + 1}-MultiHeadSelfAttention"
+_MLP = "Encoder-{layer + 1}-FeedForward"
 # What a file of weights alone is taken to have. keras-bert's GELU has been the tanh one since June 2020.
 _DEFAULTS = {"activation": "gelu_tanh", "norm_epsilon": 1e-14, "attention_dropout": 0.0}
 _ACTIVATIONS = {"gelu": "gelu_tanh", "gelu_fallback": "gelu_tanh", "gelu_tensorflow": "gelu_erf", "relu": "relu"}
@@ -37,15 +38,16 @@ _LETTERED = {
 TABLE: Table = [
     *remap.modules(_MODULES, Style("/kernel", SAME, "/bias", ("/gamma",), ("/beta",), tables=("/embeddings",))),
     *(
-        Rule(f"{LAYER}/{ours}/{leaf}", (f"{sublayer}/{sublayer}_{kind}{letter}",))
+        Rule(f"{LAYER}/{ours}/{leaf}", (f"{sublayer}/{sublayer}_{symbol}{letter}",))
         for ours, (sublayer, letter) in _LETTERED.items()
-        for leaf, kind in (("kernel", "W"), ("bias", "b"))
+        for leaf, symbol in (("kernel", "W"), ("bias", "b"))
     ),
     Ignore("optimizer_weights/*", "optimizer state"),
 ]
 
 
 def read(path: Path, overrides: Overrides) -> Checkpoint | None:
+    """Read an HDF5 file. Return None if it is not keras-bert's."""
     if path.is_dir() or path.suffix not in hdf5.SUFFIXES:
         return None
     file = hdf5.open_file(path)
@@ -63,14 +65,15 @@ def read(path: Path, overrides: Overrides) -> Checkpoint | None:
 
 
 def _plain_name(path: str) -> str:
-    """The layer and the weight. The scope between them gains a number for each model that a session has built."""
+    """Drop the scope between a layer and its weight, which gains a number for each model that a session builds."""
     parts = path.split("/")
     return path if parts[0] == "optimizer_weights" else f"{parts[0]}/{parts[-1]}"
 
 
 def _read_config(layers: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """The fields of `ModelConfig` that the layers' configs give."""
-    attention, mlp = (layers.get(name.replace("{layer + 1}", "1")) for name in (_ATTENTION, _MLP))
+    """Return the fields of `ModelConfig` that the layers' configs give."""
+    attention = layers.get(_ATTENTION.replace("{layer + 1}", "1"))
+    mlp = layers.get(_MLP.replace("{layer + 1}", "1"))
     if attention is None or mlp is None:
         return dict(_DEFAULTS)
     with about("its attention is not BERT's"):

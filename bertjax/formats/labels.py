@@ -19,21 +19,23 @@ _PROBLEMS = {"multilabel": "multi_label_classification", "regress": "regression"
 
 
 def head_of_class(class_name: object) -> str | None:
-    """Several heads have tensors called `classifier`, and only the name of the model's class tells them apart."""
+    """Return the task head of a model class. Only that tells apart the heads whose tensors are all `classifier`."""
     return next((head for suffix, head in _BY_CLASS.items() if suffix in str(class_name)), None)
 
 
 def guess_head(subject: object, head: str) -> str:
+    """Return `head`, and tell the user that it is a guess."""
     notice(f"{subject}: reading its head as a {head}; if it is not, name the model's class under `architectures`")
     return head
 
 
 def task_head(heads: set[str]) -> str | None:
+    """Return which of these heads is the task's, if any is."""
     return next((head for head in _BY_CLASS.values() if head in heads), None)
 
 
 def class_suffix(heads: set[str], pretraining: str) -> str:
-    """What follows `Bert` in the name of the class that has these heads."""
+    """Return what follows `Bert` in the name of the class that has these heads."""
     for suffix, head in _BY_CLASS.items():
         if head in heads:
             return f"For{suffix}"
@@ -45,11 +47,12 @@ def class_suffix(heads: set[str], pretraining: str) -> str:
 
 
 def read_task(tensors: Mapping[str, np.ndarray], values: Mapping[str, Any]) -> dict[str, Any] | None:
-    if (bias := tensors.get("heads/classifier/bias")) is not None:
-        named = (task for task, problem in _PROBLEMS.items() if values.get("problem_type") == problem)
-        return {"name": next(named, "classify" if bias.size > 1 else "regress"), "labels": _labels(values, bias.size)}
-    if (bias := tensors.get("heads/tagger/bias")) is not None:
-        return {"name": "tag", "labels": _labels(values, bias.size)}
+    """Return the task that these heads are for, with the labels that the config `values` gives."""
+    if "heads/classifier/bias" in tensors:
+        classes = tensors["heads/classifier/bias"].size
+        return {"name": _classifier_task(values, classes), "labels": _labels(values, classes)}
+    if "heads/tagger/bias" in tensors:
+        return {"name": "tag", "labels": _labels(values, tensors["heads/tagger/bias"].size)}
     for head, task in ("choice", "choice"), ("span", "span"), ("masked_lm", "pretrain"):
         if any(name.startswith(f"heads/{head}/") for name in tensors):
             return {"name": task}
@@ -57,17 +60,27 @@ def read_task(tensors: Mapping[str, np.ndarray], values: Mapping[str, Any]) -> d
 
 
 def write_task(checkpoint: Checkpoint) -> dict[str, Any]:
-    tensors, task = checkpoint.tensors, checkpoint.task or {}
-    if (bias := tensors.get("heads/classifier/bias", tensors.get("heads/tagger/bias"))) is None:
+    """Return the config keys that hold the model's labels and its kind of problem."""
+    tensors = checkpoint.tensors
+    bias = tensors.get("heads/classifier/bias", tensors.get("heads/tagger/bias"))
+    if bias is None:
         return {}
+    task = checkpoint.task or {}
     names = task.get("labels") or _labels({}, bias.size)
-    has_problem = task.get("name") in _PROBLEMS and not task.get("is_logit")
-    problem = {"problem_type": _PROBLEMS[task["name"]]} if has_problem else {}
-    return {
+    values: dict[str, Any] = {
         "id2label": {str(index): name for index, name in enumerate(names)},
         "label2id": {name: index for index, name in enumerate(names)},
-        **problem,
     }
+    if task.get("name") in _PROBLEMS and not task.get("is_logit"):
+        values["problem_type"] = _PROBLEMS[task["name"]]
+    return values
+
+
+def _classifier_task(values: Mapping[str, Any], classes: int) -> str:
+    for task, problem in _PROBLEMS.items():
+        if values.get("problem_type") == problem:
+            return task
+    return "classify" if classes > 1 else "regress"
 
 
 def _labels(values: Mapping[str, Any], classes: int) -> list[str]:

@@ -25,7 +25,8 @@ from bertjax.formats.containers.stored import parsing
 from bertjax.formats.importing import Format, Overrides, assemble, read_weights
 from bertjax.formats.megatron_ranks import FILE, RANK_FOLDER, Ranks, parallel_sizes
 
-TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
 # The dicts that Megatron nests its state in. Within each, names are dotted.
 _NESTED = (
     *(f"language_model.embedding.{table}_embeddings" for table in ("word", "position", "tokentype")),
@@ -69,20 +70,22 @@ _REQUIRED = {
 
 @dataclass(frozen=True)
 class MegatronNames:
-    """Its names for the tensors, from 2020 to megatron-core, and how its ranks divide them."""
+    """Megatron's names for the tensors, from 2020 to megatron-core, and how its ranks divide them."""
 
     layers: int
     heads: int
     version: int = 3
     ranks: int = 1
     vocab_size: int | None = None
-    """The rows that are real tokens; None keeps them all"""
+    """Counts the rows that are real tokens. None keeps them all."""
     padded_size: int = 0
-    """The rows to write"""
+    """Counts the rows to write."""
     has_types: bool = True
     is_post_norm: bool = False
 
     def table(self) -> Table:
+        """Return the rules that map Megatron's tensors to ours, and back."""
+
         def embedding(name: str) -> tuple[str, ...]:
             return tuple(f"{scope}.{name}_embeddings.weight" for scope in _EMBEDDING)
 
@@ -90,11 +93,16 @@ class MegatronNames:
             return _in_layer("{layer}", *(f"{scope}.{name}" for scope in _ATTENTION for name in names))
 
         words = *embedding("word"), "word_embeddings_for_head.weight", "output_layer.weight"
-        fused, parts = attention("query_key_value", "linear_qkv"), ("query", "key", "value")
-        return [
+        tables = [
             Rule("encoder/embeddings/words", words, self._padding(0), shard_axis=0),
             Rule("encoder/embeddings/positions", embedding("position")),
-            *([Rule("encoder/embeddings/types", embedding("tokentype"))] if self.has_types else []),
+        ]
+        if self.has_types:
+            tables.append(Rule("encoder/embeddings/types", embedding("tokentype")))
+        fused = attention("query_key_value", "linear_qkv")
+        parts = ("query", "key", "value")
+        return [
+            *tables,
             *self._norms(),
             Rule(LAYER + "/attention/{part}/kernel", _ending(fused, "weight"), self._fusion(), parts, shard_axis=0),
             Rule(LAYER + "/attention/{part}/bias", _ending(fused, "bias"), self._fusion(), parts, shard_axis=0),
@@ -117,7 +125,10 @@ class MegatronNames:
         ]
 
     def _norms(self) -> list[Rule]:
-        """With the residual taken after each norm, Megatron's layers are BERT's, with every norm one place later."""
+        """Return the rules for the layer norms.
+
+        With the residual taken after each norm, Megatron's layers are BERT's, with every norm one place later.
+        """
 
         def before_attention(layer: object) -> list[str]:
             return _in_layer(layer, "input_layernorm.", "input_norm.", "self_attention.linear_qkv.layer_norm_")
@@ -135,10 +146,16 @@ class MegatronNames:
             ours = ["encoder/embedding_norm", *(f"encoder/layer_{layer}/mlp_norm" for layer in range(self.layers))]
             theirs = [*map(before_attention, range(self.layers)), final]
             norms = dict(zip(ours, theirs, strict=True)) | {f"{LAYER}/attention_norm": before_mlp}
-        return [rule for name, spellings in norms.items() for rule in _norm(name, spellings)]
+        rules = []
+        for name, spellings in norms.items():
+            rules += _norm(name, spellings)
+        return rules
 
     def _fusion(self) -> Operation:
-        """The order holds within each rank's rows, so the rank is an axis too. `...` is a kernel's inputs."""
+        """Return the operation that splits a fused query, key and value, and joins them again.
+
+        The order holds within each rank's rows, so the rank is an axis too. `...` is a kernel's inputs.
+        """
         order = QKV_ORDERS[self.version]
         sizes = {"p": 3, "h": self.heads // self.ranks, "d": -1}
 
@@ -155,11 +172,14 @@ class MegatronNames:
         return Operation(read, write)
 
     def _padding(self, fill: float) -> Operation:
-        if (size := self.vocab_size) is None:
+        """Return the operation that cuts the vocabulary's padding rows, and writes them as `fill`."""
+        size = self.vocab_size
+        if size is None:
             return SAME
 
         def pad(rows: np.ndarray) -> np.ndarray:
-            return np.concatenate([rows, np.full((self.padded_size - size, *rows.shape[1:]), fill, rows.dtype)])
+            padding = np.full((self.padded_size - size, *rows.shape[1:]), fill, rows.dtype)
+            return np.concatenate([rows, padding])
 
         return Operation(lambda rows: rows[:size], pad, f"its first {size} rows; any others pad the vocabulary")
 
@@ -173,32 +193,24 @@ def _ending(modules: Sequence[str], ending: str) -> tuple[str, ...]:
 
 
 def _dense(ours: str, theirs: Sequence[str], shard_axis: int | None = None) -> list[Rule]:
-    """A layer whose inputs are divided adds its bias after the ranks' sum, so each rank holds the whole bias."""
+    """Return the rules for a dense layer."""
+    # A layer whose inputs are divided adds its bias after the ranks' sum, so each rank holds the whole bias.
+    bias_axis = 0 if shard_axis == 0 else None
     return [
         Rule(f"{ours}/kernel", _ending(theirs, "weight"), TRANSPOSE, shard_axis=shard_axis),
-        Rule(f"{ours}/bias", _ending(theirs, "bias"), shard_axis=0 if shard_axis == 0 else None),
+        Rule(f"{ours}/bias", _ending(theirs, "bias"), shard_axis=bias_axis),
     ]
 
 
 def _norm(ours: str, theirs: Sequence[str]) -> list[Rule]:
-    """Each of `theirs` ends in its separator."""
+    """Return the rules for a layer norm. Each of `theirs` ends in its separator."""
     endings = {"scale": "weight", "bias": "bias"}
     return [Rule(f"{ours}/{leaf}", tuple(name + ending for name in theirs)) for leaf, ending in endings.items()]
 
 
 def _find(folder: Path) -> Path | None:
-    """One rank's file, from the root folder, an iteration's or a rank's."""
-    if (folder / TRACKER).exists():
-        latest = read_text(folder / TRACKER).strip()
-        if latest != RELEASE and not (latest.isdecimal() and len(latest) < 20):
-            raise BertjaxError(f"{folder / TRACKER} must hold an iteration number or {RELEASE!r}")
-        folder = folder / (latest if latest == RELEASE else f"iter_{int(latest):07d}")
-        if not folder.is_dir():
-            raise BertjaxError(f"{folder} is missing, though {TRACKER} names it")
-    elif len(saves := [*folder.glob(f"{RELEASE}/"), *sorted(folder.glob("iter_[0-9]*/"))]) > 1:
-        raise BertjaxError(f"{folder} has no {TRACKER} to choose from {some(save.name for save in saves)}; name one")
-    elif saves:
-        folder = saves[0]
+    """Return one rank's file, given the root folder, an iteration's or a rank's."""
+    folder = _latest_save(folder)
     if any(folder.glob("*.distcp")):
         raise BertjaxError(f"{folder} is in Megatron's torch_dist format; save it again with --ckpt-format torch")
     if (folder / FILE).exists():
@@ -206,17 +218,45 @@ def _find(folder: Path) -> Path | None:
     return min((rank / FILE for rank in folder.iterdir() if RANK_FOLDER.fullmatch(rank.name)), default=None)
 
 
+def _latest_save(folder: Path) -> Path:
+    """Return the iteration that the tracker file names, or else the only one, or else the folder itself."""
+    if (folder / TRACKER).exists():
+        latest = read_text(folder / TRACKER).strip()
+        if latest == RELEASE:
+            save = folder / RELEASE
+        elif latest.isdecimal() and len(latest) < 20:
+            save = folder / f"iter_{int(latest):07d}"
+        else:
+            raise BertjaxError(f"{folder / TRACKER} must hold an iteration number or {RELEASE!r}")
+        if not save.is_dir():
+            raise BertjaxError(f"{save} is missing, though {TRACKER} names it")
+        return save
+    saves = [*folder.glob(f"{RELEASE}/"), *sorted(folder.glob("iter_[0-9]*/"))]
+    if len(saves) > 1:
+        raise BertjaxError(f"{folder} has no {TRACKER} to choose from {some(save.name for save in saves)}; name one")
+    return saves[0] if saves else folder
+
+
 def _is_megatron(path: Path) -> bool:
-    """Whether a file of any name is one."""
-    content = torch.open_archive(path).content if path.suffix in torch.SUFFIXES else None
-    model = content.get("model") if isinstance(content, dict) else None
+    """Return whether this file, whatever its name, is one rank of a Megatron checkpoint."""
+    if path.suffix not in torch.SUFFIXES:
+        return False
+    content = torch.open_archive(path).content
+    if not isinstance(content, dict):
+        return False
+    model = content.get("model")
     return isinstance(model, dict) and ("language_model" in model or "embedding.word_embeddings.weight" in model)
 
 
 def read(given: Path, overrides: Overrides) -> Checkpoint | None:
+    """Read a folder, one rank's file or a zip. Return None if it is not Megatron's."""
     if given.suffix == ".zip" and given.is_file():
         return _read_zip(given, overrides)
-    path = _find(given) if given.is_dir() else given if _is_megatron(given) else None
+    path = None
+    if given.is_dir():
+        path = _find(given)
+    elif _is_megatron(given):
+        path = given
     if path is None:
         return None
     root = path.absolute().parent
@@ -239,9 +279,12 @@ def _read_zip(path: Path, overrides: Overrides) -> Checkpoint:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the model as a release checkpoint of one rank."""
     checkpoint = exporting.with_token_types(checkpoint)
-    config, tensors, tokenizer = checkpoint.config, checkpoint.tensors, checkpoint.tokenizer
-    exporting.require_blocks(checkpoint.config)
+    config = checkpoint.config
+    tensors = checkpoint.tensors
+    tokenizer = checkpoint.tokenizer
+    exporting.require_blocks(config)
     exporting.require(
         checkpoint,
         norm_position=("pre", "post"),
@@ -283,24 +326,28 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _read_args(args: Mapping[str, Any], version: int, is_core: bool) -> dict[str, Any]:
-    """The fields of `ModelConfig` that `args` gives. The oldest checkpoints have no args, and get the defaults."""
+    """Return the fields of `ModelConfig` that `args` gives. The oldest checkpoints have none, and get the defaults."""
     bert_config.check(args, _REQUIRED)
     stated = {ours: args[theirs] for ours, theirs in _KEYS.items() if args.get(theirs) is not None}
     # The fused kernel computes the tanh GELU, in the layers only. It came, switched on, just before version 1.
-    is_fused, is_openai = args.get("bias_gelu_fusion", not args and version > 0), args.get("openai_gelu")
-    layers = "gelu_tanh" if is_fused or is_openai else "gelu_erf"
-    head = "gelu_tanh" if is_openai and not is_core else "gelu_erf"
+    is_fused = args.get("bias_gelu_fusion", not args and version > 0)
+    is_openai = args.get("openai_gelu")
+    activation = "gelu_tanh" if is_fused or is_openai else "gelu_erf"
+    head_activation = "gelu_tanh" if is_openai and not is_core else "gelu_erf"
+    is_post_norm = args.get(POST_NORM) and not is_core  # megatron-core ignores the flag
     return stated | {
-        "activation": layers,
-        "masked_lm_activation": None if head == layers else head,
+        "activation": activation,
+        "masked_lm_activation": None if head_activation == activation else head_activation,
         "norm_epsilon": stated.get("norm_epsilon") or args.get("norm_epsilon") or 1e-5,
-        "norm_position": "post" if args.get(POST_NORM) and not is_core else "pre",  # megatron-core ignores the flag
+        "norm_position": "post" if is_post_norm else "pre",
         "classifier_dropout": stated.get("dropout", ModelConfig.dropout),
     }
 
 
 def _write_args(config: ModelConfig, padded_size: int) -> dict[str, Any]:
-    is_tanh, head = config.activation == "gelu_tanh", config.masked_lm_activation or config.activation
+    """Return the command-line arguments with which Megatron would build this model."""
+    is_tanh = config.activation == "gelu_tanh"
+    head_activation = config.masked_lm_activation or config.activation
     return {theirs: getattr(config, ours) for ours, theirs in _KEYS.items()} | {
         "norm_epsilon": config.norm_epsilon,
         "ffn_hidden_size": config.intermediate_size,
@@ -310,8 +357,8 @@ def _write_args(config: ModelConfig, padded_size: int) -> dict[str, Any]:
         "make_vocab_size_divisible_by": VOCAB_MULTIPLE,
         "padded_vocab_size": padded_size,
         TRUE_VOCAB_SIZE: config.vocab_size,
-        "openai_gelu": is_tanh and head == "gelu_tanh",
-        "bias_gelu_fusion": is_tanh and head != "gelu_tanh",
+        "openai_gelu": is_tanh and head_activation == "gelu_tanh",
+        "bias_gelu_fusion": is_tanh and head_activation != "gelu_tanh",
         POST_NORM: config.norm_position == "post",
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,
@@ -319,6 +366,7 @@ def _write_args(config: ModelConfig, padded_size: int) -> dict[str, Any]:
 
 
 def _nest(tensors: remap.Tensors) -> dict[str, Any]:
+    """Put the tensors into the nested dicts that Megatron loads."""
     model: dict[str, Any] = {}
     for name in sorted(tensors, key=_place):
         scope = next(scope for scope in _NESTED if name.startswith(f"{scope}."))
@@ -330,13 +378,15 @@ def _nest(tensors: remap.Tensors) -> dict[str, Any]:
 
 
 def _place(name: str) -> float:
-    """Transformers' converter relies on Megatron's own order: layer by layer, and the final norm last."""
+    """Return a tensor's place in Megatron's order, on which Transformers' converter relies: the final norm is last."""
     layer = name.partition(".layers.")[2].partition(".")[0]
     return int(layer) if layer else math.inf
 
 
 def _read(path: Path, ranks: Ranks, root: Path, overrides: Overrides) -> Checkpoint:
-    args, names = ranks.args, ranks.tensors[0]
+    """Build the checkpoint from its ranks. `root` is the folder in which its vocabulary may lie."""
+    args = ranks.args
+    names = ranks.tensors[0]
     if not isinstance(ranks.version, int | float) or ranks.version not in QKV_ORDERS:
         raise BertjaxError(f"its checkpoint_version is {ranks.version!r}, and bertjax knows the versions up to 3.0")
     has_types = any("tokentype_embeddings" in name or "pooler." in name for name in names)
@@ -355,7 +405,8 @@ def _read(path: Path, ranks: Ranks, root: Path, overrides: Overrides) -> Checkpo
         has_types=has_types,
         is_post_norm=(overrides.architecture.norm_position or stated["norm_position"]) == "post",
     )
-    table, closed = layout.table(), ("language_model.", "embedding.", "encoder.", "decoder.")
+    table = layout.table()
+    closed = ("language_model.", "embedding.", "encoder.", "decoder.")
     weights = read_weights(path, ranks.merged(table), table, stated.get("num_layers"), closed)
     if not args and overrides.architecture.activation is None:
         notice(
@@ -365,19 +416,25 @@ def _read(path: Path, ranks: Ranks, root: Path, overrides: Overrides) -> Checkpo
 
 
 def _find_tokenizer(root: Path, args: Mapping[str, Any], overrides: Overrides) -> Tokenizer | None:
-    named = root / str(args.get("vocab_file")).rpartition("/")[2][-200:]
+    """Read the folder's tokenizer or, if it has none by a usual name, the vocabulary that `args` names."""
+    vocab_file = root / str(args.get("vocab_file")).rpartition("/")[2][-200:]
     lowercase = LOWERCASE.get(str(args.get("tokenizer_type")))
-    is_only_one = tokenizer_files.find_file(root) is None and named.suffix == ".txt" and named.is_file()
-    return overrides.find_tokenizer(named if is_only_one else root, lowercase, has_default=False)
+    is_only_vocabulary = (
+        tokenizer_files.find_file(root) is None and vocab_file.suffix == ".txt" and vocab_file.is_file()
+    )
+    return overrides.find_tokenizer(vocab_file if is_only_vocabulary else root, lowercase, has_default=False)
 
 
 def _true_vocab_size(path: Path, args: Mapping[str, Any], tokenizer: Tokenizer | None) -> int | None:
-    if type(size := args.get(TRUE_VOCAB_SIZE)) is int and size > 0:
+    """Return how many of the word table's rows are real tokens, if that can be known."""
+    size = args.get(TRUE_VOCAB_SIZE)
+    if type(size) is int and size > 0:
         return size
     if tokenizer is None:
         notice(f"{path} has no vocab.txt, so the rows that pad its vocabulary stay; tokenizer.source can name one")
         return None
-    padded, multiple = args.get("padded_vocab_size"), args.get("make_vocab_size_divisible_by")
+    padded = args.get("padded_vocab_size")
+    multiple = args.get("make_vocab_size_divisible_by")
     ranks = parallel_sizes(args)[0]
     if type(padded) is type(multiple) is type(ranks) is int and padded - tokenizer.vocab_size >= multiple * ranks:
         notice(

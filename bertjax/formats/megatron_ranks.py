@@ -24,37 +24,39 @@ _LAYER_NUMBER = re.compile(r"(?<=\.layers\.)\d{1,6}(?=\.)")
 
 @dataclass(frozen=True)
 class Ranks:
+    """The contents of a checkpoint's files, with the pipeline stages joined."""
+
     args: Mapping[str, Any]
     version: Any
     tensors: Sequence[StoredTensors]
-    """For each tensor-parallel rank, the tensors of all its stages"""
+    """Holds, for each tensor-parallel rank, the tensors of all its stages."""
     layers: int
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """`path` is any one rank's file."""
+        """Read the files of every rank, given any one of them."""
         files = _find_files(path)
-        first = torch.open_archive(files[min(files)])
-        saved = first.content if isinstance(first.content, dict) else {}
-        args = saved["args"].state if isinstance(saved.get("args"), Inert) else saved.get("args")
-        args = {key: value for key, value in args.items() if _is_flat(value)} if isinstance(args, dict) else {}
-        found = [1 + max(axis) for axis in zip(*files, strict=True)]
-        stated = [size if type(size) is int and size < 1000 else 1 for size in parallel_sizes(args)]
-        ranks, stages = map(max, found, stated)
-        if absent := [place for place in itertools.product(range(ranks), range(stages)) if place not in files]:
-            names = (f"mp_rank_{rank:02d}" + (f"_{stage:03d}" if stages > 1 else "") for rank, stage in absent)
-            raise BertjaxError(f"the shards {some(names)} are missing")
+        saved = torch.open_archive(files[min(files)]).content
+        if not isinstance(saved, dict):
+            saved = {}
+        args = _flat_args(saved.get("args"))
+        ranks, stages = _count_files(files, args)
         joined = [_join_stages([files[rank, stage] for stage in range(stages)]) for rank in range(ranks)]
-        if any(tensors.keys() != joined[0][0].keys() for tensors, _ in joined):
+        first_tensors, layers = joined[0]
+        if any(tensors.keys() != first_tensors.keys() for tensors, _ in joined):
             raise BertjaxError("its tensor-parallel ranks hold different tensors")
         version = saved.get("checkpoint_version", 0)
-        return cls(args, version if _is_flat(version) else None, [tensors for tensors, _ in joined], joined[0][1])
+        if not _is_flat(version):
+            version = None
+        return cls(args, version, [tensors for tensors, _ in joined], layers)
 
     def merged(self, table: remap.Table) -> StoredTensors:
+        """Return each tensor whole: the ranks' pieces, joined along the axis that its rule gives."""
         axes = {name: rule.shard_axis for rule in remap.expand(table, self.layers) for name in rule.theirs}
         merged = {}
         for name, first in self.tensors[0].items():
-            axis, pieces = axes.get(name), [tensors[name] for tensors in self.tensors]
+            axis = axes.get(name)
+            pieces = [tensors[name] for tensors in self.tensors]
             if any(piece.shape != first.shape for piece in pieces) and name in axes:
                 raise BertjaxError(f"{name} differs in shape between tensor-parallel ranks")
             shape = tuple(size * len(pieces) if index == axis else size for index, size in enumerate(first.shape))
@@ -63,26 +65,58 @@ class Ranks:
 
 
 def parallel_sizes(args: Mapping[str, Any]) -> tuple[Any, Any]:
-    """How many tensor-parallel ranks and pipeline stages wrote the checkpoint; None where it does not say."""
+    """Return how many tensor-parallel ranks and pipeline stages wrote the checkpoint, or None for each unstated."""
     ranks = args.get("tensor_model_parallel_size", args.get("model_parallel_size"))
     return ranks, args.get("pipeline_model_parallel_size")
 
 
+def _flat_args(args: Any) -> dict[str, Any]:
+    """Return the saved arguments, which are a Namespace or a dict, without the nested ones."""
+    if isinstance(args, Inert):
+        args = args.state
+    if not isinstance(args, dict):
+        return {}
+    return {key: value for key, value in args.items() if _is_flat(value)}
+
+
+def _count_files(files: Mapping[tuple[int, int], Path], args: Mapping[str, Any]) -> tuple[int, int]:
+    """Return the numbers of ranks and of stages, and check that each pair of them has its file."""
+    present = [1 + max(axis) for axis in zip(*files, strict=True)]
+    stated = [size if type(size) is int and size < 1000 else 1 for size in parallel_sizes(args)]
+    ranks, stages = map(max, present, stated)
+    absent = []
+    for rank, stage in itertools.product(range(ranks), range(stages)):
+        if (rank, stage) not in files:
+            absent.append(f"mp_rank_{rank:02d}_{stage:03d}" if stages > 1 else f"mp_rank_{rank:02d}")
+    if absent:
+        raise BertjaxError(f"the shards {some(absent)} are missing")
+    return ranks, stages
+
+
 def _is_flat(value: Any) -> bool:
-    """No setting that matters is nested, and a pickle's nested values can be too large to print."""
+    """Return whether a value has no nesting. No setting that matters has any, and it can be too large to print."""
     items = value.values() if isinstance(value, dict) else [value]
     return not any(isinstance(item, dict | list | tuple) for item in items)
 
 
 def _find_files(path: Path) -> dict[tuple[int, int], Path]:
+    """Return the checkpoint's files by their rank and stage."""
     if not RANK_FOLDER.fullmatch(path.parent.name):
         return {(0, 0): path}
-    folders = (RANK_FOLDER.fullmatch(folder.name) for folder in path.parent.parent.iterdir())
-    return {(int(one[1]), int(one[2] or 0)): path.parent.parent / one[0] / path.name for one in folders if one}
+    files = {}
+    for folder in path.parent.parent.iterdir():
+        match = RANK_FOLDER.fullmatch(folder.name)
+        if match:
+            rank, stage = match.groups(default="0")
+            files[int(rank), int(stage)] = folder / path.name
+    return files
 
 
 def _join_stages(paths: Sequence[Path]) -> tuple[StoredTensors, int]:
-    """Each stage numbers its layers from 0. Virtual stages take turns: every file's model0, then every model1."""
+    """Return the tensors of one rank's stages, and how many layers they make.
+
+    Each stage numbers its layers from 0. Virtual stages take turns: every file's model0, then every model1.
+    """
     archives = [torch.open_archive(path) for path in paths]
     joined: dict[str, Stored] = {}
     layers = 0
@@ -94,9 +128,11 @@ def _join_stages(paths: Sequence[Path]) -> tuple[StoredTensors, int]:
             tensors = archive.tensors(archive.content[key])
             for name, tensor in tensors.items():
                 renamed = _renumber(name, layers)
-                # A last stage may repeat the word table, to decode with.
-                joined[renamed] = _copy_of(renamed, joined[renamed], tensor) if renamed in joined else tensor
-            layers += len({number[0] for name in tensors if (number := _LAYER_NUMBER.search(name))})
+                if renamed in joined:  # a last stage may repeat the word table, to decode with
+                    tensor = _copy_of(renamed, joined[renamed], tensor)
+                joined[renamed] = tensor
+            numbers = [_LAYER_NUMBER.search(name) for name in tensors]
+            layers += len({number[0] for number in numbers if number})
     if not joined:
         raise BertjaxError(f"{paths[0]} has no Megatron model in it")
     return joined, layers
@@ -107,10 +143,12 @@ def _renumber(name: str, offset: int) -> str:
 
 
 def _copy_of(name: str, first: Stored, second: Stored) -> Stored:
+    """Return a tensor that is stored twice. Reading it checks that the two agree."""
     return Stored(first.shape, functools.partial(_merge, name, [first, second], None))
 
 
 def _merge(name: str, pieces: Sequence[Any], axis: int | None) -> np.ndarray:
+    """Join the pieces along `axis` or, with no axis, check that they are all the same."""
     first, *others = map(np.asarray, pieces)
     if others and axis is not None and axis < first.ndim:
         return np.concatenate([first, *others], axis)

@@ -15,7 +15,8 @@ from bertjax.formats.config_files import MODEL_KEYS, ConfigFile
 from bertjax.formats.containers import pdparams
 from bertjax.formats.importing import Format, Overrides, assemble, find_prefix, read_weights
 
-WEIGHTS, OLD_CONFIG = "model_state.pdparams", "model_config.json"
+WEIGHTS = "model_state.pdparams"
+OLD_CONFIG = "model_config.json"
 _FAMILIES = {"bert": BertFamily(), "ernie": ErnieFamily()}
 _STYLE = Style(layout=SAME, norm_scales=(".weight",), norm_biases=(".bias",), decoders=(".weight", "_weight"))
 _HEADS = {
@@ -31,17 +32,22 @@ _HARMLESS = ("encoder_class", "init_class", "num_classes", "num_choices", "pool_
 
 
 def table(family: BertFamily, values: Mapping[str, Any], head: str | None, prefix: str) -> Table:
-    """`head` is which of ours the tensors called `classifier` are."""
+    """Return the rules for a family's tensors. `head` says which of our heads the tensors called `classifier` are."""
     names = {ours: prefix + theirs for ours, theirs in family.paddle_names(values).items()}
-    return remap.modules(names | _HEADS | ({f"heads/{head}": "classifier"} if head else {}), _STYLE)
+    names |= _HEADS
+    if head:
+        names[f"heads/{head}"] = "classifier"
+    return remap.modules(names, _STYLE)
 
 
 def read(given: Path, overrides: Overrides) -> Checkpoint | None:
+    """Read a folder or a file of weights. Return None if it is not Paddle's."""
     path = shards.find(given, [WEIGHTS]) if given.is_dir() else given
     if path is None or shards.suffix(path) != ".pdparams":
         return None
     source = shards.read(path, pdparams.read)
-    prefix, values = find_prefix(source, BertFamily().anchor), _read_config(path)
+    prefix = find_prefix(source, BertFamily().anchor)
+    values = _read_config(path)
     family = _find_family(values, prefix)
     bert_config.check(values, {"fuse": False})
     stated = {key: value for key, value in bert_config.read(values).items() if key not in _FROM_SHAPES}
@@ -58,9 +64,12 @@ def read(given: Path, overrides: Overrides) -> Checkpoint | None:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write the model as one of PaddleNLP's BERT classes."""
     checkpoint = exporting.with_token_types(checkpoint)
-    config, tensors, heads = checkpoint.config, checkpoint.tensors, checkpoint.heads
-    exporting.require_blocks(checkpoint.config)
+    config = checkpoint.config
+    tensors = checkpoint.tensors
+    heads = checkpoint.heads
+    exporting.require_blocks(config)
     exporting.require(
         checkpoint,
         norm_position=("post",),
@@ -89,21 +98,25 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def _read_config(path: Path) -> ConfigFile:
-    """The old `model_config.json` nests the encoder's settings in the task model's. The outer ones win."""
+    """Read either config file. The old one nests the encoder's settings in the task model's, and the outer ones win."""
     values = ConfigFile(path.with_name("config.json"), path.with_name(OLD_CONFIG))
     arguments = values.get("init_args")
-    nested = [*(arguments if isinstance(arguments, list) else ()), *map(values.get, _FAMILIES)]
-    inner = {key: value for one in nested if isinstance(one, dict) for key, value in one.items()}
+    if not isinstance(arguments, list):
+        arguments = []
+    inner: dict[str, Any] = {}
+    for section in (*arguments, *map(values.get, _FAMILIES)):
+        if isinstance(section, dict):
+            inner.update(section)
     values.update(inner | values | {"encoder_class": inner.get("init_class", values.get("init_class"))})
     return values
 
 
 def _find_family(values: Mapping[str, Any], prefix: str) -> BertFamily:
-    """Refuses every other model that has the same tensor names."""
-    kind = values.get("model_type") or values.get("encoder_class") or prefix.removesuffix(".") or "bert"
-    name = str(kind).lower().removesuffix("model").partition("for")[0]
+    """Return BERT or ERNIE, and refuse every other model that has the same tensor names."""
+    stated = values.get("model_type") or values.get("encoder_class") or prefix.removesuffix(".") or "bert"
+    name = str(stated).lower().removesuffix("model").partition("for")[0]
     if name not in _FAMILIES:
-        raise BertjaxError(f"the model is a {kind}; from PaddleNLP, bertjax reads BERT and ERNIE")
+        raise BertjaxError(f"the model is a {stated}; from PaddleNLP, bertjax reads BERT and ERNIE")
     return _FAMILIES[name]
 
 

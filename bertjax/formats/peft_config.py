@@ -3,10 +3,10 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from bertjax.base import settings
 from bertjax.base.errors import BertjaxError, about
@@ -35,6 +35,8 @@ _HARMLESS = (
 
 @dataclass(frozen=True)
 class AdapterConfig:
+    """The keys that decide what an adapter computes, under PEFT's names."""
+
     base_model_name_or_path: str | None = None
     revision: str | None = None
     task_type: str | None = None
@@ -48,14 +50,17 @@ class AdapterConfig:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the folder's config, and refuse any adapter that is not plain LoRA."""
         values = ConfigFile(folder / CONFIG)
         with about(folder / CONFIG):
-            refused = {key: value for key in _REFUSED if (value := values.get(key))}
-            for key, known in ("peft_type", ("LORA",)), ("init_lora_weights", (None, *_LEAVING_THE_BASE)):
-                refused |= {} if values.get(key) in known else {key: values.get(key)}
-            for key, value in refused.items():
-                raise BertjaxError(f"{key} is {value!r:.60}, and only plain LoRA is supported; {MERGE_ADAPTER}")
-            given = {one.name: values.get(one.name) for one in dataclasses.fields(cls)}
+            for key in _REFUSED:
+                if values.get(key):
+                    _refuse(key, values[key])
+            if values.get("peft_type") != "LORA":
+                _refuse("peft_type", values.get("peft_type"))
+            if values.get("init_lora_weights") not in (None, *_LEAVING_THE_BASE):
+                _refuse("init_lora_weights", values["init_lora_weights"])
+            given = {spec.name: values.get(spec.name) for spec in dataclasses.fields(cls)}
             config = settings.build(cls, {key: value for key, value in given.items() if value is not None})
             if config.task_type not in (None, _BARE, *_HEADS):
                 raise BertjaxError(f"task_type is {config.task_type!r}, which is no task of an encoder")
@@ -63,12 +68,13 @@ class AdapterConfig:
         return config
 
     def head(self, of_base: str | None) -> str | None:
-        """The task head of the class that was adapted."""
+        """Return the task head of the class that was adapted. `of_base` is the base model's."""
         if self.task_type in _HEADS:
             return _HEADS[self.task_type]
         return labels.head_of_class(self.auto_mapping) if self.auto_mapping else of_base
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
+        """Return the rank of this module's factors, and what their product is multiplied by."""
         rank = _first_match(self.rank_pattern, module, self.r)
         alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
         return rank, alpha / (rank**0.5 if self.use_rslora else rank)
@@ -77,10 +83,11 @@ class AdapterConfig:
 def describe(
     adapter: Adapter, factors: Mapping[str, Factors], saved: list[str], class_name: str, is_bare: bool
 ) -> dict[str, Any]:
-    """`factors` are by Transformers' names, and `saved` are the modules that are stored whole."""
-    ranks = {module: one.a.shape[1] for module, one in factors.items()}
-    alphas = {module: round(one.scale * ranks[module], 9) for module, one in factors.items()}
-    (rank, _), (alpha, _) = (Counter(values.values()).most_common(1)[0] for values in (ranks, alphas))
+    """Return the config's values. `factors` are by Transformers' names, and `saved` lists the modules stored whole."""
+    ranks = {module: pair.a.shape[1] for module, pair in factors.items()}
+    alphas = {module: round(pair.scale * ranks[module], 9) for module, pair in factors.items()}
+    rank = _most_common(ranks.values())
+    alpha = _most_common(alphas.values())
     by_head = {head: task for task, head in _HEADS.items()}
     task = _BARE if is_bare else by_head.get(labels.head_of_class(class_name) or "")
     return {
@@ -92,12 +99,20 @@ def describe(
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": adapter.dropout,
-        "rank_pattern": {re.escape(module): own for module, own in ranks.items() if own != rank},
-        "alpha_pattern": {re.escape(module): own for module, own in alphas.items() if own != alpha},
+        "rank_pattern": {re.escape(module): value for module, value in ranks.items() if value != rank},
+        "alpha_pattern": {re.escape(module): value for module, value in alphas.items() if value != alpha},
         "target_modules": list(factors),
         "modules_to_save": saved or None,
         "inference_mode": True,
     }
+
+
+def _refuse(key: str, value: object) -> NoReturn:
+    raise BertjaxError(f"{key} is {value!r:.60}, and only plain LoRA is supported; {MERGE_ADAPTER}")
+
+
+def _most_common(values: Iterable[T]) -> T:
+    return Counter(values).most_common(1)[0][0]
 
 
 def _first_match(patterns: Mapping[str, T], module: str, default: T) -> T:

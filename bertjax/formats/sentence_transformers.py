@@ -1,6 +1,5 @@
 """The pooling, dense layers, prompts and length limit that sentence-transformers adds to a Hugging Face folder."""
 
-import itertools
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,7 +21,8 @@ from bertjax.formats import shards
 from bertjax.formats.config_files import ConfigFile
 from bertjax.formats.containers import safetensors, torch
 
-MODULES, SETTINGS = "modules.json", "sentence_bert_config.json"
+MODULES = "modules.json"
+SETTINGS = "sentence_bert_config.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
 FILES = (MODULES, SETTINGS, MODEL_SETTINGS, "[0-9]_Pooling/*", "[0-9]_Dense/*", "[0-9][0-9]_Dense/*")
 
@@ -50,14 +50,22 @@ _CROSS_ENCODER_KEYS = (
     *('transformer_task="sequence-classification"', 'module_output_name="scores"'),
     'modality_config={"text": {"method": "forward", "method_output_name": "logits"}}',
 )
-_CROSS_ENCODER = {"transformer_task": "sequence-classification"}
 _POOLED_KEYS = (
     *("*embedding_dimension", "in_features", "use_residual=false"),
     'module_*_name="sentence_embedding"',
 )
 
 
+class _Listed(NamedTuple):
+    """An entry of `modules.json`."""
+
+    kind: str
+    folder: Path
+
+
 class Dense(NamedTuple):
+    """A dense layer after the pooling, as its config describes it."""
+
     folder: Path
     width: Any
     activation: str
@@ -66,6 +74,8 @@ class Dense(NamedTuple):
 
 @dataclass(frozen=True)
 class Modules:
+    """What a folder's modules add to the encoder."""
+
     pooling: Pooling = Pooling()
     dense: tuple[Dense, ...] = ()
     max_length: int | None = None
@@ -73,51 +83,63 @@ class Modules:
 
 
 def encoder_folder(folder: Path) -> Path:
-    """That of the first module, whatever its class."""
-    listing = _read_listing(folder) if (folder / MODULES).exists() else []
-    return listing[0][1] if listing and listing[0][0] not in _ORDER[1:] else folder
+    """Return the folder of the first module, whatever its class, or `folder` itself if there is none."""
+    if not (folder / MODULES).exists():
+        return folder
+    listing = _read_listing(folder)
+    if listing and listing[0].kind not in _ORDER[1:]:
+        return listing[0].folder
+    return folder
 
 
 def read(folder: Path) -> Modules:
-    """If a module is one that bertjax does not run, training starts without the dense layers, which may not fit."""
+    """Read the folder's modules.
+
+    If bertjax does not run one of them, training starts without the dense layers, which may not fit.
+    """
     if not (folder / MODULES).exists():
         return Modules()
     listing = _read_listing(folder)
-    model = ConfigFile(folder / MODEL_SETTINGS)
-    is_cross_encoder = dict(model).get("model_type") == "CrossEncoder"
+    model_settings = ConfigFile(folder / MODEL_SETTINGS)
+    is_cross_encoder = dict(model_settings).get("model_type") == "CrossEncoder"
     with unrun.collecting() as lacking:
-        _check_modules(folder, [kind for kind, _ in listing], is_cross_encoder)
+        _check_modules(folder, [module.kind for module in listing], is_cross_encoder)
         pooling, dense = _read_modules(listing)
     for part in lacking:
         unrun.report(part)
-    if dense and not lacking:
+    if lacking:
+        dense = ()
+    if dense:
         *inner, last = dense
-        pooling["inner_layers"] = [layer[1:] for layer in inner]
+        pooling["inner_layers"] = [(layer.width, layer.activation, layer.has_bias) for layer in inner]
         pooling |= {"activation": last.activation, "has_bias": last.has_bias}
-    own = ConfigFile(*sorted(encoder_folder(folder).glob("sentence_*_config.json")))
-    limit = own.get("max_seq_length")
+    encoder_settings = ConfigFile(*sorted(encoder_folder(folder).glob("sentence_*_config.json")))
+    limit = encoder_settings.get("max_seq_length")
+    if type(limit) is not int or limit <= 0:
+        limit = None
     with about(folder):
-        pooling |= _read_prompts(model)
+        pooling |= _read_prompts(model_settings)
         pooling["is_cross_encoder"] = is_cross_encoder and bool(pooling["prompts"])
-        pooling["truncate_dim"] = model.get("truncate_dim")
-        pooling["similarity"] = _read_similarity(model)
-        modules = Modules(
-            settings.build(Pooling, pooling),
-            () if lacking else dense,
-            limit if type(limit) is int and limit > 0 else None,
-            own.get("do_lower_case") is True,
-        )
-    model.report_unread(_MODEL_KEYS)
-    own.report_unread((*_TRANSFORMER_KEYS, *(_CROSS_ENCODER_KEYS if is_cross_encoder else ())), is_strict=True)
+        pooling["truncate_dim"] = model_settings.get("truncate_dim")
+        pooling["similarity"] = _read_similarity(model_settings)
+        lowercase = encoder_settings.get("do_lower_case") is True
+        modules = Modules(settings.build(Pooling, pooling), dense, limit, lowercase)
+    model_settings.report_unread(_MODEL_KEYS)
+    harmless = list(_TRANSFORMER_KEYS)
+    if is_cross_encoder:
+        harmless += _CROSS_ENCODER_KEYS
+    encoder_settings.report_unread(harmless, is_strict=True)
     return modules
 
 
 def add_projection(weights: remap.Weights, modules: Modules) -> None:
-    """The dense layers' tensors, with zeros for a bias that one lacks."""
+    """Add the dense layers' tensors to `weights`, with zeros for a bias that a layer lacks."""
     for name, dense in zip(_layer_names(modules.pooling), modules.dense, strict=False):
-        if (path := shards.find(dense.folder, _WEIGHTS)) is None:
+        path = shards.find(dense.folder, _WEIGHTS)
+        if path is None:
             raise BertjaxError(f"{dense.folder} has none of {some(_WEIGHTS)}")
-        source = (safetensors.read if shards.suffix(path) == ".safetensors" else torch.read)(path)
+        container = safetensors if shards.suffix(path) == ".safetensors" else torch
+        source = container.read(path)
         tensors, statuses = remap.read(source, remap.modules({name: "linear"}), 0)
         kernel = tensors.get(f"{name}/kernel", np.zeros(0))
         is_whole = len(source) == len(tensors) == 1 + dense.has_bias and kernel.ndim == 2
@@ -128,22 +150,15 @@ def add_projection(weights: remap.Weights, modules: Modules) -> None:
 
 
 def is_embedder(checkpoint: Checkpoint) -> bool:
+    """Return whether the model has no heads but those that make an embedding."""
     return checkpoint.heads <= {"pooler", "projection"}
 
 
 def write(checkpoint: Checkpoint, folder: Path, save: Callable[[Path, remap.Tensors], None]) -> None:
-    """`save` puts a dense layer's tensors into its folder."""
+    """Write the modules and their settings. `save` puts a dense layer's tensors into its folder."""
     pooling = checkpoint.pooling
-    pooled = {"word_embedding_dimension": checkpoint.config.hidden_size}
-    pooled |= {key: mode == pooling.mode for key, mode in _MODES.items()}
-    pooled["pooling_mode_mean_sqrt_len_tokens"] = False  # older releases of TEI require the key
-    pooled |= {} if pooling.include_prompt else {"include_prompt": False}
-    dense = list(_dense_layers(checkpoint)) if "projection" in checkpoint.heads else []
-    modules = [("Transformer", {}, {}), ("Pooling", pooled, {}), *dense, *[("Normalize", {}, {})] * pooling.normalize]
-    if pooling.is_cross_encoder:
-        modules = modules[:1]
     listing = []
-    for index, (kind, config, tensors) in enumerate(modules):
+    for index, (kind, config, tensors) in enumerate(_modules_to_write(checkpoint)):
         path = f"{index}_{kind}" if index else ""
         listing.append({"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"})
         if config:
@@ -151,19 +166,46 @@ def write(checkpoint: Checkpoint, folder: Path, save: Callable[[Path, remap.Tens
         if tensors:
             save(folder / path, tensors)
     write_json(folder / MODULES, listing)
-    own = {"max_seq_length": checkpoint.limit, "do_lower_case": False}
-    write_json(folder / SETTINGS, own | (_CROSS_ENCODER if pooling.is_cross_encoder else {}))
-    if values := {key: value for key, value in _model_settings(pooling).items() if value}:
-        write_json(folder / MODEL_SETTINGS, values)
+
+    encoder_settings: dict[str, Any] = {"max_seq_length": checkpoint.limit, "do_lower_case": False}
+    if pooling.is_cross_encoder:
+        encoder_settings["transformer_task"] = "sequence-classification"
+    write_json(folder / SETTINGS, encoder_settings)
+
+    model_settings = {key: value for key, value in _model_settings(pooling).items() if value}
+    if model_settings:
+        write_json(folder / MODEL_SETTINGS, model_settings)
+
+
+def _modules_to_write(checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, Any], remap.Tensors]]:
+    """Yield each module's kind, config and tensors."""
+    pooling = checkpoint.pooling
+    yield "Transformer", {}, {}
+    if pooling.is_cross_encoder:
+        return
+    config = {"word_embedding_dimension": checkpoint.config.hidden_size}
+    config |= {key: mode == pooling.mode for key, mode in _MODES.items()}
+    config["pooling_mode_mean_sqrt_len_tokens"] = False  # older releases of TEI require the key
+    if not pooling.include_prompt:
+        config["include_prompt"] = False
+    yield "Pooling", config, {}
+    if "projection" in checkpoint.heads:
+        yield from _dense_layers(checkpoint)
+    if pooling.normalize:
+        yield "Normalize", {}, {}
 
 
 def _model_settings(pooling: Pooling) -> dict[str, Any]:
-    """There a default prompt must have a name."""
-    prompts, default = dict(pooling.prompts), pooling.prompt
+    """Return the values of `config_sentence_transformers.json`, in which a default prompt must have a name."""
+    prompts = dict(pooling.prompts)
+    default = pooling.prompt
     if default and default not in (*prompts, *ROLES):
-        default = next(name for count in itertools.count() if (name := "default" + "_" * count) not in prompts)
+        default = "default"
+        while default in prompts:
+            default += "_"
         prompts[default] = pooling.prompt
-    default = default if default in prompts else ""
+    if default not in prompts:
+        default = ""
     return {
         "model_type": "CrossEncoder" if pooling.is_cross_encoder else None,
         "prompts": prompts,
@@ -178,22 +220,26 @@ def _layer_names(pooling: Pooling) -> list[str]:
 
 
 def _dense_layers(checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, Any], remap.Tensors]]:
-    pooling, tensors = checkpoint.pooling, checkpoint.tensors
+    pooling = checkpoint.pooling
+    tensors = checkpoint.tensors
     layers = [*(layer[1:] for layer in pooling.inner_layers), (pooling.activation, pooling.has_bias)]
     for name, (activation, has_bias) in zip(_layer_names(pooling), layers, strict=True):
-        kernel, bias = tensors[f"{name}/kernel"], tensors[f"{name}/bias"]
+        kernel = tensors[f"{name}/kernel"]
+        bias = tensors[f"{name}/bias"]
         config = {
             "in_features": kernel.shape[0],
             "out_features": kernel.shape[1],
             "bias": has_bias or bool(bias.any()),
             "activation_function": next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == activation),
         }
-        own = {f"{name}/kernel": kernel} | ({f"{name}/bias": bias} if config["bias"] else {})
-        yield "Dense", config, remap.write(own, remap.modules({name: "linear"}), 0)
+        layer = {f"{name}/kernel": kernel}
+        if config["bias"]:
+            layer[f"{name}/bias"] = bias
+        yield "Dense", config, remap.write(layer, remap.modules({name: "linear"}), 0)
 
 
-def _read_listing(folder: Path) -> list[tuple[str, Path]]:
-    """Each module's kind and folder. A class from another library keeps its whole name, as it may compute anything."""
+def _read_listing(folder: Path) -> list[_Listed]:
+    """Read `modules.json`. A class from another library keeps its whole name, as it may compute anything."""
     listing = []
     for module in read_json(folder / MODULES, list):
         if not isinstance(module, dict):
@@ -204,13 +250,14 @@ def _read_listing(folder: Path) -> list[tuple[str, Path]]:
         if kind in _OLD_ENCODERS:
             kind = "Transformer"
         if kind != "Dropout":  # which only training runs
-            listing.append((kind, folder / Path(str(module.get("path", ""))).name))
+            listing.append(_Listed(kind, folder / Path(str(module.get("path", ""))).name))
     return listing
 
 
 def _check_modules(folder: Path, kinds: list[str], is_cross_encoder: bool) -> None:
-    """bertjax runs an encoder, its pooling, dense layers and a normalisation. A cross-encoder is only the first."""
-    if unknown := [kind for kind in kinds if kind not in _ORDER]:
+    """Report any list but an encoder, its pooling, dense layers and a normalisation. A cross-encoder is the first."""
+    unknown = [kind for kind in kinds if kind not in _ORDER]
+    if unknown:
         unrun.report(f"the modules {some(unknown)} in {folder / MODULES}")
         return
     later = [kind for kind in kinds if kind != "Transformer"]
@@ -220,8 +267,8 @@ def _check_modules(folder: Path, kinds: list[str], is_cross_encoder: bool) -> No
         unrun.report(f"the sequence of modules {some(kinds, 8)} in {folder / MODULES}")
 
 
-def _read_modules(listing: list[tuple[str, Path]]) -> tuple[dict[str, object], tuple[Dense, ...]]:
-    """The fields of `Pooling` that the modules after the encoder give, and their dense layers."""
+def _read_modules(listing: list[_Listed]) -> tuple[dict[str, object], tuple[Dense, ...]]:
+    """Return the fields of `Pooling` that the modules after the encoder give, and their dense layers."""
     paths = dict(listing)
     pooling: dict[str, object] = {"normalize": "Normalize" in paths}
     if "Pooling" in paths:
@@ -232,7 +279,8 @@ def _read_modules(listing: list[tuple[str, Path]]) -> tuple[dict[str, object], t
 
 
 def _read_dense(folder: Path) -> Dense:
-    if not (values := ConfigFile(folder / "config.json")):
+    values = ConfigFile(folder / "config.json")
+    if not values:
         raise BertjaxError(f"{folder} has no config.json")
     activation = str(values.get("activation_function", next(iter(_ACTIVATIONS))))
     if activation not in _ACTIVATIONS:
@@ -245,7 +293,8 @@ def _read_dense(folder: Path) -> Dense:
 
 def _read_similarity(values: ConfigFile) -> str:
     name = values.get("similarity_fn_name") or "cosine"
-    name = "dot" if name == "dot_product" else name
+    if name == "dot_product":
+        name = "dot"
     if name not in typing.get_args(Similarity):
         unrun.report(f"the similarity {name!r:.60} in {MODEL_SETTINGS}")
         return "cosine"
@@ -253,7 +302,8 @@ def _read_similarity(values: ConfigFile) -> str:
 
 
 def _read_prompts(values: ConfigFile) -> dict[str, object]:
-    prompts, default = values.get("prompts") or {}, values.get("default_prompt_name")
+    prompts = values.get("prompts") or {}
+    default = values.get("default_prompt_name")
     if not isinstance(prompts, dict) or default not in (None, *prompts, *ROLES):
         raise BertjaxError(f"{MODEL_SETTINGS} must have texts by name in prompts, and one of them as the default")
     kept = {name: text or "" for name, text in prompts.items() if text or name not in ROLES}
@@ -261,11 +311,13 @@ def _read_prompts(values: ConfigFile) -> dict[str, object]:
 
 
 def _read_pooling(path: Path) -> dict[str, object]:
-    if not (values := ConfigFile(path)):
+    values = ConfigFile(path)
+    if not values:
         raise BertjaxError(f"{path}: it is missing, so the pooling is not known")
     modes = [_MODES.get(key, key) for key in values if key.startswith("pooling_mode_") and values[key]]
     stated = values.get("pooling_mode")
-    modes = modes or (stated if isinstance(stated, list) else [stated])
+    if not modes:
+        modes = stated if isinstance(stated, list) else [stated]
     if len(modes) != 1 or modes[0] not in _MODES.values():
         unrun.report(f"the pooling by {some(modes)} in {path}")
         modes = ["mean"]

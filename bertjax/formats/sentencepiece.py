@@ -17,23 +17,31 @@ from bertjax.formats.containers.stored import parsing
 from bertjax.formats.vocabularies import ROBERTA_TOKENS, library_errors, with_roberta_tokens
 
 # Field numbers in SentencePiece's ModelProto and the messages inside it, and two of their values.
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _PIECE_TYPE = 1, 2, 3
-_MODEL_TYPE, _UNKNOWN_ID = 3, 40
+_PIECES = 1
+_TRAINER = 2
+_NORMALIZER = 3
+_TEXT = 1
+_SCORE = 2
+_PIECE_TYPE = 3
+_MODEL_TYPE = 3
+_UNKNOWN_ID = 40
 _CHARACTER_MAP = 2
-_UNIGRAM, _CONTROL = 1, 3
+_UNIGRAM = 1
+_CONTROL = 3
 
 
 class Model(NamedTuple):
+    """What bertjax needs of a SentencePiece model."""
+
     pieces: list[tuple[str, float]]
     control: list[str]
-    """Pieces that are never cut from text, such as [CLS]"""
+    """Lists the pieces that are never cut from text, such as [CLS]."""
     unknown_id: int
     character_map: bytes
 
     @property
     def likely_class(self) -> str:
-        """For a file that no config describes."""
+        """Guess Transformers' class from the special tokens, for a file that no config describes."""
         texts = {text for text, _ in self.pieces}
         if SpecialTokens.cls not in texts:
             return "XLMRoberta"
@@ -41,15 +49,20 @@ class Model(NamedTuple):
 
 
 def read(path: Path) -> Model:
+    """Read a `.model` file, which must be of the Unigram kind."""
     with parsing(path, "SentencePiece"):
         check_header_size(path, path.stat().st_size)
         model = wire.parse(path.read_bytes())
-        trainer, normalizer = (wire.parse(wire.last(model[part], b"")) for part in (_TRAINER, _NORMALIZER))
-        pieces, control = [], []
+        trainer = wire.parse(wire.last(model[_TRAINER], b""))
+        normalizer = wire.parse(wire.last(model[_NORMALIZER], b""))
+        pieces = []
+        control = []
         for piece in map(wire.parse, model[_PIECES]):
             text = piece[_TEXT][0].decode()
-            pieces.append((text, struct.unpack("<f", wire.last(piece[_SCORE], bytes(4)))[0]))
-            control += [text] if wire.last(piece[_PIECE_TYPE]) == _CONTROL else []
+            (score,) = struct.unpack("<f", wire.last(piece[_SCORE], bytes(4)))
+            pieces.append((text, score))
+            if wire.last(piece[_PIECE_TYPE]) == _CONTROL:
+                control.append(text)
         if not model[_NORMALIZER]:
             raise EOFError("it ends before its normalizer")
     if wire.last(trainer[_MODEL_TYPE], _UNIGRAM) != _UNIGRAM:
@@ -58,7 +71,7 @@ def read(path: Path) -> Model:
 
 
 def as_xlm_roberta(model: Model, path: Path) -> Tokenizer:
-    """fairseq numbered the pieces one higher, to make room for `<pad>`, and put `<mask>` last."""
+    """Return XLM-RoBERTa's pipeline, in which fairseq made room for `<pad>` and put `<mask>` last."""
     special = ROBERTA_TOKENS
     if [text for text, _ in model.pieces[:3]] != [special.unk, special.cls, special.sep]:
         kinds = "XLM-RoBERTa's, ALBERT's or DeBERTa's kind"
@@ -74,7 +87,7 @@ def as_xlm_roberta(model: Model, path: Path) -> Tokenizer:
 
 
 def as_it_is(model: Model, path: Path) -> Tokenizer:
-    """The pieces under their own numbers, for `rebuild` to finish."""
+    """Return a pipeline with the pieces under their own numbers, for `rebuild` to finish."""
     with library_errors(path):
         backend = Tokenizer(models.Unigram(model.pieces, model.unknown_id))
         if model.character_map:
@@ -83,12 +96,13 @@ def as_it_is(model: Model, path: Path) -> Tokenizer:
         return backend
 
 
-def rebuild(backend: Tokenizer, kind: str, config: Mapping[str, Any], special: SpecialTokens) -> None:
-    """Transformers keeps only the pieces and the character map, and makes the rest from the class's settings."""
-    sep, cls = backend.token_to_id(special.sep), backend.token_to_id(special.cls)
+def rebuild(backend: Tokenizer, class_name: str, config: Mapping[str, Any], special: SpecialTokens) -> None:
+    """Keep only the pieces and the character map, and make the rest from the class's settings, as Transformers does."""
+    sep = backend.token_to_id(special.sep)
+    cls = backend.token_to_id(special.cls)
     if sep is None or cls is None:
         raise BertjaxError(f"the vocabulary has no {special.cls} and {special.sep} tokens")
-    CLASSES[kind](backend, _character_map(backend), config)
+    CLASSES[class_name](backend, _character_map(backend), config)
     backend.post_processor = processors.BertProcessing((special.sep, sep), (special.cls, cls))
     backend.decoder = decoders.Metaspace()
     if backend.token_to_id(special.mask) is None:  # DeBERTa's comes after the pieces
@@ -107,25 +121,32 @@ def _albert(backend: Tokenizer, character_map: list[normalizers.Normalizer], con
 
 
 def _deberta(backend: Tokenizer, character_map: list[normalizers.Normalizer], config: Mapping[str, Any]) -> None:
-    steps: list[normalizers.Normalizer] = [normalizers.Lowercase()] if config.get("do_lower_case") else []
+    steps: list[normalizers.Normalizer] = []
+    if config.get("do_lower_case"):
+        steps.append(normalizers.Lowercase())
     strip = normalizers.Strip(left=False)
     if character_map:
         steps += [*character_map, strip, normalizers.Replace(Regex(" {2,}"), " ")]
     else:
         steps += [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
     backend.normalizer = normalizers.Sequence(steps)
-    punctuation = [pre_tokenizers.Punctuation()] if config.get("split_by_punct") else []
-    spaces = pre_tokenizers.Metaspace(prepend_scheme="always" if config.get("add_prefix_space", True) else "first")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*punctuation, spaces])
+    splitters: list[pre_tokenizers.PreTokenizer] = []
+    if config.get("split_by_punct"):
+        splitters.append(pre_tokenizers.Punctuation())
+    prepend_scheme = "always" if config.get("add_prefix_space", True) else "first"
+    splitters.append(pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(splitters)
 
 
 CLASSES: dict[str, Callable[..., None]] = {"Albert": _albert, "DebertaV2": _deberta}
 
 
 def _character_map(backend: Tokenizer) -> list[normalizers.Normalizer]:
-    """That one of its normalizers, if it has it."""
-    whole = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {}
-    maps = [
-        step["precompiled_charsmap"] for step in whole.get("normalizers", [whole]) if "precompiled_charsmap" in step
-    ]
-    return [normalizers.Precompiled(base64.b64decode(one)) for one in maps[:1]]
+    """Return a list of the pipeline's character map, which is empty if it has none."""
+    if backend.normalizer is None:
+        return []
+    normalizer = json.loads(backend.normalizer.__getstate__())
+    for step in normalizer.get("normalizers", [normalizer]):
+        if "precompiled_charsmap" in step:
+            return [normalizers.Precompiled(base64.b64decode(step["precompiled_charsmap"]))]
+    return []

@@ -12,40 +12,49 @@ INDEX = ".index.json"
 
 
 def suffix(path: Path) -> str:
-    """The ending of a file of weights, or of those that an index lists."""
+    """Return the ending of a file of weights, or of the files that an index lists."""
     return Path(path.name.removesuffix(INDEX)).suffix
 
 
 def patterns(*names: str) -> list[str]:
-    """Match each of these files, its index and its shards."""
-    kinds = ("", ""), ("", INDEX), ("-*-of-*", "")
-    return [f"{Path(name).stem}{shard}{Path(name).suffix}{index}" for name in names for shard, index in kinds]
+    """Return globs that match each of these files, its index and its shards."""
+    globs = []
+    for name in names:
+        path = Path(name)
+        globs += [path.name, path.name + INDEX, f"{path.stem}-*-of-*{path.suffix}"]
+    return globs
 
 
 def find(folder: Path, names: Iterable[str]) -> Path | None:
-    """The first of these files that the folder has, whole or as an index."""
+    """Return the first of these files that the folder has, whole or as an index."""
     for name in names:
-        whole, index = folder / name, folder / (name + INDEX)
+        whole = folder / name
+        index = folder / (name + INDEX)
         if whole.exists() and index.exists():
             notice(f"{folder} has both {name} and shards; reading {name}, as Transformers does")
-        if whole.exists() or index.exists():
-            return whole if whole.exists() else index
+        if whole.exists():
+            return whole
+        if index.exists():
+            return index
     return None
 
 
-def read(path: Path, read_one: Callable[[Path], StoredTensors]) -> StoredTensors:
+def read(path: Path, read_file: Callable[[Path], StoredTensors]) -> StoredTensors:
+    """Return the tensors of one file or, given an index, of all its shards."""
     if not path.name.endswith(INDEX):
-        return read_one(path)
+        return read_file(path)
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict):
         raise BertjaxError(f"{path} has no weight_map")
     names = sorted({Path(str(name)).name for name in weight_map.values()})
-    if absent := [name for name in names if not (path.parent / name).is_file()]:
+    absent = [name for name in names if not (path.parent / name).is_file()]
+    if absent:
         raise BertjaxError(f"{path.parent} lacks the shards {some(absent)}; download them again")
     tensors: dict = {}
     for name in names:
-        shard = read_one(path.parent / name)
-        if repeated := [key for key in shard if key in tensors]:
+        shard = read_file(path.parent / name)
+        repeated = [key for key in shard if key in tensors]
+        if repeated:
             raise BertjaxError(
                 f"{path.parent / name} repeats {some(repeated)} of another shard; they are of different saves"
             )

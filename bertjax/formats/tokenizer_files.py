@@ -19,7 +19,9 @@ from bertjax.formats.config_files import TOKENIZER_KEYS, ConfigFile
 
 _SHARED_NAMES = ("spm.model", "spiece.model")  # which tokenizers of other kinds use too
 MAIN_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", *_SHARED_NAMES)
-CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 FILES = (*MAIN_FILES, "merges.txt", CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
 
 # Transformers' classes, without "Tokenizer" and what follows it.
@@ -30,82 +32,93 @@ _WORDPIECE_CLASSES = (
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")  # they take tokenizer.json as it is
 _CLASS_OF_MODEL = {"albert": "Albert", "deberta-v2": "DebertaV2", "mpnet": "MPNet"}
 _HARMLESS_KEYS = (*TOKENIZER_KEYS, "unk_id", 'vocab_type="spm"', "remove_space=true")
-_STAND_INS = {"cls": "bos_token", "sep": "eos_token"}
+_SUBSTITUTES = {"cls": "bos_token", "sep": "eos_token"}
 
 
 def find_file(folder: Path) -> Path | None:
+    """Return the folder's main tokenizer file, if it has one that bertjax can read."""
     path = next((folder / name for name in MAIN_FILES if (folder / name).exists()), None)
     if path and path.name in _SHARED_NAMES:
-        model = read_optional_json(folder / "config.json")
-        kind = _class_name(read_optional_json(folder / CONFIG), model) or model.get("model_type")
-        if kind and kind not in sentencepiece.CLASSES:
+        model_config = read_optional_json(folder / "config.json")
+        class_name = _class_name(read_optional_json(folder / CONFIG), model_config) or model_config.get("model_type")
+        if class_name and class_name not in sentencepiece.CLASSES:
             return None
     return path
 
 
 def read_tokenizer(path: Path, lowercase: bool | None = None, *, has_default: bool = True) -> Tokenizer:
-    """Where the framework lower-cases unless told, it `has_default`, and a vocabulary without capitals is no guess."""
+    """Read the tokenizer whose main file is `path`, with the settings in the files beside it.
+
+    `has_default` says that the model's framework lower-cases unless told, so that doing the same is no guess.
+    """
     config = ConfigFile(path.with_name(CONFIG))
     config.update(read_optional_json(path.with_name(SPECIAL_TOKENS)) | config)
-    model = read_optional_json(path.with_name("config.json"))
-    kind = _class_name(config, model)
-    if isinstance(stated := config.get("do_lower_case"), bool) and lowercase is None:
+    model_config = read_optional_json(path.with_name("config.json"))
+    class_name = _class_name(config, model_config)
+    stated = config.get("do_lower_case")
+    if lowercase is None and isinstance(stated, bool):
         lowercase = stated
     with about(path):
         if path.suffix == ".model":
-            backend, kind = _read_sentencepiece(path, kind)
+            backend, class_name = _read_sentencepiece(path, class_name)
         elif path.name == "vocab.json":
             backend = vocabularies.read_byte_pairs(path, config.get("add_prefix_space") is True)
         elif path.suffix == ".json":
             backend = read_pipeline(path)
         else:
-            backend = _read_wordpiece(path, kind, config, lowercase, has_default)
-        if kind in sentencepiece.CLASSES and isinstance(backend.model, models.Unigram):
-            _rebuild_unigram(backend, kind, config, lowercase)
-        elif path.suffix == ".json" and path.name != "vocab.json" and kind not in _PLAIN_CLASSES:
-            _rebuild(backend, kind, config)
-        _add_tokens(backend, config, path, model.get("vocab_size"))
+            backend = _read_wordpiece(path, class_name, config, lowercase, has_default)
+        if class_name in sentencepiece.CLASSES and isinstance(backend.model, models.Unigram):
+            _rebuild_unigram(backend, class_name, config, lowercase)
+        elif path.suffix == ".json" and path.name != "vocab.json" and class_name not in _PLAIN_CLASSES:
+            _rebuild(backend, class_name, config)
+        _add_tokens(backend, config, path, model_config.get("vocab_size"))
         side = config.get("truncation_side") or (backend.truncation or {}).get("direction", "right")
         if side not in ("left", "right"):
             raise BertjaxError(f"truncation_side must be left or right, not {side!r}")
     if isinstance(backend.normalizer, normalizers.BertNormalizer):
         if lowercase is not None:
             backend.normalizer.lowercase = lowercase
-        elif path.suffix == ".json" and kind == "Bert" and not backend.normalizer.lowercase:
+        elif path.suffix == ".json" and class_name == "Bert" and not backend.normalizer.lowercase:
             conflict = f"{path} keeps case, but {CONFIG} has no do_lower_case, so Transformers would lower-case"
             notice(f"{conflict}; set tokenizer.lowercase=true to do that too")
-    tokenizer = Tokenizer(backend, _special_tokens(config, kind, _added(backend)), side)
+    tokenizer = Tokenizer(backend, _special_tokens(config, class_name, _added(backend)), side)
     config.report_unread(_HARMLESS_KEYS)
     return tokenizer
 
 
 def read_pipeline(path: Path) -> tokenizers.Tokenizer:
+    """Read a `tokenizer.json` as it is."""
     text = read_text(path)
     with vocabularies.library_errors(path):
         return tokenizers.Tokenizer.from_str(text)
 
 
 def read_max_length(folder: Path) -> int | None:
+    """Return the length limit in the tokenizer's config, if it states one."""
     limit = read_optional_json(folder / CONFIG).get("model_max_length")
     return limit if type(limit) is int and limit > 0 else None
 
 
 def adjust(tokenizer: Tokenizer, given: TokenizerConfig) -> Tokenizer:
-    normalizer, kind = tokenizer.backend.normalizer, type(tokenizer.backend.model).__name__
-    if given.kind not in (None, kind.lower()):
-        raise BertjaxError(f"tokenizer.kind={given.kind} is for a new vocabulary, and there is a {kind} one already")
+    """Apply the user's `tokenizer.*` keys to the tokenizer, in place, or refuse those that cannot apply."""
+    normalizer = tokenizer.backend.normalizer
+    algorithm = type(tokenizer.backend.model).__name__
+    if given.kind not in (None, algorithm.lower()):
+        raise BertjaxError(
+            f"tokenizer.kind={given.kind} is for a new vocabulary, and there is a {algorithm} one already"
+        )
     if isinstance(normalizer, normalizers.BertNormalizer):
         for key in "lowercase", "strip_accents":
             if getattr(given, key) is not None:
                 setattr(normalizer, key, getattr(given, key))
         return tokenizer
-    done = {"lowercase": lowercases(tokenizer), "strip_accents": _normalized(tokenizer, "\u00e9") == "e"}
-    if given.strip_accents and not done["strip_accents"]:
+    applied = {"lowercase": lowercases(tokenizer), "strip_accents": _normalized(tokenizer, "\u00e9") == "e"}
+    if given.strip_accents and not applied["strip_accents"]:
         raise BertjaxError("tokenizer.strip_accents is for BERT's own tokenizer, and the model has another kind")
-    if given.lowercase and not done["lowercase"]:
+    if given.lowercase and not applied["lowercase"]:
         lowercase_first(tokenizer)
-    for key, is_done in done.items():
-        if is_done and getattr(given, key) is False:
+    for key, is_applied in applied.items():
+        if is_applied and getattr(given, key) is False:
             raise BertjaxError(f"that step is a fixed part of this model's tokenizer, so leave tokenizer.{key} out")
     return tokenizer
 
@@ -114,30 +127,35 @@ def lowercase_first(tokenizer: Tokenizer) -> None:
     """Lower-case text before the tokenizer's own steps, and change nothing else."""
     normalizer = tokenizer.backend.normalizer
     if not isinstance(normalizer, normalizers.BertNormalizer):
-        steps = [normalizers.Lowercase(), *([] if normalizer is None else [normalizer])]
+        steps: list[normalizers.Normalizer] = [normalizers.Lowercase()]
+        if normalizer is not None:
+            steps.append(normalizer)
         tokenizer.backend.normalizer = normalizers.Sequence(steps)
     elif not normalizer.lowercase:
-        normalizer.lowercase, normalizer.strip_accents = True, bool(normalizer.strip_accents)
+        normalizer.lowercase = True
+        normalizer.strip_accents = bool(normalizer.strip_accents)
 
 
 def write_tokenizer(
     checkpoint: Checkpoint, folder: Path, *, takes_types: bool = True, needs_wordpiece: str = ""
 ) -> None:
-    """`needs_wordpiece` names the reader, if it knows only `vocab.txt`."""
-    if (tokenizer := checkpoint.tokenizer) is None:
+    """Write the model's tokenizer, if it has one. `needs_wordpiece` names a reader that knows only `vocab.txt`."""
+    tokenizer = checkpoint.tokenizer
+    if tokenizer is None:
         return
     backend = tokenizer.backend
     (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
     if isinstance(backend.model, models.WordPiece):
         vocab = backend.get_vocab(with_added_tokens=False)
         vocabularies.write_lines(folder / "vocab.txt", vocab)
-        if added := {token: index for token, index in backend.get_vocab().items() if token not in vocab}:
+        added = {token: index for token, index in backend.get_vocab().items() if token not in vocab}
+        if added:
             write_json(folder / ADDED_TOKENS, added)
     elif needs_wordpiece:
         notice(f"{needs_wordpiece} reads only WordPiece; tokenize with the tokenizer.json beside the weights instead")
     special = {f"{role}_token": token for role, token in vars(tokenizer.special).items()}
     if tokenizer.special.cls != SpecialTokens.cls:
-        special |= {other: special[f"{role}_token"] for role, other in _STAND_INS.items()}
+        special |= {other: special[f"{role}_token"] for role, other in _SUBSTITUTES.items()}
     config = {
         **_class_and_settings(tokenizer, takes_types),
         **{key: token for key, token in special.items() if backend.token_to_id(token) is not None},
@@ -151,13 +169,16 @@ def write_tokenizer(
 
 
 def lowercases(tokenizer: Tokenizer) -> bool:
+    """Return whether the tokenizer lower-cases its text."""
     return _normalized(tokenizer, "A") == "a"
 
 
 def padding_id(checkpoint: Checkpoint) -> dict[str, int]:
-    """The config's `pad_token_id`, if the tokenizer has one."""
+    """Return the config's `pad_token_id`, if the tokenizer has a padding token."""
     tokenizer = checkpoint.tokenizer
-    pad = tokenizer.backend.token_to_id(tokenizer.special.pad) if tokenizer else None
+    if tokenizer is None:
+        return {}
+    pad = tokenizer.backend.token_to_id(tokenizer.special.pad)
     return {} if pad is None else {"pad_token_id": pad}
 
 
@@ -166,21 +187,32 @@ def _normalized(tokenizer: Tokenizer, text: str) -> str:
     return normalizer.normalize_str(text) if normalizer else text
 
 
-def _class_name(config: Mapping[str, Any], model: Mapping[str, Any]) -> str:
-    stated = str(config.get("tokenizer_class") or config.get("init_class") or model.get("tokenizer_class") or "")
-    return stated.partition("Tokenizer")[0] or stated or _CLASS_OF_MODEL.get(str(model.get("model_type")), "")
+def _class_name(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
+    """Return the name of Transformers' class for this tokenizer, up to the word "Tokenizer"; empty if unknown."""
+    stated = config.get("tokenizer_class") or config.get("init_class") or model_config.get("tokenizer_class")
+    if not stated:
+        return _CLASS_OF_MODEL.get(str(model_config.get("model_type")), "")
+    return str(stated).partition("Tokenizer")[0] or str(stated)
 
 
 def _class_and_settings(tokenizer: Tokenizer, takes_types: bool) -> dict[str, Any]:
-    """Transformers rebuilds a named class from these settings, so any other pipeline gets the class that does not."""
+    """Return the config from which Transformers builds the same tokenizer.
+
+    It rebuilds a named class from these settings, so any other pipeline gets the class that it does not rebuild.
+    """
     backend = tokenizer.backend
-    normalizer, splitter = backend.normalizer, backend.pre_tokenizer
+    normalizer = backend.normalizer
+    splitter = backend.pre_tokenizer
     is_framed = backend.num_special_tokens_to_add(False) > 0
     if is_framed and isinstance(backend.model, models.WordPiece) and isinstance(normalizer, normalizers.BertNormalizer):
-        kind = "Bert" if takes_types else "DistilBert"
-        kind = "MPNet" if isinstance(backend.post_processor, processors.RobertaProcessing) else kind
+        if isinstance(backend.post_processor, processors.RobertaProcessing):
+            class_name = "MPNetTokenizer"
+        elif takes_types:
+            class_name = "BertTokenizer"
+        else:
+            class_name = "DistilBertTokenizer"
         return {
-            "tokenizer_class": f"{kind}Tokenizer",
+            "tokenizer_class": class_name,
             "do_lower_case": normalizer.lowercase,
             "strip_accents": normalizer.strip_accents,
             "tokenize_chinese_chars": normalizer.handle_chinese_chars,
@@ -190,22 +222,23 @@ def _class_and_settings(tokenizer: Tokenizer, takes_types: bool) -> dict[str, An
             return {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": splitter.add_prefix_space}
         if isinstance(backend.model, models.Unigram) and isinstance(normalizer, normalizers.Precompiled):
             return {"tokenizer_class": "XLMRobertaTokenizer"}
-    has_types = takes_types and any(tokenizer.encode("a", "a").type_ids)
-    inputs = ["input_ids", *(["token_type_ids"] if has_types else []), "attention_mask"]
+    inputs = ["input_ids", "attention_mask"]
+    if takes_types and any(tokenizer.encode("a", "a").type_ids):
+        inputs.insert(1, "token_type_ids")
     return {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
 
 
-def _special_tokens(config: Mapping[str, Any], kind: str, known: Collection[str]) -> SpecialTokens:
-    """Each is the one that the config names, or else the first of its usual spellings that is `known`."""
+def _special_tokens(config: Mapping[str, Any], class_name: str, known: Collection[str]) -> SpecialTokens:
+    """Return for each role the token that the config names, or else its first usual spelling that is `known`."""
     spellings = [SpecialTokens(), vocabularies.ROBERTA_TOKENS]
-    if kind == "MPNet":  # whose vocabulary has both
+    if class_name == "MPNet":  # whose vocabulary has both
         spellings.insert(0, vocabularies.MPNET_TOKENS)
     spellings.sort(key=lambda spelling: spelling.cls not in known)
 
     def choose(role: str) -> str:
         usual = [getattr(spelling, role) for spelling in spellings]
-        found = next((token for token in usual if token in known), None)
-        return _content(config.get(f"{role}_token") or found or config.get(_STAND_INS.get(role, "")) or usual[0])
+        present = next((token for token in usual if token in known), None)
+        return _content(config.get(f"{role}_token") or present or config.get(_SUBSTITUTES.get(role, "")) or usual[0])
 
     return SpecialTokens(*map(choose, vars(SpecialTokens())))
 
@@ -214,23 +247,26 @@ def _added(backend: tokenizers.Tokenizer) -> set[str]:
     return {token.content for token in backend.get_added_tokens_decoder().values()}
 
 
-def _read_sentencepiece(path: Path, kind: str) -> tuple[tokenizers.Tokenizer, str]:
+def _read_sentencepiece(path: Path, stated_class: str) -> tuple[tokenizers.Tokenizer, str]:
+    """Return the pipeline, and the name of the class that it is for."""
     model = sentencepiece.read(path)
-    if kind not in sentencepiece.CLASSES:
-        stated, kind = kind, model.likely_class
-        if kind not in sentencepiece.CLASSES:
-            return sentencepiece.as_xlm_roberta(model, path), kind
-        if stated:
-            unrun.report(f"the {stated}Tokenizer that {path} is for")
-    return sentencepiece.as_it_is(model, path), kind
+    if stated_class in sentencepiece.CLASSES:
+        return sentencepiece.as_it_is(model, path), stated_class
+    class_name = model.likely_class
+    if class_name not in sentencepiece.CLASSES:
+        return sentencepiece.as_xlm_roberta(model, path), class_name
+    if stated_class:
+        unrun.report(f"the {stated_class}Tokenizer that {path} is for")
+    return sentencepiece.as_it_is(model, path), class_name
 
 
 def _read_wordpiece(
-    path: Path, kind: str, config: Mapping[str, Any], lowercase: bool | None, has_default: bool
+    path: Path, class_name: str, config: Mapping[str, Any], lowercase: bool | None, has_default: bool
 ) -> tokenizers.Tokenizer:
+    """Read a `vocab.txt`. If nothing says whether to lower-case, its having capitals decides."""
     vocab = vocabularies.read_lines(path)
-    if kind not in ("", *_WORDPIECE_CLASSES, *_PLAIN_CLASSES, *sentencepiece.CLASSES):
-        unrun.report(f"the {kind}Tokenizer that {path} is for")
+    if class_name not in ("", *_WORDPIECE_CLASSES, *_PLAIN_CLASSES, *sentencepiece.CLASSES):
+        unrun.report(f"the {class_name}Tokenizer that {path} is for")
     is_guess = lowercase is None
     if lowercase is None:
         words = (token for token in vocab if token.isalpha())  # leaves out [CLS] and its like
@@ -241,7 +277,7 @@ def _read_wordpiece(
             lowercase=lowercase,
             strip_accents=config.get("strip_accents"),
             split_chinese=config.get("tokenize_chinese_chars", True),
-            special=_special_tokens(config, kind, vocab),
+            special=_special_tokens(config, class_name, vocab),
         )
     except TypeError as error:
         raise BertjaxError(f"{CONFIG} is not valid: {error}") from None
@@ -249,24 +285,28 @@ def _read_wordpiece(
         notice(f"{path} has capitals, so text keeps its case; set tokenizer.lowercase=true if it should not")
     elif is_guess and not has_default:
         notice(f"{path} has no capitals, so text is lower-cased; set tokenizer.lowercase=false if it should not be")
-    if kind == "MPNet":
+    if class_name == "MPNet":
         _frame(tokenizer.backend, tokenizer.special, processors.RobertaProcessing)
     return tokenizer.backend
 
 
-def _rebuild_unigram(backend: tokenizers.Tokenizer, kind: str, config: ConfigFile, lowercase: bool | None) -> None:
+def _rebuild_unigram(
+    backend: tokenizers.Tokenizer, class_name: str, config: ConfigFile, lowercase: bool | None
+) -> None:
+    """Rebuild a SentencePiece pipeline from its settings, as Transformers' class does."""
     if lowercase is not None:
         config["do_lower_case"] = lowercase
-    special = _special_tokens(config, kind, backend.get_vocab())
+    special = _special_tokens(config, class_name, backend.get_vocab())
     with vocabularies.library_errors(Path(CONFIG)):
-        sentencepiece.rebuild(backend, kind, config, special)
+        sentencepiece.rebuild(backend, class_name, config, special)
         backend.add_special_tokens(_unmarked(backend, vars(special).values()))
 
 
-def _rebuild(backend: tokenizers.Tokenizer, kind: str, config: Mapping[str, Any]) -> None:
-    """Transformers' named classes build these parts from their settings, whatever tokenizer.json holds."""
-    normalizer, splitter = backend.normalizer, backend.pre_tokenizer
-    special = _special_tokens(config, kind, _added(backend))
+def _rebuild(backend: tokenizers.Tokenizer, class_name: str, config: Mapping[str, Any]) -> None:
+    """Rebuild the parts that Transformers' named classes make from their settings, whatever tokenizer.json holds."""
+    normalizer = backend.normalizer
+    splitter = backend.pre_tokenizer
+    special = _special_tokens(config, class_name, _added(backend))
     with vocabularies.library_errors(Path(CONFIG)):
         if isinstance(normalizer, normalizers.BertNormalizer):
             normalizer.strip_accents = config.get("strip_accents", normalizer.strip_accents)
@@ -275,26 +315,28 @@ def _rebuild(backend: tokenizers.Tokenizer, kind: str, config: Mapping[str, Any]
             splitter.add_prefix_space = config.get("add_prefix_space", splitter.add_prefix_space)
         elif isinstance(backend.model, models.Unigram) and config.get("add_prefix_space") is False:
             unrun.report(f"add_prefix_space=false in the {CONFIG} of a SentencePiece tokenizer")
-        if kind == "MPNet" or not backend.num_special_tokens_to_add(False):
-            is_bert = isinstance(backend.model, models.WordPiece) and kind != "MPNet"
+        if class_name == "MPNet" or not backend.num_special_tokens_to_add(False):
+            is_bert = isinstance(backend.model, models.WordPiece) and class_name != "MPNet"
             _frame(backend, special, processors.BertProcessing if is_bert else processors.RobertaProcessing)
         backend.add_special_tokens(_unmarked(backend, vars(special).values()))
 
 
 def _frame(backend: tokenizers.Tokenizer, special: SpecialTokens, processor: type) -> None:
-    sep, cls = backend.token_to_id(special.sep), backend.token_to_id(special.cls)
+    """Make the pipeline put the special tokens around each text, if the vocabulary has them."""
+    sep = backend.token_to_id(special.sep)
+    cls = backend.token_to_id(special.cls)
     if sep is not None and cls is not None:
         backend.post_processor = processor((special.sep, sep), (special.cls, cls))
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], path: Path, rows: object) -> None:
-    """The tokens that were added after the vocabulary was trained. `rows` is how many the model embeds, if known."""
+    """Add the tokens that were added after the vocabulary was trained. `rows` is how many the model embeds."""
     listed = read_optional_json(path.with_name(ADDED_TOKENS))
     added = {index: {"content": token} for token, index in listed.items() if isinstance(index, int)}
     with vocabularies.library_errors(path.with_name(CONFIG)):
-        added |= {int(index): dict(token) for index, token in (config.get("added_tokens_decoder") or {}).items()}
-        groups = (config.get(f"{kind}_special_tokens") or () for kind in ("additional", "extra"))
-        extra = [_content(one) for group in groups for one in (group.values() if isinstance(group, dict) else group)]
+        for index, token in (config.get("added_tokens_decoder") or {}).items():
+            added[int(index)] = dict(token)
+        extra = _extra_special_tokens(config)
         size = backend.get_vocab_size() if added else 0
         for index, token in sorted(added.items()):
             is_new = backend.token_to_id(token["content"]) is None
@@ -309,15 +351,28 @@ def _add_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any], path: 
                 raise BertjaxError("the ids of its added tokens do not follow on from the vocabulary's")
         backend.add_special_tokens(_unmarked(backend, extra))
         wanted = dict.fromkeys([*(token["content"] for token in added.values()), *extra])
-    if lost := [token for token in wanted if backend.token_to_id(token) is None]:
+    lost = [token for token in wanted if backend.token_to_id(token) is None]
+    if lost:
         notice(f"{path.parent}: the added tokens {some(lost)} have no place in the vocabulary, so they are plain text")
 
 
+def _extra_special_tokens(config: Mapping[str, Any]) -> list[str]:
+    """Return the special tokens that have none of the usual roles."""
+    tokens = []
+    for key in "additional_special_tokens", "extra_special_tokens":
+        group = config.get(key) or ()
+        if isinstance(group, dict):
+            group = group.values()
+        tokens += [_content(token) for token in group]
+    return tokens
+
+
 def _unmarked(backend: tokenizers.Tokenizer, tokens: Iterable[str]) -> list[str]:
-    """Those that are in the vocabulary, and would still be split like other text."""
+    """Return the tokens that are in the vocabulary, and would still be split like other text."""
     marked = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     return [token for token in tokens if token not in marked and backend.token_to_id(token) is not None]
 
 
 def _content(token: Any) -> str:
+    """Return the text of a token, which a config gives either bare or in an object."""
     return str(token.get("content") if isinstance(token, dict) else token)

@@ -16,7 +16,7 @@ MPNET_TOKENS = SpecialTokens("<pad>", "[UNK]", "<s>", "</s>", "<mask>")
 
 @contextmanager
 def library_errors(path: Path) -> Iterator[None]:
-    """`tokenizers` raises plain exceptions, and its panics are not even those."""
+    """Turn whatever `tokenizers` raises into a BertjaxError. Its panics are not even exceptions."""
     try:
         yield
     except (BertjaxError, KeyboardInterrupt, SystemExit):
@@ -26,26 +26,35 @@ def library_errors(path: Path) -> Iterator[None]:
 
 
 def read_lines(path: Path) -> dict[str, int]:
-    """WordPiece's `vocab.txt`, in which an id is a physical line."""
-    # `splitlines` would also break at U+2028, which is a token in Chinese BERT.
+    """Read WordPiece's `vocab.txt`, in which a token's id is the number of its line."""
     lines = _lines(path)
     while len(lines) > 1 and not lines[-1].strip(" \t"):
         lines.pop()
-    spelt = set(lines)  # an editor's trailing spaces go, unless they are all that tells two lines apart
-    lines = [line if (bare := line.rstrip(" \t")) in spelt or not bare else bare for line in lines]
-    vocab = {token: index for index, token in enumerate(lines)}
-    # The last of equal lines wins. The others keep their ids under names that no text can reach.
-    return {token if vocab[token] == index else f"{token}\n{index}": index for index, token in enumerate(lines)}
+    spellings = set(lines)
+    tokens = []
+    for line in lines:  # an editor's trailing spaces go, unless they are all that tells two lines apart
+        bare = line.rstrip(" \t")
+        tokens.append(bare if bare and bare not in spellings else line)
+    last_index = {token: index for index, token in enumerate(tokens)}
+    vocab = {}
+    for index, token in enumerate(tokens):
+        if last_index[token] == index:
+            vocab[token] = index
+        else:  # the last of equal lines wins, and the others keep their ids under names that no text can reach
+            vocab[f"{token}\n{index}"] = index
+    return vocab
 
 
 def write_lines(path: Path, vocab: dict[str, int]) -> None:
+    """Write a `vocab.txt`, with an empty line for each id that no token has."""
     tokens = {index: token.partition("\n")[0] for token, index in vocab.items()}
     path.write_bytes("".join(f"{tokens.get(index, '')}\n" for index in range(max(tokens) + 1)).encode())
 
 
 def read_byte_pairs(path: Path, add_prefix_space: bool) -> Tokenizer:
-    """RoBERTa's `vocab.json`, with `merges.txt` beside it."""
-    vocab, lines = read_json(path), _lines(path.with_name("merges.txt"))
+    """Read RoBERTa's `vocab.json`, and the `merges.txt` beside it."""
+    vocab = read_json(path)
+    lines = _lines(path.with_name("merges.txt"))
     merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     with library_errors(path):
         backend = Tokenizer(models.BPE(vocab, merges))
@@ -55,8 +64,13 @@ def read_byte_pairs(path: Path, add_prefix_space: bool) -> Tokenizer:
 
 
 def with_roberta_tokens(backend: Tokenizer, add_prefix_space: bool) -> Tokenizer:
+    """Mark RoBERTa's special tokens in the pipeline, and have it put them around each text."""
     special = ROBERTA_TOKENS
-    ids = {token: index for token in vars(special).values() if (index := backend.token_to_id(token)) is not None}
+    ids = {}
+    for token in vars(special).values():
+        index = backend.token_to_id(token)
+        if index is not None:
+            ids[token] = index
     if special.cls not in ids or special.sep not in ids:
         raise BertjaxError(f"the vocabulary has no {special.cls} and {special.sep} tokens")
     is_byte_level = isinstance(backend.model, models.BPE)
@@ -70,4 +84,6 @@ def with_roberta_tokens(backend: Tokenizer, add_prefix_space: bool) -> Tokenizer
 
 def _lines(path: Path) -> list[str]:
     text = read_text(path)
-    return [line.removesuffix("\r") for line in text.split("\n" if "\n" in text else "\r")]
+    # `splitlines` would also break at U+2028, which is a token in Chinese BERT.
+    separator = "\n" if "\n" in text else "\r"
+    return [line.removesuffix("\r") for line in text.split(separator)]

@@ -12,16 +12,18 @@ from bertjax.formats.containers.stored import Stored, parsing
 
 SUFFIXES = (".h5", ".hdf5")
 _KIND = "Keras HDF5"
+_MOST_COMPRESSION = 20
 
 
 class KerasFile(NamedTuple):
     tensors: dict[str, Stored]
-    """By their paths: the layer, its scopes, and the weight's name without `:0`"""
+    """Maps each path to its tensor. A path has the layer, its scopes, and the weight's name without `:0`."""
     layers: dict[str, dict[str, Any]]
-    """Each layer's config by its name; a file of weights alone has none"""
+    """Maps each layer's name to its config. It is empty for a file of weights alone."""
 
 
 def open_file(path: Path) -> KerasFile:
+    """Open a file, leaving its tensors to be read on demand."""
     with parsing(path, _KIND, OSError):
         try:
             import h5py
@@ -45,7 +47,7 @@ def open_file(path: Path) -> KerasFile:
 def _on_demand(path: Path, dataset: Any) -> Stored:
     def load() -> np.ndarray:
         with parsing(path, _KIND, OSError):
-            if dataset.external or dataset.is_virtual or dataset.nbytes > 20 * path.stat().st_size:
+            if dataset.external or dataset.is_virtual or dataset.nbytes > _MOST_COMPRESSION * path.stat().st_size:
                 raise ValueError(f"{dataset.name} is not stored in it")
             return np.asarray(dataset[()])
 

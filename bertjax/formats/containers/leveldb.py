@@ -13,43 +13,56 @@ from bertjax.formats.containers.wire import Cursor, varint
 
 _MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_SIZE = 48
-_PLAIN, _SNAPPY = b"\0", b"\1"
+_PLAIN = b"\0"
+_SNAPPY = b"\1"
 _LONGEST_KEY = 1 << 12
 
 
 def checksum(data: bytes) -> bytes:
-    """CRC32C, masked so that data which contains checksums does not weaken it."""
+    """Return the CRC32C, masked so that data which contains checksums does not weaken it."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def read(path: Path) -> dict[bytes, bytes]:
+    """Return the table's values by key."""
     with parsing(path, "TensorFlow index", cramjam.DecompressionError):
         check_header_size(path, path.stat().st_size)
-        table, unpacked = path.read_bytes(), 0
+        table = path.read_bytes()
+        unpacked = 0
         if not table.endswith(_MAGIC):
             raise ValueError("it does not end as an index does")
 
-        def block(handle: Cursor) -> bytes:
+        def read_block(handle: Cursor) -> bytes:
             nonlocal unpacked
-            start, size = handle.varint(), handle.varint()
-            content, kind = table[start : start + size], table[start + size : start + size + 1]
-            if checksum(content + kind) != table[start + size + 1 : start + size + 5] or kind not in (_PLAIN, _SNAPPY):
+            start = handle.varint()
+            end = start + handle.varint()
+            content = table[start:end]
+            compression = table[end : end + 1]
+            stored_checksum = table[end + 1 : end + 5]
+            if checksum(content + compression) != stored_checksum or compression not in (_PLAIN, _SNAPPY):
                 raise ValueError("a block fails its checksum")
-            unpacked += size if kind == _PLAIN else Cursor(content).varint()
+            unpacked += len(content) if compression == _PLAIN else Cursor(content).varint()
             check_header_size(path, unpacked)
-            return content if kind == _PLAIN else bytes(cramjam.snappy.decompress_raw(content))
+            if compression == _PLAIN:
+                return content
+            return bytes(cramjam.snappy.decompress_raw(content))
 
         footer = Cursor(table[-_FOOTER_SIZE:])
-        block(footer)  # the meta-index, which TensorFlow leaves empty
-        return dict(entry for _, handle in _entries(block(footer)) for entry in _entries(block(Cursor(handle))))
+        read_block(footer)  # the meta-index, which TensorFlow leaves empty
+        entries: dict[bytes, bytes] = {}
+        for _, handle in _entries(read_block(footer)):
+            entries.update(_entries(read_block(Cursor(handle))))
+        return entries
 
 
 def write(path: Path, entries: Mapping[bytes, bytes]) -> None:
+    """Write a table that has all its entries in one uncompressed block."""
     table = bytearray()
 
     def add_block(pairs: Iterable[tuple[bytes, bytes]]) -> bytes:
-        body, restarts = bytearray(), []
+        body = bytearray()
+        restarts = []
         for key, value in pairs:  # every key is whole, so a search may start at any of them
             restarts.append(len(body))
             body += varint(0) + varint(len(key)) + varint(len(value)) + key + value
@@ -65,10 +78,14 @@ def write(path: Path, entries: Mapping[bytes, bytes]) -> None:
 
 
 def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield a block's keys and values. A key stores only what it does not share with the one before."""
     restarts = int.from_bytes(block[-4:], "little")
-    cursor, key = Cursor(block[: -4 * (restarts + 1)]), b""
+    cursor = Cursor(block[: -4 * (restarts + 1)])
+    key = b""
     while cursor:
-        shared, fresh, size = cursor.varint(), cursor.varint(), cursor.varint()
+        shared = cursor.varint()
+        fresh = cursor.varint()
+        size = cursor.varint()
         if shared + fresh > _LONGEST_KEY:
             raise ValueError("a name is too long")
         key = key[:shared] + cursor.take(fresh)

@@ -9,10 +9,12 @@ import numpy as np
 
 from bertjax.formats.containers.stored import leaves, parsing
 
-_ARRAY, _SCALAR = 1, 3
+_ARRAY = 1
+_SCALAR = 3
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
+    """Return the file's arrays by their dotted names."""
     with parsing(path, "Flax msgpack", msgpack.UnpackException):
         tree = msgpack.unpackb(path.read_bytes(), ext_hook=_as_array, object_hook=_join_chunks)
         return {name: value for name, value in leaves(tree).items() if isinstance(value, np.ndarray)}
@@ -28,7 +30,7 @@ def _as_array(code: int, payload: bytes) -> np.ndarray | None:
 
 
 def _join_chunks(branch: dict[str, Any]) -> Any:
-    """Flax splits an array of over a gibibyte."""
+    """Join the pieces into which Flax splits an array of over a gibibyte."""
     if "__msgpack_chunked_array__" not in branch:
         return branch
     return np.concatenate(list(branch["chunks"].values())).reshape(list(branch["shape"].values()))

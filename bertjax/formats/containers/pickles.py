@@ -4,6 +4,7 @@ Each container then picks out the few names that it knows, and builds arrays fro
 """
 
 import os
+import pickle  # only for the opcodes' names
 import pickletools
 import struct
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ _LITERALS = {
 
 @dataclass(eq=False, repr=False)
 class Inert:
-    """Stands for the global `name`; with `arguments`, for what calling it would give."""
+    """A stand-in for the global `name` or, if it has `arguments`, for what calling that would give."""
 
     name: str
     arguments: tuple[Any, ...] | None = None
@@ -42,9 +43,12 @@ class Persistent:
 
 
 def load(file: BinaryIO, references: list[Persistent] | None = None) -> Any:
-    """The next pickle in `file`. The persistent references that it makes are added to `references`."""
-    machine = _Machine([] if references is None else references)
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(cast(BinaryIO, _Bounded(file)))):
+    """Read the next pickle in `file`, and add the persistent references that it makes to `references`."""
+    if references is None:
+        references = []
+    machine = _Machine(references)
+    opcodes = pickletools.genops(cast(BinaryIO, _Bounded(file)))
+    for count, (opcode, argument, _) in enumerate(opcodes):
         if count > _MOST_OPCODES:
             raise ValueError(f"its pickle has more than {_MOST_OPCODES:,} opcodes")
         machine.step(opcode.name, argument)
@@ -52,21 +56,26 @@ def load(file: BinaryIO, references: list[Persistent] | None = None) -> Any:
 
 
 def is_call(value: Any, *names: str) -> bool:
+    """Return whether `value` stands for a call of one of these globals."""
     return isinstance(value, Inert) and value.name in names and value.arguments is not None
 
 
 def dump(value: Any, file: BinaryIO, protocol: int) -> None:
-    """Python's own pickler would import each global. An array is written as its bytes, which needs protocol 4."""
-    file.write(bytes([0x80, protocol]))
+    """Write a pickle. Python's own pickler would import each global that it names.
+
+    An array is written as its bytes, which needs protocol 4.
+    """
+    file.write(pickle.PROTO + bytes([protocol]))
     file.writelines(_encode(value))
-    file.write(b".")
+    file.write(pickle.STOP)
 
 
 class _Bounded:
     """A file that refuses a length past its end before anything is allocated."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, start = file, file.tell()
+        self._file = file
+        start = file.tell()
         self._left = file.seek(0, os.SEEK_END) - start
         file.seek(start)
 
@@ -83,6 +92,8 @@ class _Bounded:
 
 
 class _Machine:
+    """Pickle's stack machine, with only the opcodes that checkpoints use."""
+
     def __init__(self, references: list[Persistent]) -> None:
         self.stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
@@ -96,20 +107,22 @@ class _Machine:
             case "MARK":
                 self._below_marks.append(self.stack)
                 self.stack = []
-            case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = self.stack[-1]
+            case "PUT" | "BINPUT" | "LONG_BINPUT":
+                self._memo[argument] = self.stack[-1]
+            case "MEMOIZE":
+                self._memo[len(self._memo)] = self.stack[-1]
             case "POP":
                 self._pop(1)
             case "POP_MARK":
                 self._pop_marked()
-            case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = self._pop(1) if opcode == "APPEND" else self._pop_marked()
-                if not isinstance(self.stack[-1], Inert):
-                    self.stack[-1].extend(items)
-            case "SETITEM" | "SETITEMS":
-                items = self._pop(2) if opcode == "SETITEM" else self._pop_marked()
-                if not isinstance(self.stack[-1], Inert):
-                    self.stack[-1].update(_as_dict(items))
+            case "APPEND":
+                self._append(self._pop(1))
+            case "APPENDS" | "ADDITEMS":
+                self._append(self._pop_marked())
+            case "SETITEM":
+                self._set_items(self._pop(2))
+            case "SETITEMS":
+                self._set_items(self._pop_marked())
             case "BUILD":
                 state = self.stack.pop()
                 if isinstance(self.stack[-1], Inert):
@@ -118,7 +131,16 @@ class _Machine:
                 value = self._make(opcode, argument)
                 self.stack.append(value)
 
+    def _append(self, items: list[Any]) -> None:
+        if not isinstance(self.stack[-1], Inert):
+            self.stack[-1].extend(items)
+
+    def _set_items(self, items: list[Any]) -> None:
+        if not isinstance(self.stack[-1], Inert):
+            self.stack[-1].update(_as_dict(items))
+
     def _make(self, opcode: str, argument: Any) -> Any:
+        """Return the value that this opcode pushes."""
         match opcode:
             case _ if opcode in _LITERALS:
                 return argument
@@ -144,15 +166,12 @@ class _Machine:
                 return Inert(argument.replace(" ", "."))
             case "STACK_GLOBAL":
                 return Inert(".".join(self._pop(2)))
-            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                callee, arguments, *_ = self._pop(3 if opcode == "NEWOBJ_EX" else 2)
-                if not isinstance(arguments, tuple):
-                    raise ValueError("its pickle has a call without arguments")
-                if callee.name == "collections.OrderedDict":  # Python 2 passed the items as pairs
-                    return _as_dict(
-                        [part for key, value in (arguments[0] if arguments else ()) for part in (key, value)]
-                    )
-                return Inert(callee.name, arguments)
+            case "REDUCE" | "NEWOBJ":
+                callee, arguments = self._pop(2)
+                return _call(callee, arguments)
+            case "NEWOBJ_EX":
+                callee, arguments, _keywords = self._pop(3)
+                return _call(callee, arguments)
             case "BINPERSID":
                 self._references.append(Persistent(self.stack.pop()))
                 return self._references[-1]
@@ -162,46 +181,78 @@ class _Machine:
         return [self.stack.pop() for _ in range(count)][::-1]
 
     def _pop_marked(self) -> list[Any]:
-        items, self.stack = self.stack, self._below_marks.pop()
+        items = self.stack
+        self.stack = self._below_marks.pop()
         return items
 
 
+def _call(callee: Inert, arguments: Any) -> Any:
+    """Return what stands for this call. An OrderedDict becomes a plain dict."""
+    if not isinstance(arguments, tuple):
+        raise ValueError("its pickle has a call without arguments")
+    if callee.name != "collections.OrderedDict":
+        return Inert(callee.name, arguments)
+    items = []
+    if arguments:  # Python 2 passed the items as pairs
+        for key, value in arguments[0]:
+            items += [key, value]
+    return _as_dict(items)
+
+
 def _as_dict(items: list[Any]) -> dict[Any, Any]:
+    """Return the dict of alternating keys and values."""
     # Hashing a nested tuple can take for ever, and no weight has one as its key.
     keys = (key if isinstance(key, str | int) else Inert("key") for key in items[::2])
     return dict(zip(keys, items[1::2], strict=True))
 
 
 def _encode(value: Any) -> Iterator[Any]:
+    """Yield the opcodes and data that rebuild `value`."""
     match value:
         case None:
-            yield b"N"
-        case bool():
-            yield b"\x88" if value else b"\x89"
+            yield pickle.NONE
+        case True:
+            yield pickle.NEWTRUE
+        case False:
+            yield pickle.NEWFALSE
+        case int() if abs(value) < 1 << 31:
+            yield pickle.BININT + struct.pack("<i", value)
         case int():
-            yield b"J" + struct.pack("<i", value) if abs(value) < 1 << 31 else b"\x8a\x08" + struct.pack("<q", value)
+            yield pickle.LONG1 + bytes([8]) + struct.pack("<q", value)
         case float():
-            yield b"G" + struct.pack(">d", value)
+            yield pickle.BINFLOAT + struct.pack(">d", value)
         case str():
-            yield b"X" + struct.pack("<I", len(value.encode())) + value.encode()
+            yield pickle.BINUNICODE + struct.pack("<I", len(value.encode())) + value.encode()
         case np.ndarray():
-            yield b"\x8e" + struct.pack("<Q", value.nbytes)
+            yield pickle.BINBYTES8 + struct.pack("<Q", value.nbytes)
             yield np.ascontiguousarray(value).data
-        case tuple() | list() | dict():
-            is_dict = isinstance(value, dict)
-            yield b"}(" if is_dict else b"](" if isinstance(value, list) else b"("
-            for item in [part for pair in value.items() for part in pair] if isinstance(value, dict) else value:
+        case tuple():
+            yield pickle.MARK
+            for item in value:
                 yield from _encode(item)
-            yield b"u" if is_dict else b"e" if isinstance(value, list) else b"t"
+            yield pickle.TUPLE
+        case list():
+            yield pickle.EMPTY_LIST + pickle.MARK
+            for item in value:
+                yield from _encode(item)
+            yield pickle.APPENDS
+        case dict():
+            yield pickle.EMPTY_DICT + pickle.MARK
+            for key, item in value.items():
+                yield from _encode(key)
+                yield from _encode(item)
+            yield pickle.SETITEMS
         case Persistent():
             yield from _encode(value.key)
-            yield b"Q"
+            yield pickle.BINPERSID
         case Inert():
             module, _, name = value.name.rpartition(".")
-            yield f"c{module}\n{name}\n".encode()
-            for part, opcode in (value.arguments, b"R"), (value.state, b"b"):
-                if part is not None:
-                    yield from _encode(part)
-                    yield opcode
+            yield pickle.GLOBAL + f"{module}\n{name}\n".encode()
+            if value.arguments is not None:
+                yield from _encode(value.arguments)
+                yield pickle.REDUCE
+            if value.state is not None:
+                yield from _encode(value.state)
+                yield pickle.BUILD
         case _:
             raise TypeError(f"cannot pickle {type(value).__name__}")

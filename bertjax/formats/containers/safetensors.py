@@ -13,6 +13,7 @@ from bertjax.formats.containers.stored import parsing
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
+    """Return the file's arrays by name."""
     with parsing(path, "safetensors", SafetensorError):
         with path.open("rb") as file:
             header_size = int.from_bytes(file.read(8), "little")
@@ -24,6 +25,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
 
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+    """Write the arrays to a file that is as readable as its folder."""
     try:
         # safetensors writes raw memory, which would scramble a transposed view.
         save_file({name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}, path, metadata)

@@ -36,7 +36,7 @@ class Stored:
 
 @contextmanager
 def parsing(path: Path, kind: str, *library_errors: type[Exception]) -> Iterator[None]:
-    """Name what `path` is, if it turns out not to be a whole file of this kind."""
+    """Turn any error from parsing `path` into one that says it is not a whole file of this kind."""
     malformed: tuple[type[Exception], ...] = (*_MALFORMED, *library_errors)
     with file_errors("read", path):
         _check_start(path)
@@ -48,7 +48,7 @@ def parsing(path: Path, kind: str, *library_errors: type[Exception]) -> Iterator
 
 
 def leaves(tree: Mapping[Any, Any]) -> dict[str, Any]:
-    """Nested dicts as one with dotted names. A pickle's dicts can contain themselves, hence the limits."""
+    """Flatten nested dicts into one with dotted names. A pickle's dicts can contain themselves, hence the limits."""
     flat: dict[str, Any] = {}
     visited = 0
 
@@ -68,6 +68,7 @@ def leaves(tree: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _check_start(path: Path) -> None:
+    """Refuse what a failed download leaves: an empty file, a Git LFS pointer or a web page."""
     with path.open("rb") as file:
         start = file.read(64)
     if not start:

@@ -21,7 +21,8 @@ from bertjax.formats.containers.stored import Stored, leaves, parsing
 SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _KIND = "PyTorch"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_TENSOR, _PARAMETER = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"
+_TENSOR = "torch._utils._rebuild_tensor_v2"
+_PARAMETER = "torch._utils._rebuild_parameter"
 _MOST_COMPRESSION = 20  # weights hardly compress, so a member that claims more is not what it says
 _DTYPES: dict[str, np.dtype] = {
     f"{name}Storage": np.dtype(dtype)
@@ -43,21 +44,28 @@ _DTYPES: dict[str, np.dtype] = {
 
 @dataclass(frozen=True)
 class Archive:
+    """An opened file, whose tensors are read only when they are asked for."""
+
     path: Path
     content: Any
-    """The saved object, with its classes and tensors inert"""
+    """Holds the saved object, with its classes and tensors inert."""
     storage: Callable[[str], bytes]
 
     def tensors(self, tree: Any) -> dict[str, Stored]:
-        """The tensors in some part of `content`, by their dotted names."""
+        """Return the tensors in some part of `content`, by their dotted names."""
         if is_call(tree, _TENSOR):
             tree = {"tensor": tree}
         if not isinstance(tree, dict):
             held = tree.name if isinstance(tree, Inert) else type(tree).__name__
             raise BertjaxError(f"{self.path} holds a pickled {held}, and not a state dict; nothing in it was run")
+        tensors = {}
         with parsing(self.path, _KIND):
-            found = {name: _unwrap(value) for name, value in leaves(tree).items()}
-            return {name: self._view(*value.arguments[:4]) for name, value in found.items() if is_call(value, _TENSOR)}
+            for name, value in leaves(tree).items():
+                if is_call(value, _PARAMETER, f"{_PARAMETER}_with_state"):
+                    value = value.arguments[0]
+                if is_call(value, _TENSOR):
+                    tensors[name] = self._view(*value.arguments[:4])
+        return tensors
 
     def _view(self, storage: Persistent, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Stored:
         key, dtype, count = _describe(storage)
@@ -69,30 +77,37 @@ class Archive:
                 content = self.storage(key)
                 if len(content) != count * dtype.itemsize or math.prod(shape) > count:
                     raise ValueError(f"storage {key} is not the size of its tensor")
+                byte_strides = [stride * dtype.itemsize for stride in strides]
                 # NumPy checks that the view stays within the buffer.
-                return np.ndarray(shape, dtype, content, offset * dtype.itemsize, [n * dtype.itemsize for n in strides])
+                return np.ndarray(shape, dtype, content, offset * dtype.itemsize, byte_strides)
 
         return Stored(tuple(shape), load)
 
 
 def open_archive(path: Path) -> Archive:
+    """Open a file in either form, without running its pickle."""
     with parsing(path, _KIND), path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
-        content, storage = _open_zip(path) if is_zip else _open_legacy(path, file)
+        if is_zip:
+            content, storage = _open_zip(path)
+        else:
+            content, storage = _open_legacy(path, file)
     return Archive(path, content, functools.lru_cache(maxsize=2)(storage))  # many tensors may share one storage
 
 
 def read(path: Path) -> dict[str, Stored]:
+    """Return a state dict's tensors by name."""
     archive = open_archive(path)
     return archive.tensors(archive.content)
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:
-    """Nested dicts of float32 arrays and plain values, in the zip form."""
+    """Write nested dicts of float32 arrays and plain values, in the zip form."""
     storages: list[np.ndarray] = []
 
     def refer(value: Any) -> Any:
+        """Replace each array by the call that rebuilds it from its storage."""
         if isinstance(value, Mapping):
             return {key: refer(item) for key, item in value.items()}
         if not isinstance(value, np.ndarray):
@@ -117,7 +132,7 @@ def write(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def check_expansion(path: Path, size: int) -> None:
-    """`size` is what some members of the zip file at `path` claim to hold."""
+    """Refuse a zip file whose members claim to hold `size` bytes, if that is far more than its own size."""
     if size > _MOST_COMPRESSION * path.stat().st_size:
         raise ValueError(f"it claims to hold {size:,} bytes")
 
@@ -140,14 +155,17 @@ def _open_zip(path: Path) -> tuple[Any, Callable[[str], bytes]]:
 def _open_legacy(path: Path, file: BinaryIO) -> tuple[Any, Callable[[str], bytes]]:
     if pickles.load(file) != _LEGACY_MAGIC:
         raise ValueError("it is a plain pickle, and nothing in it was run")
-    _version, _system = pickles.load(file), pickles.load(file)
+    _version = pickles.load(file)
+    _system = pickles.load(file)
     references: list[Persistent] = []
     content = pickles.load(file, references)
     sizes = {}
     for reference in references:
         key, dtype, count = _describe(reference)
         sizes[key] = count * dtype.itemsize
-    keys, starts, end = pickles.load(file), {}, file.tell()
+    keys = pickles.load(file)
+    starts = {}
+    end = file.tell()
     for key in keys:  # each storage follows its count of elements
         starts[key] = end + 8
         end += 8 + sizes[key]
@@ -163,12 +181,9 @@ def _open_legacy(path: Path, file: BinaryIO) -> tuple[Any, Callable[[str], bytes
 
 
 def _describe(storage: Persistent) -> tuple[str, np.dtype, int]:
-    _, kind, key, _device, count, *view = storage.key
-    name = kind.name.rpartition(".")[2]
+    """Return a storage's key, dtype and number of elements."""
+    _, storage_class, key, _device, count, *view = storage.key
+    name = storage_class.name.rpartition(".")[2]
     if name not in _DTYPES or any(view) or not isinstance(key, str) or not isinstance(count, int) or count < 0:
         raise ValueError(f"it has a {name} that bertjax cannot read")
     return key, _DTYPES[name], count
-
-
-def _unwrap(value: Any) -> Any:
-    return value.arguments[0] if is_call(value, _PARAMETER, f"{_PARAMETER}_with_state") else value

@@ -3,27 +3,34 @@
 from collections import defaultdict
 from typing import Any
 
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+_VARINT = 0
+_FIXED64 = 1
+_BYTES = 2
+_FIXED32 = 5
+_FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
 
 
 class Cursor:
+    """A position in some bytes. It is true while some are left to read."""
+
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
+        self._data = data
+        self._position = 0
 
     def __bool__(self) -> bool:
-        return self._at < len(self._data)
+        return self._position < len(self._data)
 
     def take(self, size: int) -> bytes:
-        self._at += size
-        if self._at > len(self._data):
+        self._position += size
+        if self._position > len(self._data):
             raise EOFError("a field runs past its end")
-        return self._data[self._at - size : self._at]
+        return self._data[self._position - size : self._position]
 
     def varint(self) -> int:
         value = 0
         for shift in range(0, 70, 7):
-            byte = self._data[self._at]
-            self._at += 1
+            byte = self._data[self._position]
+            self._position += 1
             value |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return value
@@ -31,32 +38,39 @@ class Cursor:
 
 
 def parse(message: bytes) -> defaultdict[int, list[Any]]:
-    """Each field's values by its number: integers for varints, and bytes for everything else."""
-    cursor, fields = Cursor(message), defaultdict(list)
+    """Return each field's values by its number: integers for varints, and bytes for everything else."""
+    cursor = Cursor(message)
+    fields: defaultdict[int, list[Any]] = defaultdict(list)
     while cursor:
-        number, kind = divmod(cursor.varint(), 8)
-        if kind == _VARINT:
-            value: Any = cursor.varint()
+        number, wire_type = divmod(cursor.varint(), 8)
+        if wire_type == _VARINT:
+            fields[number].append(cursor.varint())
+        elif wire_type == _BYTES:
+            fields[number].append(cursor.take(cursor.varint()))
         else:
-            value = cursor.take(cursor.varint() if kind == _BYTES else {_FIXED64: 8, _FIXED32: 4}[kind])
-        fields[number].append(value)
+            fields[number].append(cursor.take(_FIXED_SIZES[wire_type]))
     return fields
 
 
 def last(values: list[Any], default: Any = 0) -> Any:
-    """A field that holds its default is left out of a message."""
+    """Return a field's value. A message leaves out a field that holds its default."""
     return values[-1] if values else default
 
 
 def varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
+    """Encode an integer, seven bits to a byte."""
+    if value < 0x80:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
 def field(number: int, value: int | bytes) -> bytes:
+    """Encode a field that holds an integer or bytes."""
     if isinstance(value, int):
         return varint(number * 8 + _VARINT) + varint(value)
     return varint(number * 8 + _BYTES) + varint(len(value)) + value
 
 
 def fixed32(number: int, value: bytes) -> bytes:
+    """Encode a field that holds exactly four bytes."""
     return varint(number * 8 + _FIXED32) + value
