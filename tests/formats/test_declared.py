@@ -136,8 +136,8 @@ def test_an_hf_export_is_loaded_with_its_task(tmp_path, kind, fields):
     targets.write(dataclasses.replace(checkpoint, task=(checkpoint.task or {}) | fields), tmp_path / "native", "native")
     model = bertjax.load(tmp_path / "native")
     model.export(tmp_path / "hf", "hf")
-    assert bertjax.load(tmp_path / "hf")._stored_task == model._stored_task
-    assert fields.keys() <= model._stored_task.keys()
+    assert bertjax.load(tmp_path / "hf").checkpoint().task == model.checkpoint().task
+    assert fields.keys() <= model.checkpoint().task.keys()
 
 
 @pytest.mark.parametrize("to", TARGETS)

@@ -1,5 +1,6 @@
 """Checkpoints that other frameworks wrote, against the outputs that those frameworks computed."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -20,7 +21,7 @@ def test_outputs_are_the_source_frameworks(case):
     model = bertjax.load(REFERENCE / case / "model")
     outputs, is_real = model(**inputs), inputs["attention_mask"] == 1
     unrecorded = {"logits", "nsp_logits"} if case == "keras-bert-h5" else set()  # its heads give probabilities
-    found = {name for name, value in outputs._asdict().items() if value is not None}
+    found = {path[0].name for path, _ in jax.tree.leaves_with_path(outputs)} - {"head_outputs"}
     assert found == expected.keys() | unrecorded | {"sentence_embedding"}
     for name, values in expected.items():
         real = is_real if values.shape[:2] == is_real.shape else ...

@@ -2,13 +2,13 @@
 
 import dataclasses
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 
 import bertjax
 from bertjax import BertjaxError
-from bertjax.core.run_config import read_run_config
+from bertjax.core.run_config import given_models, read_run_config
 from bertjax.formats.detect import read_checkpoint
 from bertjax.server.service import Service
 from bertjax.training.start import read_start
@@ -69,7 +69,7 @@ def test_it_can_be_fine_tuned_and_the_result_is_whole(with_crf, tmp_path, capsys
     monkeypatch.setattr("bertjax.formats.adapter_base._notes", lambda: tmp_path / "cache")
     for source in bertjax.load(with_crf), with_crf:
         run = {"task": "classify", "model": source, "data.train": EXAMPLES, "lora.rank": 2}
-        setup = read_start(read_run_config(run))
+        setup = read_start(read_run_config(run), given_models(run, None))
         assert "training starts without what bertjax does not run: the tensors 'crf" in capsys.readouterr().err
     model = setup.model(setup.initial_params())
     model.save(tmp_path / "tuned")

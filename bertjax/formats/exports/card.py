@@ -1,105 +1,35 @@
-"""An export's README.md and serving.json. The card's snippets are what the export's check runs."""
+"""An export's model card: what the Hugging Face Hub indexes, how to run the model, and how it was trained."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from bertjax.architectures.registry import ARCHITECTURES, family_for
+from bertjax.architectures.registry import ARCHITECTURES
 from bertjax.base import storage
 from bertjax.base.notices import notice
-from bertjax.core import prompts
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.formats import labels, serving_file, tokenizer_files
-from bertjax.formats.exports import hub_card, signature
+from bertjax.formats import serving_file
+from bertjax.formats.exports import signature, snippets
 from bertjax.formats.peft import adapter_of
 from bertjax.formats.sentence_transformers import is_embedder
-from bertjax.formats.targets import ONNX, STABLEHLO, STABLEHLO_WEIGHTS
 
-CARD, SECOND_CARD, SETTINGS = "README.md", "README.bertjax.md", serving_file.NAME
+CARD = "README.md"
+SECOND_CARD = "README.bertjax.md"
 _MARK = "Exported by bertjax"
-
-# By format: the runtime, its imports, how it opens the model and how it calls it.
-_RUNTIMES = {
-    "onnx": (
-        "onnxruntime",
-        "import numpy as np\nimport onnxruntime",
-        f'session = onnxruntime.InferenceSession("{ONNX}")',
-        "dict(zip([output.name for output in session.get_outputs()], session.run(None, inputs)))",
-    ),
-    "savedmodel": (
-        "tensorflow",
-        "import numpy as np\nimport tensorflow as tf",
-        'model = tf.saved_model.load(".")',
-        '{name: value.numpy() for name, value in model.signatures["serving_default"](**inputs).items()}',
-    ),
-    "stablehlo": (
-        "jax",
-        "import jax.export\nimport numpy as np\nfrom safetensors.flax import load_file",
-        f'with open("{STABLEHLO}", "rb") as file:\n    model = jax.export.deserialize(bytearray(file.read()))\n'
-        f'weights = load_file("{STABLEHLO_WEIGHTS}")',
-        "model.call(weights, inputs)",
-    ),
+_PIPELINES = {
+    **dict.fromkeys(("classify", "multilabel", "regress"), "text-classification"),
+    **dict.fromkeys(("embed", "faq"), "sentence-similarity"),
+    "rerank": "text-ranking",
+    "choice": "multiple-choice",
+    "tag": "token-classification",
+    "span": "question-answering",
+    "pretrain": "fill-mask",
 }
-_TEXTS = {
-    "span": [("Where is the cat?", "The cat sat on the mat.")],
-    "choice": [("The glass fell.", "It broke."), ("The glass fell.", "It sang.")],
-}
-
-
-def input_type(format: str) -> str:
-    return "int64" if format in ("onnx", "hf", "peft") else "int32"
-
-
-def snippets(checkpoint: Checkpoint, format: str) -> dict[str, str]:
-    """By the runtime's package. Each defines `run`, from named arrays to named arrays, or else `model`."""
-    if format == "hf":
-        return _transformers_snippets(checkpoint)
-    if format == "peft":
-        return _peft_snippets(checkpoint)
-    runtime, imports, opening, call = _RUNTIMES[format]
-    code = f"{opening}\n\n\ndef run(inputs):\n    return {call}\n"
-    if checkpoint.tokenizer is None:
-        return {runtime: f"{imports}\n\n{code}"}
-    pad, outer = _padding_id(checkpoint), _outer(checkpoint)
-    direction = ', direction="left"' if checkpoint.tokenizer.truncation_side == "left" else ""
-    one_type = 'inputs["token_type_ids"] = np.zeros_like(inputs["input_ids"])\n'
-    one_type = one_type if checkpoint.config.type_vocab_size == 1 else ""
-    usage = f"""
-
-tokenizer = Tokenizer.from_file("tokenizer.json")
-tokenizer.enable_truncation({checkpoint.limit}{direction})
-tokenizer.enable_padding(pad_id={pad})
-encodings = tokenizer.encode_batch({_texts(checkpoint, _default_prompt(checkpoint))})
-fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
-inputs = {{name: [getattr(one, field) for one in encodings] for name, field in fields.items()}}
-{one_type}outputs = run({{name: np.{input_type(format)}(rows){outer} for name, rows in inputs.items()}})
-print(outputs)
-"""
-    if (checkpoint.task or {}).get("name") == "classify":
-        imports = f"import json\n\n{imports}"
-        usage += f"""with open("{SETTINGS}", encoding="utf-8") as file:
-    labels = json.load(file)["task"]["labels"]
-print([labels[index] for index in outputs["logits"].argmax(-1)])
-"""
-    return {runtime: f"{imports}\nfrom tokenizers import Tokenizer\n\n{code}{usage}"}
-
-
-def duties(checkpoint: Checkpoint) -> list[str]:
-    """What the caller of a graph must do about the prompts, as it takes token ids."""
-    pooling, default = checkpoint.pooling, _default_prompt(checkpoint)
-    named = {name: text for name, text in [("by default", default), *pooling.prompts] if text}
-    if pooling.is_cross_encoder:
-        return [f"put the prompt {default!r} before each query yourself"] if default else []
-    if not named or "sentence_embedding" not in signature.output_axes(checkpoint):
-        return []
-    listed = ", ".join(f"{text!r} ({name})" for name, text in named.items())
-    found = [f"put the prompt before each text yourself: {listed}"]
-    if not pooling.include_prompt:
-        found.append("`sentence_embedding` leaves out the tokens of these prompts; for any other, export as hf")
-    return found
 
 
 def name_in(folder: Path) -> str:
-    """A README.md that the user wrote stays."""
+    """Return the card's file name, which leaves in place a README.md that the user wrote."""
     path = storage.as_path(folder) / CARD
     if not path.exists() or _MARK.encode() in path.read_bytes():
         return CARD
@@ -108,86 +38,131 @@ def name_in(folder: Path) -> str:
 
 
 def write(checkpoint: Checkpoint, path: Path, format: str, checks: Mapping[str, str]) -> None:
-    """`checks` says, for each runtime, how its check went."""
-    config, task, outputs = checkpoint.config, checkpoint.task or {}, signature.output_axes(checkpoint)
-    family = ARCHITECTURES[config.family].class_name if config.family in ARCHITECTURES else "BERT"
-    kind = f"{family} of {config.num_layers} layers" if config.num_layers else "TextCNN"
-    padding = f" with the id {_padding_id(checkpoint)}" if checkpoint.tokenizer else ""
-    purpose = "finding replaced tokens" if "discriminator" in checkpoint.heads else "embed"
-    lines = [
-        f"# {kind}, {config.hidden_size} wide, for {task.get('name', purpose)}\n",
-        f"{_MARK} as {format}. It takes up to {checkpoint.limit} tokens, padded on the right{padding}. "
-        "Take the attention mask from the tokenizer, and never from the ids. "
-        f"`{SETTINGS}` has the task, its labels in the order of the logits, and the pooling.\n",
-    ]
-    if format not in ("hf", "peft"):
+    """Write the card. `checks` says, for each runtime, how its check went."""
+    is_graph = format not in ("hf", "peft")
+    lines = []
+    if not is_graph:
+        lines.append(_hub_metadata(checkpoint, format))
+    lines += _introduction(checkpoint, format)
+    if is_graph:
         lines += [f"{duty[0].upper()}{duty[1:]}.\n" for duty in duties(checkpoint)]
-        shapes: dict[str, tuple[str, signature.Axes]]
-        shapes = {name: (input_type(format), signature.input_axes(checkpoint)) for name in signature.INPUTS}
-        shapes |= {name: ("float32", axes) for name, axes in outputs.items()}
-        lines += ["| Tensor | Type | Shape |", "|---|---|---|"]
-        lines += [f"| `{name}` | {kind} | [{', '.join(map(str, axes))}] |" for name, (kind, axes) in shapes.items()]
-        lines += [""]
+        lines += _tensor_table(checkpoint, format)
     elif not checks:
-        lines += ["Transformers has no class with this head, so only bertjax runs it, and it was not checked.\n"]
-    if format == "peft" and (base := adapter_of(checkpoint).base).startswith("./"):
-        lines += [f"The base model was a local one. Put its path in place of {base!r}.\n"]
-    for runtime, code in snippets(checkpoint, format).items():
+        lines.append("Transformers has no class with this head, so only bertjax runs it, and it was not checked.\n")
+    if format == "peft":
+        base = adapter_of(checkpoint).base
+        if base.startswith("./"):
+            lines.append(f"The base model was a local one. Put its path in place of {base!r}.\n")
+    for runtime, code in snippets.by_runtime(checkpoint, format).items():
         lines += [f"## With {runtime}\n", "Run this in the model's folder.\n", f"```python\n{code}```\n"]
-        lines += [f"{checks[runtime]}.\n"]
-    head = [hub_card.metadata(checkpoint, format)] if format in ("hf", "peft") else []
-    path.write_text("\n".join([*head, *lines, *hub_card.training(checkpoint)]), encoding="utf-8")
+        lines.append(f"{checks[runtime]}.\n")
+    lines += _training(checkpoint.provenance)
+    path.write_text("\n".join(lines), encoding="utf-8")
 
 
-def _transformers_snippets(checkpoint: Checkpoint) -> dict[str, str]:
-    if labels.task_head(checkpoint.heads) in family_for(checkpoint).absent_classes:
-        return {}
-    kind = "AutoModel" + labels.class_suffix(checkpoint.heads, "ForPreTraining").removeprefix("Model")
-    code = f'import torch\nfrom transformers import AutoTokenizer, {kind}\n\nmodel = {kind}.from_pretrained(".")\n'
-    if checkpoint.tokenizer is None:
-        return {"transformers": code}
-    texts = _texts(checkpoint, prompts.for_classifier(checkpoint.pooling))
-    code += f"""tokenizer = AutoTokenizer.from_pretrained(".")
-inputs = tokenizer({texts}, padding=True, truncation=True, return_tensors="pt")
-with torch.no_grad():
-    print(model(**{"{name: x[None] for name, x in inputs.items()}" if _outer(checkpoint) else "inputs"}))
-"""
-    embedding = f"""import torch
-from sentence_transformers import SentenceTransformer
-
-model = SentenceTransformer(".", device="cpu")
-print(model.encode({_texts(checkpoint)}))
-"""
-    return {"transformers": code} | ({"sentence_transformers": embedding} if is_embedder(checkpoint) else {})
+def duties(checkpoint: Checkpoint) -> list[str]:
+    """Return what the caller of a graph must do about the prompts, since a graph takes token ids."""
+    pooling = checkpoint.pooling
+    default = snippets.default_prompt(checkpoint)
+    if pooling.is_cross_encoder:
+        return [f"put the prompt {default!r} before each query yourself"] if default else []
+    named = {name: text for name, text in [("by default", default), *pooling.prompts] if text}
+    if not named or "sentence_embedding" not in signature.output_axes(checkpoint):
+        return []
+    listed = ", ".join(f"{text!r} ({name})" for name, text in named.items())
+    sentences = [f"put the prompt before each text yourself: {listed}"]
+    if not pooling.include_prompt:
+        sentences.append("`sentence_embedding` leaves out the tokens of these prompts; for any other, export as hf")
+    return sentences
 
 
-def _peft_snippets(checkpoint: Checkpoint) -> dict[str, str]:
-    """Transformers' snippet, with the adapter put on its base."""
-    adapter, names = adapter_of(checkpoint), labels.write_task(checkpoint).get("id2label")
-    arguments = repr(adapter.base) + (f", revision={adapter.revision!r}" if adapter.revision else "")
-    arguments += f", num_labels={len(names)}, ignore_mismatched_sizes=True" if names else ""
-    if not (code := _transformers_snippets(checkpoint).get("transformers")):
-        return {}
-    opening = f'.from_pretrained({arguments})\nmodel = PeftModel.from_pretrained(model.float(), ".")'
-    code = code.replace("import torch\n", "import torch\nfrom peft import PeftModel\n", 1)
-    return {"peft": code.replace('.from_pretrained(".")', opening, 1)}
+def _hub_metadata(checkpoint: Checkpoint, format: str) -> str:
+    """Return the YAML block that opens the card."""
+    from huggingface_hub import EvalResult, ModelCardData
+
+    library = "transformers"
+    pipeline = "feature-extraction"
+    if is_embedder(checkpoint):
+        library = "sentence-transformers"
+        pipeline = "sentence-similarity"
+    if format == "peft":
+        library = "peft"
+    pipeline = _PIPELINES.get((checkpoint.task or {}).get("name", ""), pipeline)
+
+    provenance = checkpoint.provenance
+    data = provenance.get("data") or {}
+    metrics = provenance.get("metrics") or {}
+    scored_on = ", ".join(data.get("eval", ())) or f"a held-out share of {', '.join(data.get('train', ()))}"
+    if provenance.get("overlap"):  # the Hub shows these figures with no room for a caveat
+        metrics = provenance["overlap"]["eval_without_them"]
+        scored_on += ", without the examples that are in the training data"
+    results = [
+        EvalResult(pipeline, "custom", scored_on, name, value)
+        for name, value in _rounded(metrics).items()
+        if name not in ("examples", "queries")
+    ]
+    metadata = ModelCardData(
+        library_name=library,
+        pipeline_tag=pipeline,
+        base_model=provenance.get("base_model"),
+        tags=["bertjax"],
+        model_name=pipeline if results else None,
+        eval_results=results or None,
+    )
+    return f"---\n{metadata.to_yaml()}\n---\n"
 
 
-def _padding_id(checkpoint: Checkpoint) -> int:
-    return tokenizer_files.padding_id(checkpoint).get("pad_token_id", 0)
+def _introduction(checkpoint: Checkpoint, format: str) -> list[str]:
+    config = checkpoint.config
+    family = ARCHITECTURES[config.family].class_name if config.family in ARCHITECTURES else "BERT"
+    model = f"{family} of {config.num_layers} layers" if config.num_layers else "TextCNN"
+    purpose = "finding replaced tokens" if "discriminator" in checkpoint.heads else "embed"
+    purpose = (checkpoint.task or {}).get("name", purpose)
+    padding = "padded on the right"
+    if checkpoint.tokenizer:
+        padding += f" with the id {snippets.padding_id(checkpoint)}"
+    return [
+        f"# {model}, {config.hidden_size} wide, for {purpose}\n",
+        f"{_MARK} as {format}. It takes up to {checkpoint.limit} tokens, {padding}. "
+        "Take the attention mask from the tokenizer, and never from the ids. "
+        f"`{serving_file.NAME}` has the task, its labels in the order of the logits, and the pooling.\n",
+    ]
 
 
-def _texts(checkpoint: Checkpoint, prompt: str = "") -> str:
-    texts = next((texts for head, texts in _TEXTS.items() if head in checkpoint.heads), None)
-    shown = repr(texts or ["Where is my parcel?", "Thank you!"]).replace("'", '"')
-    return f"[{prompt!r} + text for text in {shown}]" if prompt else shown
+def _tensor_table(checkpoint: Checkpoint, format: str) -> list[str]:
+    """Return a Markdown table of the graph's inputs and outputs."""
+
+    def row(name: str, dtype: str, axes: signature.Axes) -> str:
+        return f"| `{name}` | {dtype} | [{', '.join(map(str, axes))}] |"
+
+    inputs = [row(name, snippets.input_type(format), signature.input_axes(checkpoint)) for name in signature.INPUTS]
+    outputs = [row(name, "float32", axes) for name, axes in signature.output_axes(checkpoint).items()]
+    return ["| Tensor | Type | Shape |", "|---|---|---|", *inputs, *outputs, ""]
 
 
-def _default_prompt(checkpoint: Checkpoint) -> str:
-    if "sentence_embedding" in signature.output_axes(checkpoint):
-        return prompts.text_of(checkpoint.pooling)
-    return prompts.for_classifier(checkpoint.pooling)
+def _training(provenance: Mapping[str, Any]) -> list[str]:
+    """Return the sections on how the model was trained and how it scored."""
+    settings = {}
+    if provenance.get("base_model"):
+        settings["model"] = provenance["base_model"]
+    settings |= {f"data.{key}": files for key, files in (provenance.get("data") or {}).items()}
+    settings |= provenance.get("settings") or {}
+    lines = _section("Training", settings)
+    lines += _section("Evaluation", _rounded(provenance.get("metrics") or {}))
+    overlap = provenance.get("overlap")
+    if overlap:
+        lines.append(f"Of these examples, {int(overlap['in_training']):,} are also in the training data.\n")
+        lines += _section("Evaluation without them", _rounded(overlap["eval_without_them"]))
+    return lines
 
 
-def _outer(checkpoint: Checkpoint) -> str:
-    return "[None]" if "choice" in checkpoint.heads else ""
+def _section(title: str, values: Mapping[str, Any]) -> list[str]:
+    """Return a section whose names and values stand in a code block, where none of them can become markup."""
+    if not values:
+        return []
+    block = "".join(f"{json.dumps(key)[1:-1]} = {json.dumps(value)}\n" for key, value in values.items())
+    return [f"## {title}\n", f"~~~\n{block}~~~\n"]
+
+
+def _rounded(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(value, 4) for name, value in metrics.items()}

@@ -1,4 +1,4 @@
-"""An export against the model that it came from."""
+"""Run an export in its own runtime, and compare its outputs with the model's."""
 
 import os
 import subprocess
@@ -15,16 +15,23 @@ from bertjax.formats.exports import probe, signature
 
 PYTHON = sys.executable
 TOLERANCE = 1e-4
-"""Of the largest output, or of 1 if that is more"""
+"""Bounds the error, as a share of the largest output, or of 1 if that is more."""
 _SHORT = {"batch": 3, "choices": 2, "length": 11}
-_LONGEST_TABLE, _LONG_ROW, _MARGIN = 2048, 256, 8
+_LONGEST_TABLE = 2048
+_LONG_ROW = 256
+_MARGIN = 8
 # This process may hold the accelerator, and the check has no use for a network.
-_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true"}
-_ENVIRONMENT |= {"XLA_FLAGS": ""}  # TensorFlow has an XLA of its own, which aborts on a flag that only JAX's knows
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "NO_GCE_CHECK": "true",
+    "XLA_FLAGS": "",  # TensorFlow has an XLA of its own, which aborts on a flag that only JAX's knows
+}
 
 
 def check(checkpoint: Checkpoint, folder: Path, runtime: str, snippet: str, dtype: str, is_exact: bool) -> str:
-    """Raises if the runtime cannot run the export, or if an exact one's outputs differ. Gives a sentence about it."""
+    """Return a sentence on how the check went. Raise if the runtime fails, or if an exact export's outputs differ."""
     samples = [_sample(checkpoint, sizes, dtype) for sizes in (_SHORT, _long(checkpoint.config))]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -32,39 +39,47 @@ def check(checkpoint: Checkpoint, folder: Path, runtime: str, snippet: str, dtyp
         for index, inputs in enumerate(samples):
             np.savez(scratch / f"{index}.inputs.npz", **inputs)  # type: ignore[arg-type]
         command = [PYTHON, "-P", probe.__file__, runtime, name]
-        ran = subprocess.run(command, cwd=folder, env=os.environ | _ENVIRONMENT, capture_output=True, errors="replace")
-        if ran.returncode == probe.NOT_INSTALLED:
+        process = subprocess.run(
+            command, cwd=folder, env=os.environ | _ENVIRONMENT, capture_output=True, errors="replace"
+        )
+        if process.returncode == probe.NOT_INSTALLED:
             return f"Not checked, as {runtime} was not installed"
-        if ran.returncode:
-            reason = ran.stderr.strip().rpartition("\n")[2] or f"it exited with {ran.returncode}"
+        if process.returncode:
+            reason = process.stderr.strip().rpartition("\n")[2] or f"it exited with {process.returncode}"
             raise BertjaxError(f"{runtime} cannot run the export, so nothing was written: {reason:.400}")
         results = [dict(np.load(scratch / f"{index}.npz")) for index in range(len(samples))]
         version = (scratch / "version").read_text()
 
-    serve, worst = signature.function(checkpoint), 0.0
+    serve = signature.function(checkpoint)
+    tolerance = TOLERANCE if is_exact else np.inf
+    worst = 0.0
     for inputs, theirs in zip(samples, results, strict=True):
         ours = serve(checkpoint.tensors, inputs)
         # Transformers' classes have outputs of their own choosing. Every other export must give all of ours.
         names = ours.keys() & theirs.keys()
         if not names or (len(names) < len(ours) and runtime not in probe.ON_TORCH):
-            found = some(theirs) or "no outputs"
-            raise BertjaxError(f"{runtime} gives {found}, and the model {some(ours)}, so nothing was written")
+            given = some(theirs) or "no outputs"
+            raise BertjaxError(f"{runtime} gives {given}, and the model {some(ours)}, so nothing was written")
         for name in sorted(names):
-            if theirs[name].shape != ours[name].shape:
-                shapes = f"the shape {theirs[name].shape} and not {ours[name].shape}"
+            actual = theirs[name]
+            expected = np.asarray(ours[name])
+            if actual.shape != expected.shape:
+                shapes = f"the shape {actual.shape} and not {expected.shape}"
                 raise BertjaxError(f"in {runtime} {version}, {name} has {shapes}, so nothing was written")
-            # What a padding token computes differs between frameworks, and means nothing.
-            real = inputs["attention_mask"] == 1 if "length" in signature.output_axes(checkpoint)[name] else ...
-            expected = np.asarray(ours[name])[real]
-            error = float(np.abs(theirs[name][real] - expected).max() / max(np.abs(expected).max(), 1))
-            if not error <= (TOLERANCE if is_exact else np.inf):
+            if "length" in signature.output_axes(checkpoint)[name]:
+                # What a padding token computes differs between frameworks, and means nothing.
+                is_real = inputs["attention_mask"] == 1
+                actual = actual[is_real]
+                expected = expected[is_real]
+            error = float(np.abs(actual - expected).max() / max(np.abs(expected).max(), 1))
+            if not error <= tolerance:  # NaN fails too
                 raise BertjaxError(f"in {runtime} {version}, {name} is off by {error:.1e}, so nothing was written")
             worst = max(worst, error)
     return f"Checked in {runtime} {version} on a CPU: on random tokens, outputs are within {worst:.0e} of the model's"
 
 
 def _long(config: ModelConfig) -> dict[str, int]:
-    """Rows that fill a table of positions, pass a local window and reach the last bucket, and no longer."""
+    """Return sizes for rows that fill a table of positions, pass a local window and reach the last bucket."""
     least = _LONGEST_TABLE if config.position_embedding == "learned" else _LONG_ROW
     reach = 0 if config.relative_attention == "none" else config.relative_distance
     length = max(least, 2 * config.local_window + _MARGIN, reach + _MARGIN)
@@ -73,13 +88,14 @@ def _long(config: ModelConfig) -> dict[str, int]:
 
 
 def _sample(checkpoint: Checkpoint, sizes: dict[str, int], dtype: str) -> dict[str, np.ndarray]:
-    """Rows of different lengths, whose token types are not their masks."""
-    config, rng = checkpoint.config, np.random.default_rng(0)
+    """Return inputs whose rows have different lengths, and whose token types are not their masks."""
+    config = checkpoint.config
+    rng = np.random.default_rng(0)
     *outer, length = (sizes[axis] for axis in signature.input_axes(checkpoint))
-    at = np.arange(min(length, config.max_positions))
-    mask = at < len(at) / np.arange(1, np.prod(outer) + 1).reshape(*outer, 1)
+    positions = np.arange(min(length, config.max_positions))
+    mask = positions < len(positions) / np.arange(1, np.prod(outer) + 1).reshape(*outer, 1)
     ids = rng.integers(0, config.vocab_size, mask.shape)
-    if 0 < config.position_offset <= config.vocab_size and len(at) > 3:
+    if 0 < config.position_offset <= config.vocab_size and len(positions) > 3:
         ids[..., 1] = config.position_offset - 1  # RoBERTa's positions skip it
-    types = (at >= 2) * mask * (config.type_vocab_size > 1)
+    types = (positions >= 2) * mask * (config.type_vocab_size > 1)
     return {name: values.astype(dtype) for name, values in zip(signature.INPUTS, (ids, mask, types), strict=True)}

@@ -14,7 +14,7 @@ from bertjax.core import unrun
 from bertjax.core.adapter import Adapter
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.formats import hf, hub, peft, serving_file, targets, tokenizer_files
-from bertjax.formats.exports import card, signature, unpooled, writers
+from bertjax.formats.exports import card, signature, snippets, writers
 from bertjax.formats.exports.check import check
 
 _WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
@@ -55,7 +55,7 @@ def export(
             served = writers.for_transformers(served)
         else:
             if "sentence_embedding" in signature.output_axes(served):
-                unpooled.check_recognizable(served)
+                signature.check_prompts(served)
             tokenizer_files.write_tokenizer(served, draft)
             hf.describe(served, draft)
             for duty in card.duties(served):
@@ -64,8 +64,8 @@ def export(
         serving_file.write(served, draft, format)
         checks = {
             runtime: (adapter and _why_unchecked(adapter))
-            or check(served, draft, runtime, snippet, card.input_type(format), is_exact=not quantize)
-            for runtime, snippet in card.snippets(_with_base_at_hand(served), format).items()
+            or check(served, draft, runtime, snippet, snippets.input_type(format), is_exact=not quantize)
+            for runtime, snippet in snippets.by_runtime(_with_base_at_hand(served), format).items()
         }
         card.write(served, draft / card.name_in(folder), format, checks)
     for sentence in checks.values():

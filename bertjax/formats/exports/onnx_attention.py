@@ -5,47 +5,61 @@ import functools
 import numpy as np
 import onnx
 
-from bertjax.formats.exports.onnx_layers import HIDDEN, Layers
+from bertjax.formats.exports.onnx_graph import HIDDEN, Layers
 from bertjax.nn.positions import buckets, frequencies
 
 
 class Attention:
-    """Of all tokens to all, or of each row's first alone. What goes only by position is built once for all layers."""
+    """Attention from every token, or from each row's first alone. What depends only on position is built once."""
 
     def __init__(self, layers: Layers, is_real: str, first_only: bool = False) -> None:
-        g = self.graph = layers.graph
-        self.layers, self.config, self.first_only = layers, layers.config, first_only
+        g = layers.graph
+        self.graph = g
+        self.layers = layers
+        self.config = layers.config
+        self.first_only = first_only
         self._padding = g.Unsqueeze(g.Mul(g.Sub(1.0, is_real), HIDDEN), [1, 2])
         self._columns = g.Range(0, g.Gather(g.Shape(is_real), 1), 1)
-        self._distances = g.Sub(g.Unsqueeze([0] if first_only else self._columns, [1]), self._columns)
-        self._bias, self._turns = functools.cache(self._build_bias), functools.cache(self._build_turns)
+        query_positions = [0] if first_only else self._columns
+        self._distances = g.Sub(g.Unsqueeze(query_positions, [1]), self._columns)
+        self._bias = functools.cache(self._build_bias)
+        self._turns = functools.cache(self._build_turns)
 
     def __call__(self, x: str, name: str, window: int | None) -> str:
-        g, config = self.graph, self.config
-        query = self._by_head(g.Slice(x, [0], [1], [1]) if self.first_only else x, name, "query")
-        key, value = self._by_head(x, name, "key"), self._by_head(x, name, "value")
+        g = self.graph
+        config = self.config
+        attending = g.Slice(x, [0], [1], [1]) if self.first_only else x
+        query = self._by_head(attending, name, "query")
+        key = self._by_head(x, name, "key")
+        value = self._by_head(x, name, "value")
         if config.position_embedding == "rotary":
             theta = config.local_rope_theta if window else config.rope_theta
-            query = query if self.first_only else self._rotate(query, theta)  # position 0 turns by nothing
+            if not self.first_only:  # position 0 turns by nothing
+                query = self._rotate(query, theta)
             key = self._rotate(key, theta)
         if config.num_kv_heads:
             groups = np.arange(config.num_heads) * config.kv_heads // config.num_heads
-            key, value = g.Gather(key, groups, axis=1), g.Gather(value, groups, axis=1)
+            key = g.Gather(key, groups, axis=1)
+            value = g.Gather(value, groups, axis=1)
 
         scores = g.MatMul(query, self._transposed(key))
         if config.relative_attention == "disentangled":
             scores = g.Add(scores, self._disentangled_scores(query, key, name))
-        mixed = g.MatMul(g.Softmax(g.Add(scores, self._bias(window)), axis=-1), value)
+        probabilities = g.Softmax(g.Add(scores, self._bias(window)), axis=-1)
+        mixed = g.MatMul(probabilities, value)
         merged = g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, config.hidden_size])
         return self.layers.dense(merged, f"{name}/output")
 
     def _by_head(self, x: str, name: str, part: str) -> str:
-        """`[rows, heads, length, head_size]`. The scores' scale is folded into the queries' weights."""
-        g, config = self.graph, self.config
-        terms = 3 if config.relative_attention == "disentangled" else 1
-        heads, scale = (
-            (config.num_heads, (terms * config.head_size) ** -0.5) if part == "query" else (config.kv_heads, 1)
-        )
+        """Project to `[rows, heads, length, head_size]`. The scores' scale is folded into the queries' weights."""
+        g = self.graph
+        config = self.config
+        heads = config.kv_heads
+        scale: float = 1
+        if part == "query":
+            terms = 3 if config.relative_attention == "disentangled" else 1
+            heads = config.num_heads
+            scale = (terms * config.head_size) ** -0.5
         projected = self.layers.dense(x, f"{name}/{part}", scale)
         return g.Transpose(g.Reshape(projected, [0, 0, heads, config.head_size]), perm=[0, 2, 1, 3])
 
@@ -53,7 +67,9 @@ class Attention:
         return self.graph.Transpose(x, perm=[0, 1, 3, 2])
 
     def _build_bias(self, window: int | None) -> str:
-        g, bias = self.graph, self._padding
+        """Return what is added to the scores: the padding, the window and any relative bias."""
+        g = self.graph
+        bias = self._padding
         if window:
             bias = g.Add(bias, g.Where(g.Greater(g.Abs(self._distances), window), HIDDEN, 0.0))
         if self.config.relative_attention == "bias":
@@ -63,19 +79,24 @@ class Attention:
         return bias
 
     def _rotate(self, x: str, theta: float) -> str:
-        g, size, (cos, sin) = self.graph, self.config.head_size, self._turns(theta)
+        g = self.graph
+        size = self.config.head_size
+        (cos, sin) = self._turns(theta)
         partners = g.Concat(g.Slice(x, [size // 2], [size], [3]), g.Slice(x, [0], [size // 2], [3]), axis=3)
         return g.Add(g.Mul(x, cos), g.Mul(partners, sin))
 
     def _build_turns(self, theta: float) -> tuple[str, str]:
-        """Cosines and sines, `[length, head_size]`. The first half's angles are negative, which gives its sign."""
-        g, rates = self.graph, frequencies(self.config.head_size, theta)
-        angles = g.Mul(g.Unsqueeze(g.Cast(self._columns, to=onnx.TensorProto.FLOAT), [1]), np.hstack([-rates, rates]))
+        """Return cosines and sines, `[length, head_size]`. The first half's angles are negative, for its sign."""
+        g = self.graph
+        rates = frequencies(self.config.head_size, theta)
+        positions = g.Unsqueeze(g.Cast(self._columns, to=onnx.TensorProto.FLOAT), [1])
+        angles = g.Mul(positions, np.hstack([-rates, rates]))
         return g.Cos(angles), g.Sin(angles)
 
     def _disentangled_scores(self, query: str, key: str, name: str) -> str:
-        """Each token is scored against the buckets that this length reaches, and each pair then picks its own."""
-        g, (start, end, by_query, by_key) = self.graph, self._reached
+        """Score each token against the buckets that this length reaches, and let each pair pick its own."""
+        g = self.graph
+        (start, end, by_query, by_key) = self._reached
 
         def scores(tokens: str, part: str, picks: str) -> str:
             vectors = g.Slice(self._by_head(self._vectors, name, part), start, end, [2])
@@ -85,8 +106,9 @@ class Attention:
 
     @functools.cached_property
     def _buckets(self) -> str:
-        """`[queries, keys]`"""
-        g, reach = self.graph, self.config.relative_distance
+        """Return each pair's bucket, `[queries, keys]`."""
+        g = self.graph
+        reach = self.config.relative_distance
         return g.Gather(buckets(self.config), g.Add(g.Clip(self._distances, -reach, reach), reach))
 
     @functools.cached_property
@@ -96,9 +118,11 @@ class Attention:
 
     @functools.cached_property
     def _reached(self) -> tuple[str, str, str, str]:
-        """Where the buckets in use start and end, and each pair's among them, by query and by key."""
-        g, flat = self.graph, self.graph.Reshape(self._buckets, [-1])
-        start, end = g.ReduceMin(flat), g.Add(g.ReduceMax(flat), 1)
+        """Return where the buckets in use start and end, and each pair's among them, by query and by key."""
+        g = self.graph
+        flat = self.graph.Reshape(self._buckets, [-1])
+        start = g.ReduceMin(flat)
+        end = g.Add(g.ReduceMax(flat), 1)
         shape = g.Concat(g.Shape(self._padding, end=1), [self.config.num_heads, 1, 1], axis=0)
         picks = g.Sub(self._buckets, start)
         return start, end, g.Expand(picks, shape), g.Expand(g.Transpose(picks), shape)

@@ -8,17 +8,21 @@ import onnx
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.formats.exports import signature
 from bertjax.formats.exports.onnx_attention import Attention
-from bertjax.formats.exports.onnx_layers import HIDDEN, Layers
-from bertjax.formats.exports.unpooled import Unpooled, unpooled_prompts
+from bertjax.formats.exports.onnx_graph import HIDDEN, Layers
 
 
 class OnnxBert(Layers):
+    """The builder of one checkpoint's graph."""
+
     def __init__(self, checkpoint: Checkpoint, for_int8: bool) -> None:
         super().__init__(checkpoint, for_int8)
-        self.checkpoint, self.heads = checkpoint, checkpoint.heads
+        self.checkpoint = checkpoint
+        self.heads = checkpoint.heads
 
     def build(self) -> onnx.ModelProto:
-        g, outputs = self.graph, signature.output_axes(self.checkpoint)
+        """Return the whole model, with the inputs and outputs that `signature` gives it."""
+        g = self.graph
+        outputs = signature.output_axes(self.checkpoint)
         ids, mask, types = signature.INPUTS
         if "choice" in self.heads:
             ids, mask, types = (g.Flatten(name, axis=2) for name in signature.INPUTS)
@@ -26,7 +30,8 @@ class OnnxBert(Layers):
         needs_first_only = self.config.pooler == "cls" and all("length" not in axes for axes in outputs.values())
         hidden = self._encode(self._embed(ids, types), is_real, needs_first_only)
         values = self._run_heads(hidden, g.Unsqueeze(is_real, [2]))
-        return g.model(dict.fromkeys(signature.INPUTS, signature.input_axes(self.checkpoint)), outputs, values)
+        inputs = dict.fromkeys(signature.INPUTS, signature.input_axes(self.checkpoint))
+        return g.model(inputs, outputs, values)
 
     def _embed(self, ids: str, types: str) -> str:
         g = self.graph
@@ -36,11 +41,16 @@ class OnnxBert(Layers):
             return g.Gather(self.weight(table), g.Where(g.Less(ids, 0), len(self.weights[table]), ids))
 
         x = look_up("encoder/embeddings/words", ids)
-        x = g.Add(x, self._positions(ids)) if self.config.position_embedding == "learned" else x
-        return g.Add(x, look_up("encoder/embeddings/types", types)) if self.config.type_vocab_size else x
+        if self.config.position_embedding == "learned":
+            x = g.Add(x, self._positions(ids))
+        if self.config.type_vocab_size:
+            x = g.Add(x, look_up("encoder/embeddings/types", types))
+        return x
 
     def _positions(self, ids: str) -> str:
-        g, config, name = self.graph, self.config, "encoder/embeddings/positions"
+        g = self.graph
+        config = self.config
+        name = "encoder/embeddings/positions"
         if not config.position_offset:
             return g.Gather(self.weight(name), g.Range(0, g.Gather(g.Shape(ids), 1), 1))
         table = np.vstack([config.padding_position or np.zeros(config.table_width), self.weights[name]])
@@ -49,28 +59,39 @@ class OnnxBert(Layers):
 
     def _encode(self, x: str, is_real: str, needs_first_only: bool) -> str:
         config = self.config
-        x = x if config.norm_position == "pre" else self.norm(x, "encoder/embedding_norm")
-        x = self.dense(x, "encoder/embedding_projection") if config.embedding_size else x
+        if config.norm_position != "pre":
+            x = self.norm(x, "encoder/embedding_norm")
+        if config.embedding_size:
+            x = self.dense(x, "encoder/embedding_projection")
         attention = Attention(self, is_real)
         for index in range(config.num_layers):
             if needs_first_only and index == config.num_layers - 1:  # a classifier reads no other token of this layer
                 attention = Attention(self, is_real, first_only=True)
             x = self._layer(x, index, attention)
-        return x if config.norm_position == "post" else self.norm(x, "encoder/final_norm")
+        if config.norm_position != "post":
+            x = self.norm(x, "encoder/final_norm")
+        return x
 
     def _layer(self, x: str, index: int, attention: Attention) -> str:
-        g, config = self.graph, self.config
-        name, is_post = f"encoder/{config.layer_name(index)}", config.norm_position == "post"
-        y = self.norm(x, f"{name}/attention_norm") if not is_post and config.has_attention_norm(index) else x
+        g = self.graph
+        config = self.config
+        name = f"encoder/{config.layer_name(index)}"
+        is_post = config.norm_position == "post"
+        y = x
+        if not is_post and config.has_attention_norm(index):
+            y = self.norm(x, f"{name}/attention_norm")
         y = attention(y, f"{name}/attention", config.window_of(index))
-        x = g.Add(y, g.Slice(x, [0], [1], [1]) if attention.first_only else x)
+        if attention.first_only:
+            x = g.Slice(x, [0], [1], [1])
+        x = g.Add(y, x)
         if is_post:
             x = self.norm(x, f"{name}/attention_norm")
             return self.norm(g.Add(self._mlp(x, f"{name}/mlp"), x), f"{name}/mlp_norm")
         return g.Add(self._mlp(self.norm(x, f"{name}/mlp_norm"), f"{name}/mlp"), x)
 
     def _mlp(self, x: str, name: str) -> str:
-        config, y = self.config, self.dense(x, f"{name}/input")
+        config = self.config
+        y = self.dense(x, f"{name}/input")
         if config.gated_mlp:
             y = self.graph.Mul(y, self.activate(self.dense(x, f"{name}/gate"), config.activation))
         else:
@@ -78,10 +99,12 @@ class OnnxBert(Layers):
         return self.dense(y, f"{name}/output")
 
     def _run_heads(self, hidden: str, is_real: str) -> dict[str, str]:
-        g, heads = self.graph, self.heads
+        g = self.graph
+        heads = self.heads
         values = {"last_hidden_state": hidden, "sentence_embedding": self._sentence_embedding(hidden, is_real)}
         if "pooler" in heads:
-            values["pooler_output"] = pooled = self._pooler(hidden, is_real)
+            pooled = self._pooler(hidden, is_real)
+            values["pooler_output"] = pooled
         if "next_sentence" in heads:
             values["seq_relationship_logits"] = self.dense(pooled, "heads/next_sentence")
         if "classifier" in heads:
@@ -97,11 +120,13 @@ class OnnxBert(Layers):
             values["logits"] = g.Squeeze(self.dense(x, "heads/discriminator/output"), [2])
         if "span" in heads:
             both = self._by_token(hidden, "heads/span")
-            values["start_logits"], values["end_logits"] = (g.Gather(both, side, axis=2) for side in (0, 1))
+            values["start_logits"] = g.Gather(both, 0, axis=2)
+            values["end_logits"] = g.Gather(both, 1, axis=2)
         return values
 
     def _pooler(self, hidden: str, is_real: str) -> str:
-        config, name = self.config, "heads/pooler"
+        config = self.config
+        name = "heads/pooler"
 
         def project(x: str) -> str:
             if config.head_transform == "all":
@@ -116,24 +141,32 @@ class OnnxBert(Layers):
 
     def _by_token(self, x: str, name: str) -> str:
         config = self.config
-        x = self._transform(x, name, config.pooler_activation) if config.head_transform == "all" else x
+        if config.head_transform == "all":
+            x = self._transform(x, name, config.pooler_activation)
         return self.dense(x, name)
 
     def _masked_lm(self, x: str) -> str:
-        g, config, name, words = self.graph, self.config, "heads/masked_lm", "encoder/embeddings/words"
+        g = self.graph
+        config = self.config
+        name = "heads/masked_lm"
+        words = "encoder/embeddings/words"
         if config.head_transform != "none":
             x = self._transform(x, name, config.masked_lm_activation or config.activation)
         if not config.tied_decoder:
             return self.add_bias(self.dense(x, f"{name}/output"), name)
-        decoder = g.constant(self.weights[words].T, "decoder") if self.for_int8 else g.Transpose(self.weight(words))
+        if self.for_int8:
+            decoder = g.constant(self.weights[words].T, "decoder")  # only a constant matrix is quantized
+        else:
+            decoder = g.Transpose(self.weight(words))
         return self.add_bias(self.matmul(x, decoder), name)
 
     def _transform(self, x: str, head: str, activation: str) -> str:
         return self.norm(self.activate(self.dense(x, f"{head}/transform"), activation), f"{head}/norm")
 
     def _textcnn(self, hidden: str, is_real: str) -> str:
-        """Each convolution as a matmul over shifted copies, which int8 speeds up where a Conv node would slow down."""
-        g, config = self.graph, self.config
+        """Run each convolution as a matmul over shifted copies, which int8 speeds up. It slows a Conv node down."""
+        g = self.graph
+        config = self.config
         shifted = [g.Mul(hidden, is_real)]
         while len(shifted) < max(config.cnn_widths):
             shifted.append(g.Slice(g.Pad(shifted[-1], [0, 0, 0, 0, 1, 0]), [1], [config.max_positions + 1], [1]))
@@ -144,24 +177,34 @@ class OnnxBert(Layers):
         return self.dense(self._pool(g.Relu(g.Concat(*responses, axis=2)), is_real, "max"), "heads/pooler/output")
 
     def _sentence_embedding(self, hidden: str, is_real: str) -> str:
-        g, pooling = self.graph, self.checkpoint.pooling
+        g = self.graph
+        pooling = self.checkpoint.pooling
         mode = pooling.mode
-        if unpooled := unpooled_prompts(self.checkpoint):
-            places, count = g.Range(0, g.Gather(g.Shape(hidden), 1), 1), self._prompt_lengths(unpooled)
-            is_pooled = g.Equal(places, count) if mode == "cls" else g.GreaterOrEqual(places, count)
+        unpooled = signature.unpooled_prompts(self.checkpoint)
+        if unpooled:
+            places = g.Range(0, g.Gather(g.Shape(hidden), 1), 1)
+            prompt_lengths = self._prompt_lengths(unpooled)
+            if mode == "cls":
+                is_pooled = g.Equal(places, prompt_lengths)
+                mode = "mean"  # of the one token after the prompt
+            else:
+                is_pooled = g.GreaterOrEqual(places, prompt_lengths)
             is_real = g.Mul(is_real, g.Unsqueeze(g.Cast(is_pooled, to=onnx.TensorProto.FLOAT), [2]))
-            mode = "mean" if mode == "cls" else mode  # of the one token after the prompt
         x = self._pool(hidden, is_real, mode)
         if "projection" in self.heads:
             for index, (_, activation, _) in enumerate(pooling.inner_layers):
                 x = self.activate(self.dense(x, f"heads/projection/inner_{index}"), activation)
             x = self.activate(self.dense(x, "heads/projection"), pooling.activation)
-        x = g.Div(x, g.Max(g.ReduceL2(x, axes=[1]), 1e-12)) if pooling.normalize else x
-        return g.Slice(x, [0], [pooling.truncate_dim], [1]) if pooling.truncate_dim else x
+        if pooling.normalize:
+            x = g.Div(x, g.Max(g.ReduceL2(x, axes=[1]), 1e-12))
+        if pooling.truncate_dim:
+            x = g.Slice(x, [0], [pooling.truncate_dim], [1])
+        return x
 
-    def _prompt_lengths(self, unpooled: Sequence[Unpooled]) -> str:
-        """[batch, 1]. A row's last token is always pooled."""
-        g, (ids, mask, _) = self.graph, signature.INPUTS
+    def _prompt_lengths(self, unpooled: Sequence[signature.UnpooledPrompt]) -> str:
+        """Return how many tokens of each row are not pooled, `[batch, 1]`. A row's last token always is."""
+        g = self.graph
+        (ids, mask, _) = signature.INPUTS
         counts: str | int = 0
         for prompt in unpooled:
             size = len(prompt.start)
@@ -176,5 +219,6 @@ class OnnxBert(Layers):
             return g.Gather(hidden, 0, axis=1)
         if mode == "max":
             return g.ReduceMax(g.Add(hidden, g.Mul(g.Sub(1.0, is_real), HIDDEN)), axes=[1], keepdims=0)
-        total, count = (g.ReduceSum(x, [1], keepdims=0) for x in (g.Mul(hidden, is_real), is_real))
+        total = g.ReduceSum(g.Mul(hidden, is_real), [1], keepdims=0)
+        count = g.ReduceSum(is_real, [1], keepdims=0)
         return g.Div(total, g.Max(count, 1.0))

@@ -17,11 +17,14 @@ _OUR_NAMES = {"prediction_logits": "logits", "sop_logits": "seq_relationship_log
 
 
 def call(runtime: str, snippet: dict[str, Any], inputs: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Run the model that the snippet opened, and return its outputs under our names."""
     if "run" in snippet:
         return snippet["run"](inputs)
-    torch, model = snippet["torch"], snippet["model"].eval()
+    torch = snippet["torch"]
+    model = snippet["model"].eval()
     tensors = {name: torch.tensor(values) for name, values in inputs.items()}
-    if not hasattr((model[0].auto_model if runtime == "sentence_transformers" else model).config, "type_vocab_size"):
+    encoder = model[0].auto_model if runtime == "sentence_transformers" else model
+    if not hasattr(encoder.config, "type_vocab_size"):
         del tensors["token_type_ids"]
     with torch.no_grad():
         if runtime == "sentence_transformers":
@@ -30,16 +33,21 @@ def call(runtime: str, snippet: dict[str, Any], inputs: dict[str, np.ndarray]) -
 
 
 def main(runtime: str, scratch: Path) -> None:
-    needed = {runtime, "torch"} if runtime in ON_TORCH else {runtime}
+    """Run the snippet in `scratch`, and save the outputs for each file of inputs there."""
+    needed = {runtime}
+    if runtime in ON_TORCH:
+        needed.add("torch")
     if not all(map(importlib.util.find_spec, needed)):
         sys.exit(NOT_INSTALLED)
     snippet = runpy.run_path(str(scratch / "snippet.py"))
     if runtime == "transformers":
         _, report = type(snippet["model"]).from_pretrained(".", output_loading_info=True)
-        if problems := {kind: names for kind, names in report.items() if names}:
+        problems = {kind: names for kind, names in report.items() if names}
+        if problems:
             sys.exit(f"its weights do not fit the class: {problems}")
     for path in scratch.glob("*.inputs.npz"):
-        np.savez(str(path).removesuffix(".inputs.npz"), **call(runtime, snippet, dict(np.load(path))))
+        outputs = call(runtime, snippet, dict(np.load(path)))
+        np.savez(str(path).removesuffix(".inputs.npz"), **outputs)
     (scratch / "version").write_text(sys.modules[runtime].__version__)
 
 

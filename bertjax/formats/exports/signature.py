@@ -2,45 +2,65 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from bertjax.base.errors import BertjaxError
+from bertjax.core import prompts
 from bertjax.core.batch import Batch
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.schema import heads_in, unflatten, with_heads
-from bertjax.formats.exports.unpooled import Unpooled, unpooled_prompts
 from bertjax.nn.bert import Bert
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 PLATFORMS = ("cpu", "cuda", "tpu")
 ANSWERING = {"classifier", "choice", "tagger", "span"}
-_GENERAL, _PRETRAINING = {"pooler", "projection"}, {"masked_lm", "next_sentence"}
+_GENERAL = {"pooler", "projection"}
+_PRETRAINING = {"masked_lm", "next_sentence"}
 
 Axes = tuple[str | int, ...]
 
 
+class UnpooledPrompt(NamedTuple):
+    """A prompt that the model leaves out of its pooling. A graph takes only ids, so it knows it by its tokens."""
+
+    start: tuple[int, ...]
+    """Holds the ids that an input with this prompt begins with."""
+    length: int
+    """Counts the tokens that are not pooled."""
+
+
 def serving(checkpoint: Checkpoint, wanted: Sequence[str]) -> Checkpoint:
-    """With those of the `wanted` heads that an export can run. An encoder for general use keeps what pools it."""
+    """Keep those of the `wanted` heads that an export can run. An encoder for general use keeps what pools it."""
     names = set(wanted) & {*ANSWERING, *_GENERAL, *_PRETRAINING}
     if not names & ANSWERING:
-        names = _GENERAL | (_PRETRAINING if "masked_lm" in names else {"discriminator"} & set(wanted))
+        names = set(_GENERAL)
+        if "masked_lm" in wanted:
+            names |= _PRETRAINING
+        elif "discriminator" in wanted:
+            names.add("discriminator")
     # There is one output called `logits`. The first answering head gets it, and multiple choice has no other outputs.
-    if first := next((name for name in wanted if name in ANSWERING - {"span"}), None):
-        others = ANSWERING | _PRETRAINING if first == "choice" else {"classifier", "choice", "tagger", "masked_lm"}
-        names -= others - {first}
+    first = next((name for name in wanted if name in ANSWERING - {"span"}), None)
+    if first == "choice":
+        names -= (ANSWERING | _PRETRAINING) - {first}
+    elif first:
+        names -= {"classifier", "choice", "tagger", "masked_lm"} - {first}
     heads = tuple(head for head in heads_in(checkpoint.params) if head.name in names)
     return dataclasses.replace(checkpoint, params=with_heads(checkpoint.params, heads))
 
 
 def input_axes(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Return the names of the axes that every input has."""
     return ("batch", "choices", "length") if "choice" in checkpoint.heads else ("batch", "length")
 
 
 def output_axes(checkpoint: Checkpoint) -> dict[str, Axes]:
-    heads, config = dict(heads_in(checkpoint.params)), checkpoint.config
+    """Return each output's axes: a name for one that varies, and a size for one that is fixed."""
+    heads = dict(heads_in(checkpoint.params))
+    config = checkpoint.config
     by_head: dict[str, dict[str, Axes]] = {
         "classifier": {"logits": ("batch", heads.get("classifier", 0))},
         "choice": {"logits": ("batch", "choices")},
@@ -50,28 +70,35 @@ def output_axes(checkpoint: Checkpoint) -> dict[str, Axes]:
         "discriminator": {"logits": ("batch", "length")},
         "next_sentence": {"seq_relationship_logits": ("batch", 2)},
     }
-    outputs = {name: axes for head, own in by_head.items() if head in heads for name, axes in own.items()}
+    outputs: dict[str, Axes] = {}
+    for head, head_outputs in by_head.items():
+        if head in heads:
+            outputs |= head_outputs
     if not heads.keys() & ANSWERING:
         outputs["last_hidden_state"] = ("batch", "length", config.hidden_size)
-        outputs |= {"pooler_output": ("batch", config.hidden_size)} if "pooler" in heads else {}
+        if "pooler" in heads:
+            outputs["pooler_output"] = ("batch", config.hidden_size)
         outputs["sentence_embedding"] = ("batch", checkpoint.pooling.width(heads.get("projection", config.hidden_size)))
     return outputs
 
 
 def length_constraint(checkpoint: Checkpoint) -> str:
+    """Return the limit on `length`, in the syntax of JAX's symbolic shapes."""
     return f"length <= {checkpoint.config.max_positions}"
 
 
 def function(checkpoint: Checkpoint) -> jax.stages.Wrapped:
-    """From the weights by name and the inputs by name, to the outputs. It is float32 on every device."""
+    """Return the model as a function of weights and inputs by name. It computes in float32 on every device."""
     bert = Bert(checkpoint.config, heads_in(checkpoint.params), pooling=checkpoint.pooling)
-    names, unpooled = output_axes(checkpoint), unpooled_prompts(checkpoint)
+    names = output_axes(checkpoint)
+    unpooled = unpooled_prompts(checkpoint)
 
     @jax.jit
     def serve(weights: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:
         *outer, length = inputs["input_ids"].shape
         ids, mask, types = (inputs[name].reshape(-1, length) for name in INPUTS)
-        positions, starts = jnp.broadcast_to(jnp.arange(length), ids.shape), jnp.zeros(ids.shape[0], jnp.int32)
+        positions = jnp.broadcast_to(jnp.arange(length), ids.shape)
+        starts = jnp.zeros(ids.shape[0], jnp.int32)
         batch = Batch(ids, types, positions, (mask != 0).astype(jnp.int32), starts)
         if unpooled:
             batch = batch._replace(prompt_lengths=_prompt_lengths(batch, unpooled))
@@ -83,8 +110,43 @@ def function(checkpoint: Checkpoint) -> jax.stages.Wrapped:
     return serve
 
 
-def _prompt_lengths(batch: Batch, unpooled: Sequence[Unpooled]) -> Array:
-    """A row's last token is always pooled."""
+def unpooled_prompts(checkpoint: Checkpoint) -> list[UnpooledPrompt]:
+    """Return the prompts that are not pooled, shortest first, so that of two that fit an input the later is meant."""
+    tokenizer = checkpoint.tokenizer
+    if tokenizer is None:
+        return []
+    unpooled = []
+    for text in _unpooled_texts(checkpoint):
+        words = text.rstrip()  # a trailing space joins the text's first token
+        start = tokenizer.encode(words).ids[: tokenizer.prompt_length(words)]
+        unpooled.append(UnpooledPrompt(tuple(start), tokenizer.prompt_length(text)))
+    return sorted(unpooled, key=lambda prompt: len(prompt.start))
+
+
+def check_prompts(checkpoint: Checkpoint) -> None:
+    """Refuse an unpooled prompt whose last token depends on the text that follows it."""
+    tokenizer = checkpoint.tokenizer
+    if tokenizer is None:
+        return
+    for text in _unpooled_texts(checkpoint):
+        count = tokenizer.prompt_length(text.rstrip())
+        alone = tokenizer.encode(text.rstrip()).ids[:count]
+        joined = tokenizer.encode(f"{text}a").ids[:count]
+        if text[-1].isalnum() or alone != joined:
+            problem = f"the prompt {text!r} is not pooled, and runs on into the text"
+            raise BertjaxError(f"{problem}, so a graph cannot tell where it ends; export the model as hf")
+
+
+def _unpooled_texts(checkpoint: Checkpoint) -> list[str]:
+    pooling = checkpoint.pooling
+    if pooling.include_prompt:
+        return []
+    texts = {prompts.text_of(pooling), *dict(pooling.prompts).values()}
+    return sorted(text for text in texts if text.strip())
+
+
+def _prompt_lengths(batch: Batch, unpooled: Sequence[UnpooledPrompt]) -> Array:
+    """Return how many tokens of each row are not pooled. A row's last token always is."""
     counts = jnp.zeros_like(batch.starts)
     for prompt in unpooled:
         size = len(prompt.start)

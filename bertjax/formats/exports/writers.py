@@ -1,4 +1,4 @@
-"""One function a format. Each writes the model's own files, and imports its framework only when called."""
+"""The exports' writers. Each writes the model's own files, and imports its framework only when it is called."""
 
 import logging
 import tempfile
@@ -24,8 +24,10 @@ _LARGEST_PROTOBUF = 2**31 - 2**24
 
 
 def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
-    """With exactly the tensors of one of its classes: `BertModel` always has a pooler, and `BertForMaskedLM` never."""
-    heads, tensors, family = checkpoint.heads, checkpoint.tensors, family_for(checkpoint)
+    """Keep exactly one class's tensors: `BertModel` always has a pooler, and `BertForMaskedLM` never has."""
+    heads = checkpoint.heads
+    tensors = checkpoint.tensors
+    family = family_for(checkpoint)
     if "masked_lm" in heads:
         if "next_sentence" not in heads:
             tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("heads/pooler/")}
@@ -40,6 +42,7 @@ def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a folder for Transformers, and for sentence-transformers if the model embeds."""
     with about("hf cannot hold this model"):
         if checkpoint.config.has_textcnn:
             raise BertjaxError("Transformers has no TextCNN; export it as onnx")
@@ -47,6 +50,7 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_onnx(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a float32 graph, with its weights in a second file if one cannot hold them."""
     import onnx
 
     from bertjax.formats.exports.onnx_bert import OnnxBert
@@ -57,7 +61,7 @@ def write_onnx(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_onnx_int8(checkpoint: Checkpoint, folder: Path) -> None:
-    """Matrices and tables become int8, and the runtime quantizes each matmul's input as it comes."""
+    """Write a graph whose matrices and tables are int8. The runtime quantizes each matmul's input as it comes."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
@@ -85,7 +89,7 @@ def write_onnx_int8(checkpoint: Checkpoint, folder: Path) -> None:
 
 @contextmanager
 def _without_source_paths() -> Iterator[None]:
-    """A lowered program names the Python files that each operation came from, the user's own script among them."""
+    """Keep a lowered program from naming the Python files it came from, the user's own script among them."""
     option = "jax_traceback_in_locations_limit"
     limit = getattr(jax.config, option)
     jax.config.update(option, 0)
@@ -97,6 +101,7 @@ def _without_source_paths() -> Iterator[None]:
 
 @_without_source_paths()
 def write_stablehlo(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a `jax.export` program for any batch and length, and its weights beside it."""
     weights = checkpoint.tensors
     axes = ", ".join(signature.input_axes(checkpoint))
     shape = jax.export.symbolic_shape(axes, constraints=[signature.length_constraint(checkpoint)])
@@ -108,6 +113,7 @@ def write_stablehlo(checkpoint: Checkpoint, folder: Path) -> None:
 
 @_without_source_paths()
 def write_savedmodel(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a TensorFlow SavedModel that calls the same program."""
     import tensorflow as tf
     from jax.experimental import jax2tf
 
@@ -121,7 +127,7 @@ def write_savedmodel(checkpoint: Checkpoint, folder: Path) -> None:
     )
     module = tf.Module()
     with tf.device("CPU"):  # JAX holds the accelerator
-        weights = {name: tf.Variable(x, trainable=False, name=name) for name, x in checkpoint.tensors.items()}
+        weights = {name: tf.Variable(tensor, trainable=False, name=name) for name, tensor in checkpoint.tensors.items()}
     module.weights = list(weights.values())
     serve = tf.function(lambda **inputs: converted(weights, inputs), autograph=False)
     specs = {name: tf.TensorSpec([None] * len(axes), tf.int32, name) for name in signature.INPUTS}

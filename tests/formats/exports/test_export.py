@@ -72,7 +72,7 @@ def test_int8_is_small_and_close(tmp_path, kind):
 
 def test_weights_beyond_a_protobufs_limit_go_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr(writers, "_LARGEST_PROTOBUF", 1000)
-    writers.write_onnx_int8(model_of("embed", vocab_size=100)._checkpoint(), tmp_path)
+    writers.write_onnx_int8(model_of("embed", vocab_size=100).checkpoint(), tmp_path)
     assert (tmp_path / "model.onnx.data").exists() and session(tmp_path).run(None, INPUTS)
     tmp_path /= "float"
     model_of("classify").export(tmp_path, "onnx")
@@ -176,7 +176,7 @@ def test_an_embedder_in_onnx_says_how_to_pool_and_leaves_the_users_files(tmp_pat
 
 
 def test_robertas_positions_lower_for_any_length_on_every_platform(tmp_path):
-    checkpoint = model_of("embed", position_offset=2, num_layers=1)._checkpoint()
+    checkpoint = model_of("embed", position_offset=2, num_layers=1).checkpoint()
     writers.write_stablehlo(checkpoint, tmp_path)
     exported = jax.export.deserialize(bytearray((tmp_path / "model.stablehlo").read_bytes()))
     ids = np.int32([[1, 1, 5, 6, 7], [5, 6, 7, 1, 1]])

@@ -20,7 +20,7 @@ FIXTURES = [*FAMILIES.values(), "modernbert-mlm", "electra-generator"]
 
 
 def served(model):
-    checkpoint = model._checkpoint()
+    checkpoint = model.checkpoint()
     return signature.serving(checkpoint, [head.name for head in model.task.heads] if model.task else checkpoint.heads)
 
 

@@ -33,7 +33,7 @@ def trained(home, start):
     run = read_run_config({"task": "classify", "lora.rank": 2} | keys)
     setup = read_start(run)
     described = provenance.describe(setup, {"train": {"steps": 1}, "eval": {}})
-    return setup.model(as_if_trained(setup))._with_provenance(described)
+    return setup.model(as_if_trained(setup)).with_origin(described)
 
 
 def files_that_say(folder, *secrets):

@@ -45,7 +45,7 @@ def test_each_prompt_gives_the_models_vectors(tmp_path, run, mode):
     inputs = model.tokenize([prompt + text for prompt in prompts for text in TEXTS])
     expected = np.concatenate([model.embed(TEXTS, prompt=prompt) for prompt in prompts])
     assert not model.pooling.include_prompt
-    np.testing.assert_allclose(run(model._checkpoint(), tmp_path, inputs), expected, atol=1e-4)
+    np.testing.assert_allclose(run(model.checkpoint(), tmp_path, inputs), expected, atol=1e-4)
 
 
 def test_a_prompt_that_runs_on_into_the_text_is_refused(tmp_path):
