@@ -83,19 +83,16 @@ def inspect(
         ('hf', ['masked_lm', 'next_sentence', 'pooler'])
     """
     checkpoint = _read(source, overrides, revision, subfolder)
-    tokenizer = checkpoint.tokenizer
+    task = checkpoint.task
+    if task:
+        task = {key: value for key, value in task.items() if key not in _RECORDS}
     return {
         "format": checkpoint.format,
         "architecture": {key: value for key, value in vars(checkpoint.config).items() if key != "padding_position"},
         "parameters": sum(tensor.size for tensor in checkpoint.tensors.values()),
         "heads": sorted(checkpoint.heads),
-        "task": checkpoint.task and {key: value for key, value in checkpoint.task.items() if key not in _RECORDS},
-        "tokenizer": tokenizer
-        and {
-            "kind": type(tokenizer.backend.model).__name__,
-            "tokens": tokenizer.vocab_size,
-            "lowercase": tokenizer_files.lowercases(tokenizer),
-        },
+        "task": task,
+        "tokenizer": _describe_tokenizer(checkpoint),
         "pooling": checkpoint.pooling.stored(),
         "max_length": checkpoint.max_length,
         "unrun": list(checkpoint.unrun),
@@ -106,10 +103,24 @@ def inspect(
     }
 
 
+def _describe_tokenizer(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    tokenizer = checkpoint.tokenizer
+    if tokenizer is None:
+        return None
+    return {
+        "kind": type(tokenizer.backend.model).__name__,
+        "tokens": tokenizer.vocab_size,
+        "lowercase": tokenizer_files.lowercases(tokenizer),
+    }
+
+
 def _read(
     source: PathName, overrides: Mapping[str, Any] | None, revision: str | None, subfolder: str | None
 ) -> Checkpoint:
-    run = read_run_config(overrides)
-    if unused := [key for key in dotted(overrides or {}) if not key.startswith(("architecture.", "tokenizer."))]:
+    config = read_run_config(overrides)
+    unused = [key for key in dotted(overrides or {}) if not key.startswith(("architecture.", "tokenizer."))]
+    if unused:
         raise BertjaxError(f"only architecture.* and tokenizer.* keys apply to a checkpoint, not {some(unused)}")
-    return read_checkpoint(os.fspath(source), run.architecture, run.tokenizer, revision=revision, subfolder=subfolder)
+    return read_checkpoint(
+        os.fspath(source), config.architecture, config.tokenizer, revision=revision, subfolder=subfolder
+    )

@@ -36,7 +36,10 @@ def read_checkpoint(
     subfolder: str | None = None,
     base: str | None = None,
 ) -> Checkpoint:
-    """The validated model. A preset or a bare config file has no parameters yet. `base` is for an adapter."""
+    """Read a model, apply the user's settings to it, and validate it.
+
+    A preset or a bare config file has no parameters yet. `base` names the base model of an adapter.
+    """
     name = GIVEN_MODEL if isinstance(source, Checkpoint) else source
     with unrun.collecting() as parts:
         checkpoint = _read(source, Overrides(architecture, tokenizer), revision, subfolder, base)
@@ -57,16 +60,17 @@ def read_checkpoint(
         checkpoint.check_vocabulary()
     if changed or tokenizer != TokenizerConfig():
         checkpoint = checkpoint.without_metrics()
-    is_untrained = not (checkpoint.params or checkpoint.tokenizer)  # a run will make it a vocabulary, and add to that
-    return checkpoint if is_untrained else with_tokens(checkpoint, tokenizer.add_tokens)
+    if not (checkpoint.params or checkpoint.tokenizer):  # a run will make it a vocabulary, and add to that
+        return checkpoint
+    return with_tokens(checkpoint, tokenizer.add_tokens)
 
 
 def _read(
     source: str | Checkpoint, overrides: Overrides, revision: str | None, subfolder: str | None, base: str | None
 ) -> Checkpoint:
     if isinstance(source, Checkpoint):
-        own = source.tokenizer and tokenizer_files.adjust(copy.deepcopy(source.tokenizer), overrides.tokenizer)
-        return dataclasses.replace(source, tokenizer=overrides.find_tokenizer(None) or own)
+        adjusted = source.tokenizer and tokenizer_files.adjust(copy.deepcopy(source.tokenizer), overrides.tokenizer)
+        return dataclasses.replace(source, tokenizer=overrides.find_tokenizer(None) or adjusted)
     if source in PRESETS:
         if revision or subfolder or base:
             raise BertjaxError(f"{source!r} is a preset, which has no revision, subfolder or base")
@@ -82,7 +86,9 @@ def _read(
 
 
 def _open(path: Path, hub_name: str | None, base: str | None, overrides: Overrides) -> Checkpoint:
-    if adapter := _find_adapter(path):
+    """Read the adapter or the whole model at `path`."""
+    adapter = _find_adapter(path)
+    if adapter:
         # As in Transformers, an adapter goes on the weights beside it, but one on the Hub on the base that it names.
         if base is None and hub_name is None and path.is_dir():
             base = _weights_in(path)
@@ -96,7 +102,7 @@ def _open(path: Path, hub_name: str | None, base: str | None, overrides: Overrid
 
 
 def _check_cache(name: str, folder: Path, checkpoint: Checkpoint) -> None:
-    """sentence-transformers' files change what an encoder or a cross-encoder gives, and no other model."""
+    """Report a cache that may lack sentence-transformers' files. They change only encoders and cross-encoders."""
     task = (checkpoint.task or {}).get("name")
     could_have_modules = checkpoint.format != "native" and task in (None, "embed", "pretrain", "regress", "rerank")
     if could_have_modules and hub.may_lack_modules(name, folder):
@@ -107,6 +113,7 @@ def _check_cache(name: str, folder: Path, checkpoint: Checkpoint) -> None:
 
 
 def _read_whole(path: Path, overrides: Overrides) -> Checkpoint:
+    """Read a model that has all its own weights, in any format."""
     folder = path if path.is_dir() else path.parent
     with about(folder), file_errors("read", path):
         if (folder / native.MANIFEST).exists() and (path.is_dir() or path.name in native.FILES):
@@ -117,18 +124,19 @@ def _read_whole(path: Path, overrides: Overrides) -> Checkpoint:
         checkpoint = _read_folder(path, overrides) if path.is_dir() else _read_file(path, overrides)
         checkpoint = serving_file.restore(checkpoint, folder)
         limit = checkpoint.max_length or tokenizer_files.read_max_length(folder)
-        return dataclasses.replace(
-            checkpoint, max_length=limit if limit and limit < checkpoint.config.max_positions else None
-        )
+        if not limit or limit >= checkpoint.config.max_positions:
+            limit = None
+        return dataclasses.replace(checkpoint, max_length=limit)
 
 
 def _find_adapter(path: Path) -> Path | None:
-    """The file of its weights. Naming the whole weights in its folder leaves it out."""
+    """Return the file of an adapter's weights, unless there is no adapter or `path` names whole weights beside it."""
     folder = path if path.is_dir() else path.parent
     if not (folder / peft.CONFIG).exists() or (path != folder and path.name not in peft.FILES):
         return None
     files = [path] if path.name in peft.WEIGHTS else [folder / name for name in peft.WEIGHTS]
-    if (file := next(filter(Path.exists, files), None)) is None:
+    file = next(filter(Path.exists, files), None)
+    if file is None:
         weights = _weights_in(folder)
         remedy = f"; for the model without it, name {weights}" if weights else ""
         raise BertjaxError(f"{folder} has an {peft.CONFIG}, and no {files[0].name}{remedy}")
@@ -136,22 +144,28 @@ def _find_adapter(path: Path) -> Path | None:
 
 
 def _weights_in(folder: Path) -> str | None:
-    """The file that stands for the whole model in an adapter's folder, if there is one."""
-    file = folder / native.MANIFEST if (folder / native.MANIFEST).exists() else shards.find(folder, hf.BACKENDS)
+    """Return the file that stands for the whole model in an adapter's folder, if there is one."""
+    if (folder / native.MANIFEST).exists():
+        return str(folder / native.MANIFEST)
+    file = shards.find(folder, hf.BACKENDS)
     return str(file) if file else None
 
 
 def _read_adapter(file: Path, base: str | None, overrides: Overrides) -> Checkpoint:
-    folder, config = file.parent, AdapterConfig.read(file.parent)
+    """Read an adapter's base model, and merge the adapter into it."""
+    folder = file.parent
+    config = AdapterConfig.read(file.parent)
     if base is not None:
         config = dataclasses.replace(config, base_model_name_or_path=base, revision=None)
     remedy = f"give it as bertjax.load(adapter, base=...), or as base_model_name_or_path in {peft.CONFIG}"
-    if not (name := config.base_model_name_or_path):
+    name = config.base_model_name_or_path
+    if not name:
         raise BertjaxError(f"{folder} is an adapter that does not name its base model; {remedy}")
     exported = serving_file.read(folder, "peft")
     try:
         with file_errors("read", name):
-            name = adapter_base.find(name, folder, exported.get("base_key")) if base is None else name
+            if base is None:
+                name = adapter_base.find(name, folder, exported.get("base_key"))
         with unrun.collecting() as parts:
             whole = _read_base(name, config, folder, overrides)
         if base is None and exported.get("base_checksum") not in (None, layers_checksum(whole.params)):
@@ -167,8 +181,8 @@ def _read_adapter(file: Path, base: str | None, overrides: Overrides) -> Checkpo
 def _read_base(name: str, config: AdapterConfig, adapter: Path, overrides: Overrides) -> Checkpoint:
     with file_errors("read", name):
         path = hub.locate(name, None if Path(name).exists() else config.revision)
-        if path.resolve() == adapter.resolve() and (weights := _weights_in(path)):
-            path = Path(weights)
+        if path.resolve() == adapter.resolve():
+            path = Path(_weights_in(path) or path)
         if _find_adapter(path):
             raise BertjaxError(f"{name} is an adapter too")
     whole = read_one_model(path, lambda path: _read_whole(path, overrides))
@@ -183,7 +197,8 @@ def _read_base(name: str, config: AdapterConfig, adapter: Path, overrides: Overr
 
 def _read_folder(folder: Path, overrides: Overrides) -> Checkpoint:
     for format in FORMATS:
-        if checkpoint := format.read(folder, overrides):
+        checkpoint = format.read(folder, overrides)
+        if checkpoint:
             return checkpoint
     weights = sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES and path.name != "training_args.bin")
     if any("-of-0" in path.name for path in weights):
@@ -204,15 +219,18 @@ def _read_file(path: Path, overrides: Overrides) -> Checkpoint:
     if any(path.name == format.pointer for format in FORMATS):
         return _read_folder(path.parent, overrides)
     for format in reversed(FORMATS):
-        if checkpoint := format.read(path, overrides):
+        checkpoint = format.read(path, overrides)
+        if checkpoint:
             return checkpoint
     endings = some((*_SUFFIXES, ".index", ".zip"), limit=12)
     raise BertjaxError(f"{path} is not a model that bertjax reads; give a folder, or a file that ends in {endings}")
 
 
 def _trim(checkpoint: Checkpoint, wanted: ArchitectureOverrides) -> Checkpoint:
-    """Without the parts that the user does not want."""
-    tensors, statuses, task = checkpoint.tensors, dict(checkpoint.statuses), checkpoint.task
+    """Remove the positions and heads that the user does not want."""
+    tensors = checkpoint.tensors
+    statuses = dict(checkpoint.statuses)
+    task = checkpoint.task
     if wanted.max_positions and np.shape(tensors.get(POSITIONS, ()))[:1] > (wanted.max_positions,):
         tensors[POSITIONS] = tensors[POSITIONS][: wanted.max_positions]
         for name, status in statuses.items():
@@ -230,7 +248,8 @@ def _trim(checkpoint: Checkpoint, wanted: ArchitectureOverrides) -> Checkpoint:
 
     if not wanted.pretraining_heads:
         drop(("masked_lm", "next_sentence", "discriminator"), "architecture.pretraining_heads is false")
-        task = None if task and task.get("name") == "pretrain" else task
+        if task and task.get("name") == "pretrain":
+            task = None
     if wanted.pooler not in (None, checkpoint.config.pooler):
         drop(("pooler", "classifier", "choice", "next_sentence"), f"architecture.pooler is {wanted.pooler}")
     return checkpoint.with_tensors(tensors, statuses=statuses, task=task)

@@ -1,4 +1,4 @@
-"""The steps that writing several foreign formats share."""
+"""The steps that the writers of several foreign formats share."""
 
 import dataclasses
 from collections.abc import Mapping

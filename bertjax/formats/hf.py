@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,35 +33,44 @@ class Backend(NamedTuple):
     read: Callable[[Path], StoredTensors]
     style: Style = Style()
     spellings: Mapping[str, str] = {}
-    """Parts of a table's names that it spells otherwise than PyTorch"""
+    """Maps the parts of a table's names that it spells otherwise than PyTorch does."""
 
     def table(self, family: Architecture, values: Mapping[str, Any], head: str | None, prefix: str) -> Table:
+        """Return the family's rules, under this backend's names."""
+        table = []
+        for entry in family.table(values, head, prefix, self.style):
+            if isinstance(entry, Rule):
+                entry = dataclasses.replace(entry, theirs=tuple(map(self.spell, entry.theirs)))
+            table.append(entry)
         copies = Ignore("*/embeddings/*", "Keras' second copy of the embeddings, which the masked-LM head refers to")
-        entries = [*family.table(values, head, prefix, self.style), copies]
-        return [
-            dataclasses.replace(one, theirs=tuple(map(self.spell, one.theirs))) if isinstance(one, Rule) else one
-            for one in entries
-        ]
+        return [*table, copies]
 
     def spell(self, name: str) -> str:
+        """Return PyTorch's name for a tensor as this backend spells it."""
         for part, spelling in self.spellings.items():
             name = name.replace(part, spelling)
         return name
 
 
 def keras_name(path: str) -> str:
-    """Keras files a weight under its top layer, then the model's scope, and then that layer again. Shards do not."""
+    """Return the dotted name of a weight in an HDF5 file.
+
+    Keras files a weight under its top layer, then the model's scope, and then that layer again. Shards do not.
+    """
     layer, *scopes = path.split("/")
     if layer in scopes:
         return ".".join(scopes[scopes.index(layer) :])
-    return path if "embeddings" in scopes[1:-1] else path.replace("/", ".")  # a head's copy keeps its path
+    if "embeddings" in scopes[1:-1]:  # a head's copy keeps its path
+        return path
+    return path.replace("/", ".")
 
 
 def _read_keras(path: Path) -> StoredTensors:
     return {keras_name(name): tensor for name, tensor in hdf5.open_file(path).tensors.items()}
 
 
-SAFETENSORS, TORCH = "model.safetensors", "pytorch_model.bin"
+SAFETENSORS = "model.safetensors"
+TORCH = "pytorch_model.bin"
 _FLAX = Style(".kernel", SAME, norm_scales=(".scale",), tables=(".embedding",))
 _KERAS = Style(".kernel", SAME, norm_scales=(".gamma",), tables=(".embeddings", ".weight"))
 _KERAS_SPELLINGS = {
@@ -85,22 +94,29 @@ _BY_SUFFIX = {
 
 
 def read(path: Path, overrides: Overrides) -> Checkpoint | None:
+    """Read a folder, a file of weights or a bare config. Return None if it is none of Transformers'."""
     if path.is_dir():  # old sentence-transformers releases keep the encoder a level down
         file = shards.find(sentence_transformers.encoder_folder(path), BACKENDS)
         return _read(file, path, overrides) if file else None
     if shards.suffix(path) == ".json":
         return _read_bare_config(path, overrides)
-    return _read(path, path.parent, overrides) if shards.suffix(path) in _BY_SUFFIX else None
+    if shards.suffix(path) in _BY_SUFFIX:
+        return _read(path, path.parent, overrides)
+    return None
 
 
 def write(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None:
-    family, heads = family_for(checkpoint), checkpoint.heads
+    """Write the model as a class of its family, with the weights in the file `name`."""
+    family = family_for(checkpoint)
+    heads = checkpoint.heads
     if family.has_token_types:
         checkpoint = exporting.with_token_types(checkpoint)
     # What its config cannot say, it computes as its blocks do, or else as BERT-base.
     unsaid = {"activation", "norm_epsilon", "norm_position", "pooler_activation"} - family.config_keys.keys()
     fixed = {key: getattr(ModelConfig, key) for key in sorted(unsaid)} | dict(family.blocks)
-    config, tensors, values = checkpoint.config, checkpoint.tensors, config_values(family, checkpoint)
+    config = checkpoint.config
+    tensors = checkpoint.tensors
+    values = config_values(family, checkpoint)
     exporting.require_blocks(config, family.read_config(values))
     exporting.require(checkpoint, **{key: (value,) for key, value in fixed.items()})
     head = labels.task_head(heads)
@@ -112,9 +128,10 @@ def write(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None
     tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("heads/projection/")}
     prefix = "" if heads <= {"pooler", "projection"} else f"{family.scope}."
     table = family.table(values, head, prefix)
-    stored, first = remap.write(tensors, table, config.distinct_layers), family.position_offset(values)
-    if config.padding_position and first:
-        stored[_position_names(table)[0]][first - 1] = config.padding_position
+    stored = remap.write(tensors, table, config.distinct_layers)
+    offset = family.position_offset(values)
+    if config.padding_position and offset:
+        stored[_position_names(table)[0]][offset - 1] = config.padding_position
     _save(folder / name, stored)
     write_json(folder / "config.json", values)
     tokenizer_files.write_tokenizer(checkpoint, folder, takes_types=family.has_token_types)
@@ -124,12 +141,14 @@ def write(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None
             f"Transformers will use {family.masked_lm_activation or config.activation} in the masked-LM head too, "
             f"where the model has {values[HEAD_ACTIVATION]}, so those logits will differ slightly there"
         )
-    if config.position_offset not in (0, first):
-        notice(f"as a {family.model_type}, the model's position_ids start at {first}, and not {config.position_offset}")
+    if config.position_offset not in (0, offset):
+        notice(
+            f"as a {family.model_type}, the model's position_ids start at {offset}, and not {config.position_offset}"
+        )
 
 
 def describe(checkpoint: Checkpoint, folder: Path) -> None:
-    """The config and the pooling, which servers look for beside weights in any format."""
+    """Write the config and the pooling, which servers look for beside weights in any format."""
     if not checkpoint.config.has_textcnn:
         with contextlib.suppress(BertjaxError):  # only a registered family has a config
             write_json(folder / "config.json", config_values(family_for(checkpoint), checkpoint))
@@ -137,6 +156,7 @@ def describe(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_pooling(checkpoint: Checkpoint, folder: Path, name: str = SAFETENSORS) -> None:
+    """Write sentence-transformers' modules, if the model has a use for them."""
     is_embedder = sentence_transformers.is_embedder(checkpoint) or (checkpoint.task or {}).get("name") == "embed"
     if is_embedder or "projection" in checkpoint.heads or checkpoint.pooling != Pooling():
         sentence_transformers.write(checkpoint, folder, lambda dense, tensors: _save(dense / name, tensors))
@@ -147,23 +167,27 @@ def _position_names(table: Table) -> tuple[str, ...]:
 
 
 def _read(path: Path, folder: Path, overrides: Overrides) -> Checkpoint:
-    backend, modules = _BY_SUFFIX[shards.suffix(path)], sentence_transformers.read(folder)
+    """Read the weights in `path`, with the sentence-transformers modules in `folder`."""
+    backend = _BY_SUFFIX[shards.suffix(path)]
+    modules = sentence_transformers.read(folder)
     values = ConfigFile(path.with_name("config.json"), path.with_name("bert_config.json"))
     find_family(values)  # another architecture is refused before its weights are read
     source = shards.read(path, backend.read)
     if any(".lora_" in name for name in source):
         raise BertjaxError(f"{path} holds a LoRA adapter's tensors; {MERGE_ADAPTER}")
     family = find_family(values, source)
-    stated, prefix = stated_config(family, values), find_prefix(source, family.anchor)
+    stated = stated_config(family, values)
+    prefix = find_prefix(source, family.anchor)
     table = backend.table(family, values, _classifier_kind(path, source, family, prefix, values), prefix)
-    faq, outer = modelscope.FaqModel.find(path.parent), family.outer(prefix)
-    table = [*table, *(faq.table(outer) if faq else ())]
+    faq = modelscope.FaqModel.find(path.parent)
+    outer = family.outer(prefix)
+    if faq:
+        table = [*table, *faq.table(outer)]
     closed = tuple(map(backend.spell, _closed_scopes(family, prefix)))
     weights = read_weights(path, source, table, stated.get("layer_groups") or stated.get("num_layers"), closed)
     family.adjust(weights, values)
-    if first := stated.get("position_offset"):
-        rows = next(np.asarray(source[name])[first - 1 : first] for name in _position_names(table) if name in source)
-        stated["padding_position"] = rows.astype(np.float32).ravel().tolist() if rows.any() else ()
+    if stated.get("position_offset"):
+        stated["padding_position"] = _padding_position(source, table, stated["position_offset"])
     if faq:
         faq.fold(weights, outer)
     sentence_transformers.add_projection(weights, modules)
@@ -178,10 +202,20 @@ def _read(path: Path, folder: Path, overrides: Overrides) -> Checkpoint:
     return faq.describe(checkpoint) if faq else checkpoint
 
 
+def _padding_position(source: StoredTensors, table: Table, offset: int) -> Sequence[float]:
+    """Return the row of the position table that RoBERTa gives to padding, or nothing if it is all zeros."""
+    name = next(name for name in _position_names(table) if name in source)
+    row = np.asarray(source[name])[offset - 1 : offset]
+    if not row.any():
+        return ()
+    return row.astype(np.float32).ravel().tolist()
+
+
 def _read_bare_config(path: Path, overrides: Overrides) -> Checkpoint:
     values = ConfigFile(path)
     with about(path):
-        stated = stated_config(family := find_family(values), values)
+        family = find_family(values)
+        stated = stated_config(family, values)
         if "num_heads" not in stated:
             raise BertjaxError("num_attention_heads is missing, so this is not a BERT config")
         values.report_unread((*MODEL_KEYS, *family.unread_keys))
@@ -189,19 +223,22 @@ def _read_bare_config(path: Path, overrides: Overrides) -> Checkpoint:
 
 
 def config_values(family: Architecture, checkpoint: Checkpoint) -> dict[str, Any]:
-    config, heads = checkpoint.config, checkpoint.heads
+    """Return the values of the model's `config.json`."""
+    config = checkpoint.config
+    heads = checkpoint.heads
     values = {
         "architectures": [family.class_name + labels.class_suffix(heads, "ForPreTraining")],
         **tokenizer_files.padding_id(checkpoint),
         **labels.write_task(checkpoint),
         **cross_encoder.config_values(checkpoint),
     }
-    if tokenizer := checkpoint.tokenizer:
+    tokenizer = checkpoint.tokenizer
+    if tokenizer:
         for key, role in family.token_keys.items():
             values[key] = tokenizer.backend.token_to_id(getattr(tokenizer.special, role))
-    ours = config.masked_lm_activation or config.activation
-    if "masked_lm" in heads and ours != (family.masked_lm_activation or config.activation):
-        values[HEAD_ACTIVATION] = ours
+    head_activation = config.masked_lm_activation or config.activation
+    if "masked_lm" in heads and head_activation != (family.masked_lm_activation or config.activation):
+        values[HEAD_ACTIVATION] = head_activation
     return family.write_config(config, values)
 
 
@@ -213,23 +250,25 @@ def _save(path: Path, tensors: remap.Tensors) -> None:
 
 
 def _closed_scopes(family: Architecture, prefix: str) -> list[str]:
-    """Where a tensor that the table lacks would change the outputs."""
+    """Return the scopes in which a tensor that the table lacks would change the outputs."""
     inside = [theirs for ours, theirs in family.encoder_names.items() if ours.startswith("encoder/")]
     parts = {name.partition(".")[0] for name in (*inside, family.layer, "encoder", "transformer")}
-    decoder = [f"{family.outer(prefix)}{family.head_names[DECODER]}."] if DECODER in family.head_names else []
-    return [*(f"{prefix}{part}." for part in parts), *decoder]
+    scopes = [f"{prefix}{part}." for part in parts]
+    if DECODER in family.head_names:
+        scopes.append(f"{family.outer(prefix)}{family.head_names[DECODER]}.")
+    return scopes
 
 
 def _classifier_kind(
     path: Path, source: StoredTensors, family: Architecture, prefix: str, values: Mapping[str, Any]
 ) -> str | None:
-    """Which of the heads that may share a name the source has."""
+    """Return which head the source has, among those that may share a name."""
     stored = {name.rpartition(".")[0] for name in source}
     names = {ours: prefix + theirs for ours, theirs in family.encoder_names.items()}
     names |= {ours: family.outer(prefix) + theirs for ours, theirs in family.head_names.items()}
-    found = [head for head in ("classifier", "tagger", "choice") if names.get(f"heads/{head}") in stored]
-    if len(found) < 2:
-        return next(iter(found), None)
+    candidates = [head for head in ("classifier", "tagger", "choice") if names.get(f"heads/{head}") in stored]
+    if len(candidates) < 2:
+        return next(iter(candidates), None)
     guess = "classifier" if names.get("heads/pooler") in stored else "tagger"
     return labels.head_of_class(values.get("architectures")) or labels.guess_head(path, guess)
 

@@ -1,4 +1,4 @@
-"""Writing a model in any format that can hold it."""
+"""The writing of a model in any format that can hold it, and the files that a model's folder may have."""
 
 from pathlib import Path
 
@@ -12,7 +12,9 @@ from bertjax.formats import native, peft, serving_file, tokenizer_files
 from bertjax.formats.registry import FORMATS
 
 WRITERS = {"native": native.write_files, **{to: write for format in FORMATS for to, write in format.writers.items()}}
-ONNX, STABLEHLO, STABLEHLO_WEIGHTS = "model.onnx", "model.stablehlo", "weights.safetensors"
+ONNX = "model.onnx"
+STABLEHLO = "model.stablehlo"
+STABLEHLO_WEIGHTS = "weights.safetensors"
 _SAVED_MODEL = ("saved_model.pb", "fingerprint.pb", "variables/variables.index", "variables/variables.data-*")
 MODEL_FILES = (
     *(ONNX, f"{ONNX}.data", STABLEHLO, STABLEHLO_WEIGHTS, *_SAVED_MODEL),
@@ -25,7 +27,7 @@ MODEL_FILES = (
 
 
 def check(folder: Path, to: str, force: bool) -> None:
-    """What can be refused before the model is read."""
+    """Refuse what can be refused before the model is read."""
     if to not in WRITERS:
         raise BertjaxError(f"unknown format {to!r}; {suggest(to, WRITERS)}")
     folder = storage.as_path(folder)
@@ -37,6 +39,7 @@ def check(folder: Path, to: str, force: bool) -> None:
 
 
 def write(checkpoint: Checkpoint, folder: Path, to: str, force: bool = False) -> None:
+    """Write the model in the format `to`. It appears whole or not at all."""
     unrun.refuse(checkpoint.unrun)
     check(folder, to, force)
     with staged_folder(folder, MODEL_FILES) as draft:

@@ -28,12 +28,13 @@ _EXTRAS = {"onnx": ("onnx", "onnxruntime"), "savedmodel": ("tensorflow",)}
 
 
 def check_request(folder: Path, format: str, quantize: str | None, force: bool) -> None:
-    """What can be refused before the model is read."""
+    """Refuse what can be refused before the model is read."""
     if format not in _WRITERS:
         raise BertjaxError(f"unknown format {format!r}; {suggest(format, _WRITERS)}")
     if quantize is not None and (format, quantize) != ("onnx", "int8"):
         raise BertjaxError(f"cannot quantize {format} to {quantize}; only onnx can be, and only to int8")
-    if not all(map(importlib.util.find_spec, packages := _EXTRAS.get(format, ()))):
+    packages = _EXTRAS.get(format, ())
+    if not all(map(importlib.util.find_spec, packages)):
         raise BertjaxError(f"{format} needs bertjax's {format} extra; run: pip install {' '.join(packages)}")
     targets.check(folder, "hf", force)
 
@@ -41,7 +42,10 @@ def check_request(folder: Path, format: str, quantize: str | None, force: bool) 
 def export(
     model: Checkpoint, task_heads: Sequence[Any] | None, folder: Path, format: str, quantize: str | None, force: bool
 ) -> None:
-    """`task_heads` are those that the model's task names, built in or its own; None if it has no task."""
+    """Write the model in this format, with its card.
+
+    `task_heads` are those that the model's task names, built in or its own. They are None if it has no task.
+    """
     check_request(folder, format, quantize, force)
     unrun.refuse(model.unrun)
     adapter = peft.adapter_of(model) if format == "peft" else None
@@ -60,28 +64,31 @@ def export(
             hf.describe(served, draft)
             for duty in card.duties(served):
                 notice(duty)
-        (writers.write_onnx_int8 if quantize else _WRITERS[format])(served, draft)
+        write = writers.write_onnx_int8 if quantize else _WRITERS[format]
+        write(served, draft)
         serving_file.write(served, draft, format)
-        checks = {
-            runtime: (adapter and _why_unchecked(adapter))
-            or check(served, draft, runtime, snippet, snippets.input_type(format), is_exact=not quantize)
-            for runtime, snippet in snippets.by_runtime(_with_base_at_hand(served), format).items()
-        }
+        dtype = snippets.input_type(format)
+        checks = {}
+        for runtime, snippet in snippets.by_runtime(_with_base_at_hand(served), format).items():
+            excuse = _why_unchecked(adapter) if adapter else None
+            checks[runtime] = excuse or check(served, draft, runtime, snippet, dtype, is_exact=not quantize)
         card.write(served, draft / card.name_in(folder), format, checks)
     for sentence in checks.values():
         status(sentence)
 
 
 def _check_heads(wanted: Sequence[str], served: Checkpoint, format: str, has_task: bool) -> None:
-    """An export that lacks a head of the model's task would answer as another model."""
+    """Refuse an export that would lack a head of the model's task, and so answer as another model."""
     remedy = "`bertjax serve` runs the whole model, and task=embed exports the encoder alone"
     carried = () if has_task else ("pooler", "projection")  # from the model that it started as
-    if left_out := [name for name in wanted if name not in served.heads and name not in carried]:
+    left_out = [name for name in wanted if name not in served.heads and name not in carried]
+    if left_out:
         raise BertjaxError(
             f"the export would leave out the heads {some(left_out, len(left_out))}: it gives one head's logits, "
             f"and cannot run FAQ heads or a task's own. {remedy}"
         )
-    if format in ("hf", "peft") and len(answering := sorted(served.heads & signature.ANSWERING)) > 1:
+    answering = sorted(served.heads & signature.ANSWERING)
+    if format in ("hf", "peft") and len(answering) > 1:
         raise BertjaxError(f"no class of Transformers has the heads {some(answering)} together; export it as onnx")
 
 
@@ -89,11 +96,13 @@ def _holds_base(folder: Path, adapter: Adapter) -> bool:
     if adapter.location is None or storage.is_remote(folder):
         return str(folder).rstrip("/") == (adapter.location or "").rstrip("/")
     base = Path(adapter.location)
-    return folder.resolve() == (base.parent if base.is_file() else base).resolve()
+    if base.is_file():
+        base = base.parent
+    return folder.resolve() == base.resolve()
 
 
 def _with_base_at_hand(checkpoint: Checkpoint) -> Checkpoint:
-    """The check opens an adapter's base by its whole path, which the card must not show."""
+    """Name an adapter's base by its whole path, which the check needs and the card must not show."""
     adapter = checkpoint.adapter
     if adapter is None or adapter.location is None:
         return checkpoint
@@ -101,6 +110,7 @@ def _with_base_at_hand(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _why_unchecked(adapter: Adapter) -> str | None:
+    """Return why PEFT cannot check this adapter here, or None if it can."""
     is_lost = adapter.location is None and adapter.base.startswith("./")
     if is_lost or not hub.is_at_hand(adapter.location or adapter.base, adapter.revision):
         return f"Not checked, as PEFT needs {adapter.base} in Transformers' format, and that is not on this machine"

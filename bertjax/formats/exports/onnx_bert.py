@@ -154,10 +154,8 @@ class OnnxBert(Layers):
             x = self._transform(x, name, config.masked_lm_activation or config.activation)
         if not config.tied_decoder:
             return self.add_bias(self.dense(x, f"{name}/output"), name)
-        if self.for_int8:
-            decoder = g.constant(self.weights[words].T, "decoder")  # only a constant matrix is quantized
-        else:
-            decoder = g.Transpose(self.weight(words))
+        # Only a constant matrix is quantized, so int8 gets a transposed copy.
+        decoder = g.constant(self.weights[words].T, "decoder") if self.for_int8 else g.Transpose(self.weight(words))
         return self.add_bias(self.matmul(x, decoder), name)
 
     def _transform(self, x: str, head: str, activation: str) -> str:
