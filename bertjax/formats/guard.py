@@ -13,8 +13,8 @@ from typing import NamedTuple
 from bertjax.base import storage
 from bertjax.base.errors import BertjaxError
 from bertjax.base.files import file_errors, read_json
+from bertjax.base.folders import files_matching
 from bertjax.base.overlap import first_reached
-from bertjax.base.replaced import files_matching
 from bertjax.core.model_config import PRESETS
 from bertjax.core.run_config import GIVEN_MODEL, RunConfig
 from bertjax.formats import adapter_base, peft, serving_file

@@ -24,7 +24,7 @@ _WRITERS: dict[str, Callable[[Checkpoint, Path], None]] = {
     "savedmodel": writers.write_savedmodel,
     "stablehlo": writers.write_stablehlo,
 }
-_EXTRAS = {"onnx": ("onnx", "onnxruntime"), "savedmodel": ("tensorflow",)}
+_EXTRAS = {"onnx": ("onnx", "onnxruntime"), "savedmodel": ("tensorflow",), "stablehlo": ("flatbuffers",)}
 
 
 def check_request(folder: Path, format: str, quantize: str | None, force: bool) -> None:
