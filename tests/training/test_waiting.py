@@ -88,9 +88,9 @@ def test_steps_go_on_through_two_checkpoints_while_the_bucket_answers_nothing(tm
             answers.set()
         return call(self, state, batch)
 
-    def note_logs(self, step, marker):
+    def note_logs(self, step, *marker):
         logs_at_commit[step] = (tmp_path / "metrics.jsonl").read_text().count("\n")
-        commit(self, step, marker)
+        commit(self, step, *marker)
 
     def put(path, content):  # an object is replaced at once
         storage.write_bytes(tmp_path / "draft", content)
