@@ -85,16 +85,26 @@ def upgrade(stored: Mapping[str, Any], path: Path, model: Checkpoint | None = No
     if version == VERSION:
         return upgraded
 
-    run = stored.get("run", {})
-    if run.get("task") == "rerank" and _is_of_first_release(run):
-        run = upgraded["run"] = run | {"task": RENAMED_RERANK}
+    if "run" in stored:
+        upgraded["run"] = _upgraded_description(stored["run"])
     if path.name == MARKER:
         upgraded["layout"] = "adam" if version in (1, 2) else "paths"
         upgraded["before_pipeline_change"] = True  # so the record's `pipeline_change` applies to it
     else:
+        run = upgraded.get("run", {})
         upgraded["run"] = _BEFORE_THEY_EXISTED | run
         upgraded["pipeline_change"] = _pipeline_change(run, model) if model else None
     return upgraded
+
+
+def _upgraded_description(run: Mapping[str, Any]) -> dict[str, Any]:
+    """Follow what the upgrade of a model folder changes in the model that the run began from."""
+    description = dict(run)
+    if run.get("task") == "rerank" and _is_of_first_release(run):
+        description["task"] = RENAMED_RERANK
+    if run.get("architecture.position_offset") == 0:  # a RoBERTa's folder of version 1 had none, and now gets one
+        del description["architecture.position_offset"]
+    return description
 
 
 def _pipeline_change(run: Mapping[str, Any], model: Checkpoint) -> str | None:
@@ -105,7 +115,7 @@ def _pipeline_change(run: Mapping[str, Any], model: Checkpoint) -> str | None:
     if task == "tag":
         return "gives words their tags by other rules"
     if task == "embed":
-        return "finds the texts that mean the same in another way, and gives them the model's prompts"
+        return "links and prompts its texts by other rules"
     if task == "faq" and model.pooling.prompts and _is_of_first_release(run):
         return "puts the model's prompt before each text"
     if model.pooling.is_cross_encoder and model.pooling.prompt:

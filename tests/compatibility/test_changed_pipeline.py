@@ -10,6 +10,7 @@ import bertjax
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.model_config import Pooling
 from bertjax.formats import training_checkpoint
+from bertjax.training.run_record import RunRecord
 from tests.compatibility import runs
 from tests.formats.samples import roberta_tokenizer
 from tests.support.helpers import TINY, TOKENIZER, results
@@ -60,6 +61,12 @@ def test_which_runs_have_a_changed_pipeline(tmp_path, run, vocabulary, pooling, 
     for version, expected in (3, has_changed), (4, False):
         record = training_checkpoint.upgrade({"version": version, "run": run}, Path("run.json"), model)
         assert bool(record.get("pipeline_change")) == expected
+
+
+def test_a_run_from_a_first_roberta_folder_takes_its_position_offset(tmp_path):
+    began = {"task": "classify", "architecture.position_offset": 0}
+    (tmp_path / "run.json").write_text(json.dumps({"version": 3, "run": began, "written": [2]}))
+    assert RunRecord(tmp_path, began | {"architecture.position_offset": 2}, has_checkpoints=True).written == {2}
 
 
 def test_other_data_is_refused_where_the_pipeline_is_the_same(among_inputs):
