@@ -16,8 +16,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from bertjax.base.errors import BertjaxError, reported_as, require, suggest
+from bertjax.base.errors import BertjaxError, reported_as, suggest
 from bertjax.base.files import check_not_pointer, file_errors
+from bertjax.base.storage import bucket_client
 from bertjax.core.data_config import Inputs, Listed
 from bertjax.readers.decoding import RECORD_LIMIT, decode, too_long
 
@@ -195,7 +196,7 @@ def _on_hub(url: str) -> Iterator[Source]:
 def _in_bucket(url: str) -> Iterator[Source]:
     """Yield each file that matches, as a local copy that lasts until the next is asked for."""
     with reported_as(f"cannot read {url}"):
-        bucket = require("gcsfs", "gcsfs", f"reading {url}").GCSFileSystem(use_listings_cache=False)
+        bucket = bucket_client(f"reading {url}")
         for match in _matches(bucket, url, "gs://BUCKET/data/*.jsonl"):
             with tempfile.TemporaryDirectory() as scratch:
                 copy = Path(scratch, "input")

@@ -110,13 +110,13 @@ def test_hub_files(store, tmp_path, monkeypatch):
 
 
 def test_bucket_files(store, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gcsfs", SimpleNamespace(GCSFileSystem=lambda **_: store))
+    monkeypatch.setattr("bertjax.readers.sources.bucket_client", lambda purpose: store)
     records = read_records(["gs://datasets/me/set/*.csv"], DataConfig(), labelled=True)
     assert list(records)[1:] == [("b", "y", "gs://datasets/me/set/1.csv:3"), ("c", "z", "gs://datasets/me/set/2.csv:2")]
 
 
 def test_a_name_in_a_bucket_comes_before_a_pattern(store, monkeypatch):
-    monkeypatch.setitem(sys.modules, "gcsfs", SimpleNamespace(GCSFileSystem=lambda **_: store))
+    monkeypatch.setattr("bertjax.readers.sources.bucket_client", lambda purpose: store)
     assert len(examples("gs://datasets/me/set/[12].csv")) == 3
     store.pipe_file("datasets/me/set/[12].csv", b"text,label\nd,x\n")
     assert examples("gs://datasets/me/set/[12].csv") == [("d", "x")]
