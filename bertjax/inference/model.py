@@ -474,13 +474,6 @@ class Model:
     def _placed_params(self) -> Params:
         return transfer.replicate(self._rounded_params, self._mesh)
 
-    _checkpoint = checkpoint
-    _with_provenance = with_origin
-
-    @property
-    def _stored_task(self) -> Any:
-        return self._as_checkpoint().task
-
 
 def data_with_limit(max_length: int | None) -> DataConfig:
     """Return the default `[data]` keys, with this limit on a text's tokens once it is checked."""
