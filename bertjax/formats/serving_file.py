@@ -95,7 +95,9 @@ def _reconciled(checkpoint: Checkpoint, stored: dict[str, Any], path: Path) -> d
         return checkpoint.task
     if from_config.get("name") == stored.get("name"):
         return stored | from_config
-    return stored | {key: value for key, value in from_config.items() if key in stored and key != "name"}
+    # Transformers has no name for this task, so its config has no `problem_type`, and that says nothing of `is_logit`.
+    shared = (from_config.keys() & stored.keys()) - {"name", "is_logit"}
+    return stored | {key: from_config[key] for key in shared}
 
 
 def _as_config_says(checkpoint: Checkpoint) -> dict[str, Any] | None:
