@@ -47,9 +47,7 @@ def register_task(
         if ":" not in kind or not name:
             raise BertjaxError(f'give {kind!r} with its name, as in register_task("module:Class", name="my_task")')
     else:
-        _check_task(kind, name)
-        name = kind.name  # type: ignore[attr-defined]
-    assert name is not None
+        name = _name_of(kind, name)
 
     # A config's `task = "module:Class"` registers the class again, which must not lose its sections.
     is_known = name in TASKS and _import_path(TASKS[name]) == _import_path(kind)
@@ -57,6 +55,8 @@ def register_task(
         if not is_known:
             raise BertjaxError(f"{name!r} is a task of bertjax's own; give {_import_path(kind)} another name")
         return kind
+    if not isinstance(kind, str):
+        _check_is_whole(kind)
     TASKS[name] = kind
     if sections is not None or not is_known:
         _SECTIONS[name] = sections
@@ -75,7 +75,8 @@ def find_task(name: str) -> Any:
     if not isinstance(registered, str):
         return registered
     task_class = _imported(registered, "task")
-    _check_task(task_class, name)
+    _name_of(task_class, name)
+    _check_is_whole(task_class)
     return task_class
 
 
@@ -92,12 +93,17 @@ def sections(wanted: Collection[str]) -> dict[str, type]:
     return tasks | declared
 
 
-def _check_task(task_class: Any, name: str | None) -> None:
+def _name_of(task_class: Any, name: str | None) -> str:
+    """Return the class's name, and refuse what is no task or is registered under another `name`."""
     class_name = getattr(task_class, "name", None)
     if not (isinstance(task_class, type) and dataclasses.is_dataclass(task_class) and isinstance(class_name, str)):
         raise BertjaxError(f"{task_class!r} is not a task: it must be a subclass of bertjax.Task with a name")
     if name not in (None, class_name):
         raise BertjaxError(f"{task_class.__name__} is registered as {name!r}, but its name is {class_name!r}")
+    return class_name
+
+
+def _check_is_whole(task_class: Any) -> None:
     try:
         hash(task_class())
     except TypeError as error:
