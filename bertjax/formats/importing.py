@@ -145,12 +145,13 @@ def assemble(
     """
     tensors = weights.tensors
     hidden_size, intermediate_size = tensors["encoder/layer_0/mlp/input/kernel"].shape
+    positions = len(tensors[POSITIONS]) if POSITIONS in tensors else ModelConfig.max_positions
     sizes = {
         "vocab_size": tensors[WORDS].shape[0],
         "hidden_size": hidden_size,
         "num_layers": sum(name.endswith("/mlp/input/kernel") for name in tensors),
         "intermediate_size": intermediate_size,
-        "max_positions": len(tensors[POSITIONS]) if POSITIONS in tensors else ModelConfig.max_positions,
+        "max_positions": positions,
         "type_vocab_size": len(tensors.get(TYPES, ())),
     }
     config = settings.build(ModelConfig, sizes | {**stated, "num_heads": overrides.num_heads(stated)})

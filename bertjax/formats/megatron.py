@@ -422,7 +422,8 @@ def _find_tokenizer(root: Path, args: Mapping[str, Any], overrides: Overrides) -
     is_only_vocabulary = (
         tokenizer_files.find_file(root) is None and vocab_file.suffix == ".txt" and vocab_file.is_file()
     )
-    return overrides.find_tokenizer(vocab_file if is_only_vocabulary else root, lowercase, has_default=False)
+    path = vocab_file if is_only_vocabulary else root
+    return overrides.find_tokenizer(path, lowercase, has_default=False)
 
 
 def _true_vocab_size(path: Path, args: Mapping[str, Any], tokenizer: Tokenizer | None) -> int | None:

@@ -87,7 +87,8 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         state[f"{_HEADS[DECODER]}.bias"] = tensors["heads/masked_lm/bias"]
     pdparams.write(folder / WEIGHTS, state)
     values = {"architectures": [class_name], "model_type": "bert", **bert_config.write(config)}
-    values |= {"pool_act": "tanh" if config.pooler_activation == "tanh" else "linear", "fuse": False}
+    values["pool_act"] = "tanh" if config.pooler_activation == "tanh" else "linear"
+    values["fuse"] = False
     values |= labels.write_task(checkpoint)
     if "choice" in heads:  # the head scores any number, but PaddleNLP's class does not run without one
         values["num_choices"] = 2

@@ -116,7 +116,8 @@ def _albert(backend: Tokenizer, character_map: list[normalizers.Normalizer], con
     if config.get("do_lower_case", True):
         steps += [normalizers.Lowercase()]
     backend.normalizer = normalizers.Sequence([*steps, *character_map])
-    spaces = pre_tokenizers.Metaspace(prepend_scheme="always" if config.get("add_prefix_space", True) else "never")
+    prepend_scheme = "always" if config.get("add_prefix_space", True) else "never"
+    spaces = pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaces])
 
 

@@ -317,7 +317,8 @@ def _rebuild(backend: tokenizers.Tokenizer, class_name: str, config: Mapping[str
             unrun.report(f"add_prefix_space=false in the {CONFIG} of a SentencePiece tokenizer")
         if class_name == "MPNet" or not backend.num_special_tokens_to_add(False):
             is_bert = isinstance(backend.model, models.WordPiece) and class_name != "MPNet"
-            _frame(backend, special, processors.BertProcessing if is_bert else processors.RobertaProcessing)
+            processor = processors.BertProcessing if is_bert else processors.RobertaProcessing
+            _frame(backend, special, processor)
         backend.add_special_tokens(_unmarked(backend, vars(special).values()))
 
 

@@ -16,6 +16,8 @@ _MOST_COMPRESSION = 20
 
 
 class KerasFile(NamedTuple):
+    """The tensors and layers of an opened file."""
+
     tensors: dict[str, Stored]
     """Maps each path to its tensor. A path has the layer, its scopes, and the weight's name without `:0`."""
     layers: dict[str, dict[str, Any]]
