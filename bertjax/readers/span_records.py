@@ -99,7 +99,7 @@ def _one_question_a_row(rows: Iterable[Row], data: DataConfig) -> Iterator[Row]:
 
 def _stated_answers(row: Row, context: str) -> list[tuple[Any, Any]]:
     """Return each answer's text and start, as the input has them."""
-    if str(row.get("is_impossible")).lower() in ("true", "1"):
+    if str(row.get("is_impossible")).lower() in ("true", "1", "1.0", "yes"):
         row.get(*ANSWERS)  # or it would be reported as not read
         return []
     index = row.columns.need("label", ANSWERS, "answer")

@@ -13,6 +13,7 @@ from bertjax import BertjaxError
 from bertjax.core.data_config import DataConfig, Listed
 from bertjax.readers.multilabel_records import read_label_sets
 from bertjax.readers.records import read_matches, read_records, read_scored
+from bertjax.readers.span_records import read_questions as read_spans
 from bertjax.readers.tag_records import read_tagged
 from bertjax.retrieval.faq.support_sets import read_questions
 
@@ -342,3 +343,27 @@ def test_negatives_that_only_later_rows_have_are_not_lost(examples):
         examples(read_matches, content)
     assert examples(read_matches, content, label="score")[-1] == (("a", "b"), 1)
     assert examples(read_matches, content.replace('"score": 1, ', ""))[-1] == (("a", "b", "c"), None)
+
+
+def test_a_rejected_task_is_left_out_whatever_row_comes_first(examples):
+    content = lines({"text": "a", "label": "x"}, prodigy("b", "reject", label="y"), prodigy("c", label="y"))
+    assert examples(read_records, content) == [("a", "x"), ("c", "y")]
+
+
+def test_words_whose_ids_are_not_plain_numbers_are_all_read(examples):
+    content = "1-1\tAda\tB-PER\n1-2\tsang\tO\n"
+    [(words, tags)] = examples(read_tagged, content, "a.conll", text="2", label="3")
+    assert (words.text, tags) == ("Ada sang", ("B-PER", "O"))
+
+
+@pytest.mark.parametrize("flag", [True, 1.0, "yes"])
+def test_an_impossible_question_has_no_answer(examples, flag):
+    row = {"question": "who", "context": "Ada sang", "answer": "Ada", "is_impossible": flag}
+    assert examples(read_spans, lines(row))[0][1] == ()
+
+
+def test_a_record_with_an_array_called_data_is_not_taken_for_a_wrapper(examples):
+    content = json.dumps({"data": [{"text": "inner", "label": "x"}], "text": "outer", "label": "y"})
+    with pytest.raises(BertjaxError, match=r"both a text and an array called data; .* \.jsonl"):
+        examples(read_records, content, "a.json")
+    assert examples(read_records, content, "a.jsonl") == [("outer", "y")]

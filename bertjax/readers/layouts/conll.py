@@ -76,7 +76,7 @@ def read_conll(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row
                 tag_column = columns.need("label", ())
 
         if is_numbered and word_column > 0:
-            lines = [line for line in lines if line[0].isdecimal()]
+            lines = _without_ranges(lines)
         elif is_numbered and index == 0 and not data.text and [line[0] for line in lines[:4]] == ["1", "2", "3", "4"]:
             raise BertjaxError(f"{origin}: the first column counts the words; set data.text and data.label to numbers")
         if labelled and width < 2:
@@ -84,6 +84,12 @@ def read_conll(source: Source, data: DataConfig, labelled: bool) -> Iterator[Row
         words = [line[word_column] for line in lines]
         tags = [line[tag_column] for line in lines]
         yield Row(origin, _SENTENCE, (words, tags))
+
+
+def _without_ranges(lines: list[list[str]]) -> list[list[str]]:
+    """Drop CoNLL-U's contractions and unsaid words. Those stand among words that are counted from 1."""
+    counted = [line for line in lines if line[0].isdecimal()]
+    return counted if counted and counted[0][0] == "1" else lines
 
 
 def _sentences(source: Source, width: int) -> Iterator[tuple[str, list[list[str]], str]]:

@@ -106,6 +106,9 @@ class _Document:
                 size += len(key) + self._last_value_size
                 if size > RECORD_LIMIT:
                     raise too_long(origin, _AS_LINES)
+        if is_wrapper and fields.keys() & {"text", "context"} and wrappers == _WRAPPERS:
+            problem = f"{origin}: the object has both a text and an array called {wrappers[0]}"
+            raise BertjaxError(f"{problem}; if it is one record, put it on one line of a .jsonl file")
         if not is_wrapper:
             self._wrappers = ()  # so the objects that follow are records too, and can be parsed whole
             for row in _unfolded(fields):

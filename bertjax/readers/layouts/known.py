@@ -10,7 +10,7 @@ import numpy as np
 from bertjax.base.errors import BertjaxError, about
 from bertjax.core.data_config import DataConfig
 from bertjax.readers import cells
-from bertjax.readers.columns import NO_POSITIVE, Fields, Row, Wanted, row_of
+from bertjax.readers.columns import NO_POSITIVE, REJECTED, Fields, Row, Wanted, row_of
 from bertjax.readers.layouts import annotations, label_studio, spacy
 from bertjax.readers.layouts.annotations import Export, LabelReader
 from bertjax.readers.layouts.headers import SAMPLE_ROWS
@@ -91,7 +91,7 @@ def plain_rows(name: str, rows: Iterator[Row], data: DataConfig, wanted: Wanted,
     fields = _as_json(first)
     layout = next((layout for layout in _LAYOUTS if layout.fits(fields)), None)
     if layout is None:
-        yield from rows
+        yield from map(_unless_rejected, rows) if labelled else rows
         return
 
     sample = []
@@ -101,6 +101,16 @@ def plain_rows(name: str, rows: Iterator[Row], data: DataConfig, wanted: Wanted,
     read_labels = _label_reader(layout, export)
     for row in itertools.chain(sample, rows):
         yield row if row.problem else _plain_row(row, layout, export, read_labels)
+
+
+def _unless_rejected(row: Row) -> Row:
+    """Leave out a task that Prodigy rejected or ignored, in a file whose first row came from elsewhere."""
+    if row.problem or "answer" not in row.columns.names:
+        return row
+    fields = row.fields
+    if annotations.is_prodigy_task(fields) and fields["answer"] in ("reject", "ignore"):
+        return row._replace(problem=REJECTED)
+    return row
 
 
 def _as_json(row: Row) -> Fields:
@@ -138,7 +148,6 @@ def _plain_row(row: Row, layout: ToolLayout, export: Export, read_labels: LabelR
     if read_labels is not None:
         try:
             labels = read_labels(fields)
-
         except BertjaxError as error:
             if export.labelled:
                 return row._replace(problem=str(error))
