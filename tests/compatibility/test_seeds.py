@@ -9,7 +9,7 @@ from tests.compatibility import runs
 from tests.compatibility.runs import STORED
 
 RELEASE = json.loads((STORED / "seeded.json").read_text())
-pytestmark = pytest.mark.usefixtures("among_inputs", "released_order")
+pytestmark = pytest.mark.usefixtures("among_inputs")
 
 
 @pytest.mark.parametrize("name", runs.BATCHED)

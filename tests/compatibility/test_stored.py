@@ -15,7 +15,6 @@ from tests.compatibility.runs import MODEL, STORED
 from tests.support.helpers import logged, results
 
 INTERRUPTED = STORED / "v2_interrupted"
-pytestmark = pytest.mark.usefixtures("released_order")
 
 
 def read(path):
