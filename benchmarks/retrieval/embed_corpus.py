@@ -22,7 +22,7 @@ from bertjax.retrieval.embedding import read_documents
 from bertjax.retrieval.shards import Place, ShardFolder
 
 CHIP_TOKENS = 1e6  # a second, on a v5e
-TPU_HOST = Grid(row_multiple=4, length_multiple=128, sweep_tokens=4 * 8192)
+TPU_HOST = Grid(row_multiple=4, length_multiple=128, eval_tokens=4 * 8192)
 
 
 def cores(name: str, file: str, scratch: Path) -> None:
@@ -40,7 +40,7 @@ def cores(name: str, file: str, scratch: Path) -> None:
     with stage("tokenizing"):
         sequences = Sequences.encode(records, model.featurizer())
     with stage("packing"):
-        for _ in sequences.sweep(TPU_HOST):
+        for _ in sequences.eval_batches(TPU_HOST):
             pass
     vectors = list(np.random.default_rng(0).standard_normal((len(records), model.embedding_size), np.float32))
     with stage("writing int8"):

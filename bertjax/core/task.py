@@ -54,7 +54,7 @@ class Grid(NamedTuple):
 
     row_multiple: int = 1
     length_multiple: int = 1
-    sweep_tokens: int = 2048
+    eval_tokens: int = 2048
     """The tokens in a batch of evaluation or prediction, which have no batch size."""
     microbatches: int = 1
     """The number of equal pieces that each device splits its rows into. It is a factor of `row_multiple`."""
@@ -85,7 +85,7 @@ class Dataset(Protocol):
     def stream(self, seed: int, batch_size: int, steps: int, grid: Grid) -> Callable[[int], Batch]:
         """Return a pure function from a step to this host's rows of its training batch."""
 
-    def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
+    def eval_batches(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
         """Yield every example once, as this host's rows of each batch.
 
         With each batch comes the place in the readout, or -1, of each row, slot or token, whichever the task reads out.

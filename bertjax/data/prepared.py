@@ -79,7 +79,7 @@ class Prepared:
 
         return dataclasses.replace(stream, batch_at=batch_at)
 
-    def sweep(self, grid: Grid) -> NoReturn:
+    def eval_batches(self, grid: Grid) -> NoReturn:
         """Refuse to evaluate, as the shards keep neither the texts nor their order."""
         raise BertjaxError("prepared examples are for training; evaluate on the files themselves")
 

@@ -16,6 +16,7 @@ from bertjax.core.batch import Batch
 from bertjax.core.prompts import for_classifier, prompted
 from bertjax.core.task import Featurizer, Grid, Record
 from bertjax.core.tokenizer import Text, characters
+from bertjax.data.eval_batches import plan_eval_batches
 from bertjax.data.order import Order
 from bertjax.data.packing import (
     Placement,
@@ -27,7 +28,6 @@ from bertjax.data.packing import (
 )
 from bertjax.data.ragged import digest, in_chunks, offsets_of, ranges
 from bertjax.data.stream import Extent, Lengths, stream_of
-from bertjax.data.sweep import plan_sweep
 
 _TOKENS_AT_ONCE = 1 << 17  # an encoding is many times the size of our arrays
 
@@ -200,8 +200,8 @@ class Sequences:
         """Return batches of the examples, `batch_size` at most, that `choose` gives for each step."""
         return stream_of(self, choose, batch_size, steps, grid)
 
-    def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
-        for indices, placement, shape in plan_sweep(self.lengths, self.packed, grid):
+    def eval_batches(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
+        for indices, placement, shape in plan_eval_batches(self.lengths, self.packed, grid):
             batch, places = self.collate(indices, placement, shape, grid)
             yield batch._replace(weights={}) if self.grouped else batch, places
 

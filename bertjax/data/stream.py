@@ -10,9 +10,9 @@ import numpy as np
 
 from bertjax.core.batch import Batch
 from bertjax.core.task import Grid
+from bertjax.data.eval_batches import SHORTEST_ROW
 from bertjax.data.packing import Placement, Shape, bucket_for, choose_buckets, choose_lengths, pack
 from bertjax.data.ragged import offsets_of, round_up
-from bertjax.data.sweep import SHORTEST_ROW
 
 # The first steps choose the shapes, so those are the same on every host and after a resume.
 _STEPS_FOR_ROWS = 1000

@@ -163,7 +163,7 @@ class Predictor:
         """Pass over the data set once. Each host builds its own rows, and all get the whole result, in order."""
         finished = []
         pending: deque[programs.Call] = deque()
-        for batch, places in prefetch(dataset.sweep(self.grid)):
+        for batch, places in prefetch(dataset.eval_batches(self.grid)):
             if preemption.is_due():
                 raise preemption.Preempted
             pending.append(self.start(batch, places))

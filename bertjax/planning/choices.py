@@ -48,7 +48,7 @@ def for_training(config: RunConfig, mesh: Mesh, architecture: ModelConfig, lengt
 def for_inference(config: RunConfig, mesh: Mesh, architecture: ModelConfig, length: int) -> tuple[Keys, list[Choice]]:
     """Return the config's own values for a forward pass, and the choices to try on them."""
     start = _values_in(config, "compute.attention", "compute.attention_block", "compute.scan")
-    default = grid_for(mesh).sweep_tokens // mesh.size
+    default = grid_for(mesh).eval_tokens // mesh.size
     start["compute.tokens_per_call"] = config.compute.tokens_per_call or default
     sizes = [size for size in (default, 2 * default, default // 2, LARGEST_CALL * default) if size >= length]
     kernels = _usable_kernels(config, mesh, architecture, length, training=False)

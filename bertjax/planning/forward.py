@@ -23,7 +23,7 @@ from bertjax.inference.predictor import Predictor
 from bertjax.parallel.mesh import describe, first_device, grid_for
 from bertjax.planning import timing, workload
 from bertjax.planning.dry_run import why_not_own_data
-from bertjax.tasks.base import Task, defines, made_up
+from bertjax.tasks.base import Task, defines, synthetic_examples
 from bertjax.tasks.output import Output
 from bertjax.training.start import Start, read_start, synthetic_start
 
@@ -54,7 +54,7 @@ class Forward(NamedTuple):
         """Time some steps. Each has as many real tokens as a default call holds, whatever the settings."""
         architecture = self.start.featurizer.config
         mesh = self.mesh
-        texts = _repeated(self.texts, steps * grid_for(mesh).sweep_tokens)
+        texts = _repeated(self.texts, steps * grid_for(mesh).eval_tokens)
         predictor = Predictor.place(self.task, self.start.featurizer, self.params, compute, mesh)
         predictor.run(texts)  # compile and warm every shape
         with jax.profiler.trace(trace) if trace else contextlib.nullcontext():
@@ -64,7 +64,7 @@ class Forward(NamedTuple):
 
         tokens = int(texts.lengths.sum())
         flops = workload.forward_flops(architecture, texts.lengths)
-        batches = texts.sweep(predictor.grid)
+        batches = texts.eval_batches(predictor.grid)
         longest_row = max(batch.token_ids.shape[1] for batch, _ in batches)
         return {
             "devices": describe(mesh),
@@ -92,7 +92,7 @@ def _start_and_texts(config: RunConfig) -> tuple[Start, Sequences]:
         notice(f"made-up text of the full length stands in for the data, as {obstacle}")
         start, data = synthetic_start(config)
         reads_tokens = start.task.reads_out_tokens or getattr(data, "reads_tokens", False)
-        return start, made_up(config.train.batch_size, start.featurizer, reads_tokens=reads_tokens)
+        return start, synthetic_examples(config.train.batch_size, start.featurizer, reads_tokens=reads_tokens)
     start = read_start(config)
     records = list(itertools.islice(_records(start.task, config), _MOST_RECORDS))
     if not records:

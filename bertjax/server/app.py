@@ -191,12 +191,12 @@ def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None
 def _error(path: str, cause: Cause, message: str) -> Response:
     """Return an error in the form that this path's clients read."""
     body: dict[str, Any]
-    if path in routes.OPENAIS_PATHS:
+    if path in routes.OPENAI_PATHS:
         error_type = "invalid_request_error" if cause.status < limits.BACKEND.status else "server_error"
         body = {"error": {"message": message, "type": error_type, "param": None, "code": cause.error_type.lower()}}
     else:
         body = {"error": message, "error_type": cause.error_type}
-    if path in routes.JINAS_PATHS:
+    if path in routes.JINA_PATHS:
         body["detail"] = message  # which is all that Jina's clients show
     return _json(body, cause.status, _ERROR_HEADERS.get(cause))
 

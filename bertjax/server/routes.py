@@ -56,15 +56,15 @@ def _without_examples(answer: dict[str, Any]) -> dict[str, Any]:
     return answer | {"ranking": [{"label": entry["label"], "score": entry["score"]} for entry in answer["ranking"]]}
 
 
-OPENAIS_PATHS = ("/v1/embeddings", "/embeddings")
-JINAS_PATHS = ("/v1/embeddings", "/v1/rerank")
+OPENAI_PATHS = ("/v1/embeddings", "/embeddings")
+JINA_PATHS = ("/v1/embeddings", "/v1/rerank")
 _REQUESTS: dict[str, type[tei.Request]] = {
     "/embed": tei.Embed,
     "/predict": tei.Predict,
     "/rerank": tei.Rerank,
     "/similarity": tei.Similarity,
     "/tokenize": tei.Tokenize,
-    **dict.fromkeys(OPENAIS_PATHS, openai.Embeddings),
+    **dict.fromkeys(OPENAI_PATHS, openai.Embeddings),
     "/v1/rerank": cohere.Rerank,
     "/v2/rerank": cohere.Rerank,
     "/v1/predict": Predictions,

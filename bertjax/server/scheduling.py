@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bertjax.core.task import Grid
+from bertjax.data.eval_batches import SHORTEST_ROW, slots_in
 from bertjax.data.packing import Placement, Shape, pack
 from bertjax.data.ragged import round_up
-from bertjax.data.sweep import SHORTEST_ROW, slots_in
 
 _WORTH_PADDING = 0.95  # a batch that would fill less of its rows leaves some sequences for the next
 
@@ -28,7 +28,7 @@ def shapes_for(max_length: int, grid: Grid) -> list[Shape]:
     lengths = _ladder(round_up(SHORTEST_ROW, grid.length_multiple), round_up(max_length, grid.length_multiple), 2)
     shapes = []
     for length in lengths:
-        most = round_up(max(grid.sweep_tokens // length, 1), grid.row_multiple)
+        most = round_up(max(grid.eval_tokens // length, 1), grid.row_multiple)
         step = 2 if length == lengths[0] else 4
         counts = _ladder(grid.row_multiple, most, step)
         shapes += [Shape(rows, length, slots_in(length)) for rows in counts]

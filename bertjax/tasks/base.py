@@ -310,7 +310,7 @@ def _read(task: Task, files: Inputs, data: DataConfig, *, labelled: bool) -> Ite
     return task.read(files, data, labelled=labelled)
 
 
-def made_up(count: int, featurizer: Featurizer, group: int = 1, **fields: Any) -> Sequences:
+def synthetic_examples(count: int, featurizer: Featurizer, group: int = 1, **fields: Any) -> Sequences:
     """Return `count` synthetic examples, each of `group` random sequences of the full length."""
     owners = np.arange(count).repeat(group)
     lengths = np.full(len(owners), featurizer.max_length)

@@ -18,7 +18,7 @@ from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.parallel.sharding import all_rows
 from bertjax.readers.choice_records import read_choices
-from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.base import Task, synthetic_examples
 from bertjax.tasks.losses import IMPOSSIBLE
 
 
@@ -30,7 +30,7 @@ class Choice(Task):
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
         count = run.train.batch_size
-        return cls(), _with_answers(made_up(count, featurizer, group=4), np.zeros(count, int))
+        return cls(), _with_answers(synthetic_examples(count, featurizer, group=4), np.zeros(count, int))
 
     @property
     def heads(self) -> tuple[Head, ...]:

@@ -20,7 +20,7 @@ from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.records import read_records
 from bertjax.tasks import metrics, whole_texts
-from bertjax.tasks.base import Task, each_example, made_up
+from bertjax.tasks.base import Task, each_example, synthetic_examples
 from bertjax.tasks.config import ClassifyConfig
 from bertjax.tasks.distill.base import Distillation
 from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, match_labels, with_names
@@ -61,7 +61,7 @@ class Classify(ClassifyConfig, Task):
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
         count = run.train.batch_size
         targets = {"label": np.arange(count, dtype=np.int32) % 2}
-        return cls(given_labels(run.data) or ("0", "1")), made_up(count, featurizer, targets=targets)
+        return cls(given_labels(run.data) or ("0", "1")), synthetic_examples(count, featurizer, targets=targets)
 
     @property
     def heads(self) -> tuple[Head, ...]:

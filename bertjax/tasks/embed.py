@@ -35,7 +35,7 @@ from bertjax.parallel.sharding import without_padding
 from bertjax.readers.collection import holds_pairs, read_judged
 from bertjax.readers.records import read_matches
 from bertjax.tasks import metrics
-from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.base import Task, synthetic_examples
 from bertjax.tasks.config import EmbedConfig
 from bertjax.tasks.contrastive import ANCHOR, POSITIVE, Targets, contrast
 from bertjax.tasks.distill.vectors import VectorDistillation
@@ -81,7 +81,7 @@ class Embed(Task):
 
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
-        pairs = made_up(run.train.batch_size, featurizer, group=2)
+        pairs = synthetic_examples(run.train.batch_size, featurizer, group=2)
         task = cls.for_run(run, cls())
         meanings = np.arange(len(pairs.lengths), dtype=np.int32)
         return task, _with_roles(pairs, {"meaning": meanings}, task.symmetric)

@@ -21,7 +21,7 @@ from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.multilabel_records import read_label_sets
 from bertjax.tasks import metrics, thresholds, whole_texts
-from bertjax.tasks.base import Finished, Task, each_example, made_up
+from bertjax.tasks.base import Finished, Task, each_example, synthetic_examples
 from bertjax.tasks.config import MultilabelConfig
 from bertjax.tasks.distill.base import Distillation, sigmoid_cross_entropy
 from bertjax.tasks.labels import choose_labels, given_labels, is_alphabetical, match_labels, with_names
@@ -66,7 +66,7 @@ class Multilabel(MultilabelConfig, Task):
         count = run.train.batch_size
         labels = given_labels(run.data) or ("0", "1")
         targets = {"label": np.zeros((count, len(labels)), bool)}
-        return cls(labels=labels), made_up(count, featurizer, targets=targets)
+        return cls(labels=labels), synthetic_examples(count, featurizer, targets=targets)
 
     @property
     def heads(self) -> tuple[Head, ...]:

@@ -19,7 +19,7 @@ from bertjax.data.sequences import Sequences
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.records import read_scored
 from bertjax.tasks import metrics, whole_texts
-from bertjax.tasks.base import Task, made_up
+from bertjax.tasks.base import Task, synthetic_examples
 from bertjax.tasks.distill.base import Distillation, squared_error
 
 
@@ -47,7 +47,7 @@ class Regress(Task):
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
         count = run.train.batch_size
-        return cls(), made_up(count, featurizer, targets={"label": np.zeros(count, np.float32)})
+        return cls(), synthetic_examples(count, featurizer, targets={"label": np.zeros(count, np.float32)})
 
     @property
     def heads(self) -> tuple[Head, ...]:

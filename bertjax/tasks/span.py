@@ -20,7 +20,7 @@ from bertjax.data.windows import Passage, Windows, tokenize, trimmed
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.span_records import read_questions
 from bertjax.tasks import metrics
-from bertjax.tasks.base import Task, each_example, made_up
+from bertjax.tasks.base import Task, each_example, synthetic_examples
 from bertjax.tasks.config import SpanConfig
 from bertjax.tasks.losses import IMPOSSIBLE, cross_entropy
 
@@ -40,7 +40,7 @@ class Span(SpanConfig, Task):
     @classmethod
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
         count = run.train.batch_size
-        return cls(), made_up(count, featurizer, targets={"answer": np.zeros((count, 2), np.int32)})
+        return cls(), synthetic_examples(count, featurizer, targets={"answer": np.zeros((count, 2), np.int32)})
 
     @property
     def heads(self) -> tuple[Head, ...]:

@@ -20,7 +20,7 @@ from bertjax.data.windows import Windows, tokenize
 from bertjax.nn.outputs import Outputs
 from bertjax.readers.tag_records import Entity, read_tagged
 from bertjax.tasks import metrics
-from bertjax.tasks.base import Task, each_example, made_up
+from bertjax.tasks.base import Task, each_example, synthetic_examples
 from bertjax.tasks.config import TagConfig
 from bertjax.tasks.distill.base import Distillation
 from bertjax.tasks.distill.words import WordDistillation
@@ -78,7 +78,9 @@ class Tag(TagConfig, Task):
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Sequences]:
         count = run.train.batch_size
         tags = {"tag": np.zeros(count * featurizer.max_length, np.int32)}
-        return cls(labels=given_labels(run.data) or ("O", "B", "I")), made_up(count, featurizer, token_targets=tags)
+        return cls(labels=given_labels(run.data) or ("O", "B", "I")), synthetic_examples(
+            count, featurizer, token_targets=tags
+        )
 
     @property
     def heads(self) -> tuple[Head, ...]:

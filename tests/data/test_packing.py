@@ -24,12 +24,12 @@ def test_packing_never_overlaps_or_overflows(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_sweep_holds_each_example_once_and_whole(seed):
+def test_evaluation_holds_each_example_once_and_whole(seed):
     rng = np.random.default_rng(seed)
     sequences = random_sequences(int(rng.integers(1, 150)), seed, longest=int(rng.integers(2, 200)))
     grid = Grid(int(rng.choice([1, 3, 4])), int(rng.choice([1, 128])), 512)
     seen, shapes = [], set()
-    for batch, owners in sequences.sweep(grid):
+    for batch, owners in sequences.eval_batches(grid):
         shapes.add(batch.token_ids.shape)
         np.testing.assert_array_equal(batch.weights["label"], owners >= 0)
         for row, slot in np.argwhere(owners >= 0):

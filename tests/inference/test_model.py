@@ -41,7 +41,7 @@ def inputs():
 @pytest.mark.parametrize("norm_position", ["post", "pre"])
 def test_schema_is_the_modules_own_tree(heads, norm_position):
     config = dataclasses.replace(TINY, norm_position=norm_position)
-    batch, _ = next(random_sequences(3).sweep(Grid()))
+    batch, _ = next(random_sequences(3).eval_batches(Grid()))
     shapes = jax.eval_shape(Bert(config, heads).init, jax.random.key(0), batch)["params"]
     assert {name: x.shape for name, x in flatten(shapes).items()} == {
         name: spec.shape for name, spec in schema(config, heads).items()
@@ -78,7 +78,7 @@ def test_packed_equals_unpacked_in_outputs_and_gradients(heads):
     sequences = dataclasses.replace(sequences, masked_offsets=sequences.lengths // 2)
 
     def run(sequences):
-        [(batch, owners)] = sequences.sweep(Grid())
+        [(batch, owners)] = sequences.eval_batches(Grid())
 
         def loss(params):
             outputs = Bert(TINY, heads).apply({"params": params}, batch)
@@ -134,7 +134,7 @@ def test_dropout_is_on_only_with_a_key(model, inputs):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_row_of_padding_stays_finite(dtype):
-    batch, _ = next(random_sequences(1).sweep(Grid(row_multiple=2)))
+    batch, _ = next(random_sequences(1).eval_batches(Grid(row_multiple=2)))
     assert not batch.sequence_ids[1].any()
     bert = Bert(TINY, CLASSIFIER, Compute(dtype))
     total = jax.value_and_grad(lambda params: bert.apply({"params": params}, batch).logits.sum())

@@ -16,8 +16,8 @@ from bertjax.core.run_config import ComputeConfig
 from bertjax.core.schema import MASKED_LM, POOLER, Head
 from bertjax.core.task import Grid, Record
 from bertjax.core.tokenizer import Tokenizer
+from bertjax.data.eval_batches import plan_eval_batches
 from bertjax.data.sequences import Sequences
-from bertjax.data.sweep import plan_sweep
 from bertjax.inference import calling, predictor, programs
 from bertjax.inference.predictor import Predictor
 from bertjax.nn.bert import Bert
@@ -31,7 +31,7 @@ V5E_8 = Grid(8, 128, 8 * 8192)
 
 
 def shapes_of(lengths, grid, packed=True):
-    batches = list(plan_sweep(np.array(lengths), packed, grid))
+    batches = list(plan_eval_batches(np.array(lengths), packed, grid))
     assert sorted(np.concatenate([indices for indices, _, _ in batches])) == list(range(len(lengths)))
     return [shape for _, _, shape in batches]
 
@@ -90,7 +90,7 @@ def test_a_readout_as_long_as_its_rows_is_padded_to_the_longest():
 def test_no_call_rounds_a_matrix_and_the_results_are_the_same():
     heads = Head("classifier", 3), MASKED_LM, POOLER
     model = Model(CONFIG, random_params(CONFIG, heads), TOKENIZER, compute=ComputeConfig("bfloat16"))
-    batch, _ = next(random_sequences(3).sweep(Grid()))
+    batch, _ = next(random_sequences(3).eval_batches(Grid()))
     run = jax.jit(lambda params: Bert(CONFIG, heads, Compute("bfloat16")).apply({"params": params}, batch))
 
     def casts(params):

@@ -4,7 +4,7 @@ import pytest
 from bertjax.core.task import Grid
 from bertjax.server.scheduling import plan_batch, shapes_for
 
-SHAPES = shapes_for(256, Grid(sweep_tokens=1024))
+SHAPES = shapes_for(256, Grid(eval_tokens=1024))
 
 
 def waiting(lengths):

@@ -78,10 +78,10 @@ def test_sequences_that_compete_find_each_other(kind, keys):
 
 @pytest.mark.parametrize("kind", ["choice", "tag", "embed"])
 def test_the_hosts_rows_make_up_the_whole_batch(kind):
-    data, whole = read_train_data(setup_for(kind, {})), Grid(8, sweep_tokens=512, microbatches=2)
+    data, whole = read_train_data(setup_for(kind, {})), Grid(8, eval_tokens=512, microbatches=2)
 
     def batches(grid):
-        return [data.stream(0, 5, 2, grid)(1), *data.sweep(grid)]
+        return [data.stream(0, 5, 2, grid)(1), *data.eval_batches(grid)]
 
     halves = [batches(whole._replace(hosts=2, host=host)) for host in (0, 1)]
     joined = jax.tree.map(lambda *parts: np.concatenate(parts), *halves)

@@ -182,7 +182,7 @@ def test_sigterm_saves_in_a_step_or_an_evaluation_and_the_resumed_run_is_the_sam
 
     config = classify | NO_LAYERS | {"train.best_by": "loss"}
     whole = bertjax.train(config, {"output": tmp_path / "whole"})
-    for step, during in (1, (FileReporter, "advance")), (3, (Sequences, "sweep")):
+    for step, during in (1, (FileReporter, "advance")), (3, (Sequences, "eval_batches")):
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
             patch.setattr(*during, terminating(getattr(*during)))
             bertjax.train(config)

@@ -111,9 +111,9 @@ class MaskedRows:
 
         return batch_at
 
-    def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
+    def eval_batches(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
         """Yield every row once, with masks that are the same in every run."""
-        rows = round_up(min(max(grid.sweep_tokens // self._length, 1), len(self)), grid.row_multiple)
+        rows = round_up(min(max(grid.eval_tokens // self._length, 1), len(self)), grid.row_multiple)
         for first in range(0, len(self), rows):
             indices = first + np.array(grid.own_rows(rows))
             yield self._in_order(indices), np.where(indices < len(self), indices, -1)

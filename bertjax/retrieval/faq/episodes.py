@@ -58,8 +58,8 @@ class Episodes:
         examples_a_step = self.shape.ways * drawn_by_label.mean()
         return math.ceil(round(epochs * len(self) / examples_a_step, 6))
 
-    def sweep(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
-        return self.sequences.sweep(grid)
+    def eval_batches(self, grid: Grid) -> Iterator[tuple[Batch, np.ndarray]]:
+        return self.sequences.eval_batches(grid)
 
     def take(self, indices: np.ndarray) -> Self:
         """Return these of the training examples. To train on, they must have every label."""

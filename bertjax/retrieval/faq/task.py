@@ -36,7 +36,7 @@ from bertjax.retrieval.faq.support_sets import (
     with_labels_respelled,
     without_conflicts,
 )
-from bertjax.tasks.base import Finished, Task, made_up
+from bertjax.tasks.base import Finished, Task, synthetic_examples
 from bertjax.tasks.embed import with_cosine
 
 _INHERITED = ("network", "attention_pooling", "projection", *vars(RequestConfig()))
@@ -76,7 +76,9 @@ class Faq(FaqConfig, Task):
     def stand_in(cls, run: RunConfig, featurizer: Featurizer) -> tuple[Self, Any]:
         task = cls._settled(run, cls(), labels=run.faq.ways or run.train.batch_size)
         classes = np.arange(task._shape.ways).repeat(task.shots + task.queries)
-        return task, Episodes(made_up(len(classes), featurizer), classes, task._shape, task.loss == "contrastive")
+        return task, Episodes(
+            synthetic_examples(len(classes), featurizer), classes, task._shape, task.loss == "contrastive"
+        )
 
     @classmethod
     def _settled(cls, run: RunConfig, previous: "Faq", labels: int) -> Self:

@@ -57,7 +57,7 @@ def test_shards_give_the_batches_that_the_raw_text_does(prepare, tmp_path, keys)
     assert facts["documents"] == 300 and len(list(tmp_path.glob("out/00001-*.tokens"))) > 1
     raw, prepared = dataset(tmp_path / "*.txt", tokenizer__source=VOCAB, **keys), dataset(tmp_path / "out", **keys)
     assert raw.summary() == prepared.summary() and raw.summary()["tokens"] == facts["tokens"]
-    views = ([*map(one.stream(3, 64, 9, Grid()), (0, 7, 10**9)), *one.sweep(Grid())] for one in (raw, prepared))
+    views = ([*map(one.stream(3, 64, 9, Grid()), (0, 7, 10**9)), *one.eval_batches(Grid())] for one in (raw, prepared))
     jax.tree.map(np.testing.assert_array_equal, *views)
 
 

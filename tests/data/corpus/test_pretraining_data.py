@@ -36,7 +36,7 @@ def test_an_epoch_holds_every_token_once(seed):
     corpus = counting_corpus(seed, documents=[1, 3, 40][seed % 3], longest=[4, 150][seed % 2])
     rows = MaskedRows(corpus.rings, featurizer([5, 16, 33, 128][seed % 4], NUMBERS), PretrainConfig())
     epochs = [[rows.stream(seed, len(rows), 2, Grid())(epoch)] for epoch in range(2)]
-    for batches in *epochs, [batch for batch, _ in rows.sweep(Grid(4, 1, 256))]:
+    for batches in *epochs, [batch for batch, _ in rows.eval_batches(Grid(4, 1, 256))]:
         texts = [ids[1:-1] for batch in batches for _, _, ids, _ in sequences_in(batch)]
         assert all(document_of(corpus, text) for text in texts)
         np.testing.assert_array_equal(np.sort(np.concatenate(texts)), corpus.tokens)
@@ -56,7 +56,7 @@ def test_hosts_build_disjoint_parts_of_the_same_batch(rows_per_read):
 
     def views(**host):
         grid = Grid(4, 1, 4096, **host)
-        return [rows.stream(0, 8, 99, grid)(step) for step in (0, 4, 10**9)], list(rows.sweep(grid))
+        return [rows.stream(0, 8, 99, grid)(step) for step in (0, 4, 10**9)], list(rows.eval_batches(grid))
 
     joined = jax.tree.map(lambda *parts: np.concatenate(parts), *(views(hosts=4, host=host) for host in range(4)))
     jax.tree.map(np.testing.assert_array_equal, joined, views())

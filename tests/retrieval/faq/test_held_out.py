@@ -27,16 +27,16 @@ def vectors_of(classes, is_seen=False, seed=1):
 
 
 class Tuning:
-    def __init__(self, sizes, earlier=NOTHING, made_up=0):
+    def __init__(self, sizes, earlier=NOTHING, synthetic_examples=0):
         self.classes = np.repeat(np.arange(len(sizes)), sizes)
         self.texts, self.left_out = [f"question {at}" for at in range(len(self.classes))], []
         self.examples = Examples(vectors_of(self.classes, True), self.classes)
         records = [Record(text, "", "") for text in self.texts]
-        records += [Record(f"name {label}", "", "a label's name") for label in range(made_up)]
+        records += [Record(f"name {label}", "", "a label's name") for label in range(synthetic_examples)]
         sequences = dataclasses.replace(
             random_sequences(len(records), 0), records=records, targets={"number": np.arange(len(records))}
         )
-        data = Episodes(sequences, np.append(self.classes, np.arange(made_up)), EpisodeShape(2, 2, 1))
+        data = Episodes(sequences, np.append(self.classes, np.arange(synthetic_examples)), EpisodeShape(2, 2, 1))
         self.record = HeldOut.decode(*rehearsals.measure(data, earlier, self.rehearse).encode())
 
     def rehearse(self, part, asked):
@@ -72,7 +72,7 @@ def test_out_of_scope_questions_are_weighed_against_unseen_examples():
 
 
 def test_each_example_is_left_out_once_but_never_a_name_or_a_labels_only_one():
-    tuning = Tuning([1, 2, 7], made_up=3)
+    tuning = Tuning([1, 2, 7], synthetic_examples=3)
     assert sorted(at for part in tuning.left_out for at in part) == list(range(1, 10))
     assert sorted(tuning.record.outcomes["text"]) == sorted(digests(tuning.texts[1:]))
     assert tuning.record.has_seen(["QUESTION  0", "name 2", "another"]).tolist() == [True, True, False]

@@ -13,7 +13,7 @@ _MOST_SLOTS = 32  # a long row holds short sequences only to fill up
 _STEP = 4  # from one row length, or count of rows, to the next: each is one more program to compile
 
 
-def plan_sweep(lengths: np.ndarray, packed: bool, grid: Grid) -> Iterator[tuple[np.ndarray, Placement, Shape]]:
+def plan_eval_batches(lengths: np.ndarray, packed: bool, grid: Grid) -> Iterator[tuple[np.ndarray, Placement, Shape]]:
     """Yield each batch's sequences, their places and its shape, from the longest rows to the shortest.
 
     The sequences that need long rows get them. Short ones fill those batches up, and the rest go on to shorter rows.
@@ -46,7 +46,7 @@ def slots_in(length: int) -> int:
 
 def _rows_for(needed: int, length: int, grid: Grid) -> int:
     rows = grid.row_multiple
-    most = round_up(max(grid.sweep_tokens // length, 1), grid.row_multiple)
+    most = round_up(max(grid.eval_tokens // length, 1), grid.row_multiple)
     while rows < min(needed, most):
         rows = min(_STEP * rows, most)
     return rows
