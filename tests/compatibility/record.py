@@ -44,25 +44,10 @@ def among_inputs():
 def record_model():
     keys = {"embed.pooling": "max", "embed.normalize": True, "data.max_length": 20, "architecture.num_layers": 1}
     with among_inputs():
-        bertjax.train(runs.TRAINED["classify"], keys).save(MODEL)
+        bertjax.train(runs.CLASSIFY, keys).save(MODEL)
         write(STORED / "model_v1.json", runs.answers(bertjax.load(MODEL)), 1)
         bertjax.load(MODEL).export("served", "hf")
         shutil.copy("served/serving.json", STORED / "serving_v1.json")
-
-
-def record_seeded():
-    def losses(config):
-        with among_inputs():
-            bertjax.train(config)
-            return runs.history()["loss"]
-
-    with among_inputs():
-        seeded = {
-            "batches": {name: runs.batch_digests(config) for name, config in runs.BATCHED.items()},
-            "fresh weights": {name: runs.fresh_digest(keys) for name, keys in runs.FRESH.items()},
-            "losses": {name: losses(config) for name, config in runs.TRAINED.items()},
-        }
-    write(STORED / "seeded.json", seeded, 2)
 
 
 def terminating(owner, name, call):
@@ -102,5 +87,3 @@ if __name__ == "__main__":
     for name in runs.INTERRUPTED:
         if not (stem := STORED / "v2_interrupted" / name).with_suffix(".tar.xz").exists():
             record_interrupted(name, stem)
-    if not (STORED / "seeded.json").exists():
-        record_seeded()

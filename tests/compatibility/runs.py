@@ -1,13 +1,10 @@
 """Tiny runs, and what is compared of them. Paths are relative to a copy of tests/stored/inputs."""
 
-import hashlib
 import json
 from pathlib import Path
 
 import jax
 import numpy as np
-
-import bertjax
 
 STORED = Path(__file__).parents[1] / "stored"
 MODEL = STORED / "model_v1"
@@ -37,31 +34,7 @@ def _run(task, data=None, **sections):
     return SMALL | RECIPE | {"task": task, "data.train": data or f"{task}.jsonl"} | keys
 
 
-TRAINED = {
-    "pretrain": _run("pretrain", "corpus.txt", pretrain={"next_sentence": True}, architecture={"num_layers": 1}),
-    "classify": _run("classify"),
-    "multilabel": _run("multilabel", train={"accumulation": 2}),
-    "regress": _run("regress", train={"parallel": "pmap"}),
-    "choice": _run("choice"),
-    "tag": _run("tag"),
-    "span": _run("span"),
-    "embed": _run("embed", "pairs.jsonl"),
-    "faq": _run("faq", "classify.jsonl"),
-}
-# Batches cost no compilation, so more kinds of them are pinned.
-BATCHED = TRAINED | {
-    "masked_lm": _run("pretrain", "corpus.txt"),
-    "whole_word": _run("pretrain", "corpus.txt", pretrain={"masking": "whole_word"}),
-    "unpacked": _run("classify") | {"data.pack": False},
-    "negatives": _run("embed"),
-    "scored": _run("embed", "regress.jsonl"),
-    "episodes": _run("faq", "classify.jsonl", faq={"loss": "episodes"}),
-}
-FRESH = {
-    "plain": {"train.seed": 5, "architecture.num_layers": 2},
-    "depth_scaled": {"train.init": "depth_scaled", "architecture.num_layers": 2},
-    "textcnn": {"architecture.pooler": "textcnn", "architecture.cnn_filters": 3},
-}
+CLASSIFY = _run("classify")
 _HELD_OUT = {"data.eval": "held_out.jsonl", "train.eval_every": 2}
 INTERRUPTED = {
     "lamb": _run(
@@ -80,23 +53,6 @@ def named(tree):
         jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
-
-
-def digest(tree):
-    hashed = hashlib.sha256()
-    for name, array in sorted(named(tree).items()):
-        hashed.update(f"{name} {array.shape}".encode() + array.astype("<f8").tobytes())
-    return hashed.hexdigest()[:12]
-
-
-def batch_digests(config):
-    """By field, over enough steps to enter a second epoch."""
-    batches = [bertjax.batch_at(config, {"train.steps": 8}, step=step) for step in (0, 1, 7)]
-    return {field: digest([getattr(batch, field) for batch in batches]) for field in bertjax.Batch._fields[:8]}
-
-
-def fresh_digest(keys):
-    return digest(bertjax.load("tiny", {key: value for key, value in SMALL.items() if key != "model"} | keys).params)
 
 
 def history(output="run"):

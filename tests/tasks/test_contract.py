@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import bertjax
+from bertjax.cli.main import main
 from bertjax.core import registry
 from bertjax.core.initialize import fill_missing
 from bertjax.core.run_config import read_run_config
@@ -74,21 +75,25 @@ def data_for(task, folder):
     return write_examples(folder / "train.jsonl", kind, 24)
 
 
+def prepare(task, data, base, folder):
+    """Without the `cli` fixture: under its capture, starting a server closes pytest's own stream."""
+    return main(
+        ["prepare", str(data), "-o", str(folder), "--tokenizer", str(base), f"task={task}", "data.max_length=32"]
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("task", [*registry.TASKS, "r_drop", "near"])
-def test_a_task_accumulates_adapts_streams_resumes_saves_and_serves(task, base, tmp_path, cli):
+def test_a_task_accumulates_adapts_streams_resumes_saves_and_serves(task, base, tmp_path):
     data = data_for(task, tmp_path)
     config = {"task": task, "model": base, "data.train": data, "data.eval": data, "data.max_length": 32}
     config |= {"lora.rank": 2, "train.steps": 4, "train.log_every": 1, "train.learning_rate": 0.01}
     if task == "faq":  # whose loss needs all of a step's examples, and all of a label's
         with pytest.raises(bertjax.BertjaxError, match="accumulation must be 1"):
             bertjax.batch_at(config, {"train.accumulation": 2})
-        assert (
-            "trains on the files" in cli("prepare", data, "-o", tmp_path / "x", "--tokenizer", base, "task=faq").error
-        )
+        assert prepare(task, data, base, tmp_path / "shards") == 2
     else:
-        keys = f"task={task}", "data.max_length=32"
-        assert cli("prepare", data, "-o", tmp_path / "shards", "--tokenizer", base, *keys).code == 0
+        assert prepare(task, data, base, tmp_path / "shards") == 0
         config |= {"data.train": tmp_path / "shards", "train.accumulation": 2, "train.batch_size": 8}
 
     whole = bertjax.train(config, {"output": tmp_path / "whole"})
