@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from bertjax.tasks.base import Finished as Finished
     from bertjax.tasks.base import Task as Task
     from bertjax.tasks.distill.base import Distillation as Distillation
+    from bertjax.training.build import batch_at as batch_at
     from bertjax.training.callbacks import Event as Event
-    from bertjax.training.preview import batch_at as batch_at
     from bertjax.training.step import make_step as make_step
     from bertjax.training.train import train as train
 
@@ -64,7 +64,7 @@ _HOMES = {
     "Sequences": "data.sequences",
     "Task": "tasks.base",
     "all_rows": "parallel.sharding",
-    "batch_at": "training.preview",
+    "batch_at": "training.build",
     "convert": "formats.conversion",
     "devices": "parallel.devices",
     "inspect": "formats.conversion",

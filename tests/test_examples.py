@@ -10,10 +10,10 @@ import optax
 import pytest
 
 import bertjax
+from bertjax import ModelConfig
 from bertjax.architectures import registry as families
 from bertjax.core import registry
 from bertjax.core.initialize import fill_missing
-from bertjax.core.model_config import ModelConfig
 from bertjax.data.vocabulary import train_wordpiece
 from tests.support.helpers import REFERENCE, ROOT
 

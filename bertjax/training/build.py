@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import optax
 from jax.sharding import Mesh
 
+from bertjax.base.errors import BertjaxError
+from bertjax.base.notices import one_call
 from bertjax.core.batch import Batch
-from bertjax.core.run_config import RunConfig
+from bertjax.core.run_config import ConfigSource, RunConfig, given_models, read_run_config
 from bertjax.core.schema import Params
 from bertjax.core.task import Dataset, Readout
 from bertjax.inference.model import Model
 from bertjax.inference.predictor import Evaluation, Predictor
-from bertjax.parallel.mesh import grid_for
+from bertjax.parallel.mesh import grid_for, make_mesh
 from bertjax.tasks.base import Task
 from bertjax.training.datasets import HeldOut, read_train_data
 from bertjax.training.start import Start, read_start, synthetic_start
@@ -126,3 +128,27 @@ def _task_to_train(start: Start, train_data: Dataset) -> Task:
     if start.teacher:
         task = start.teacher.distillation.student(task, config.distill)
     return task
+
+
+@one_call()
+def batch_at(config: ConfigSource = None, overrides: Mapping[str, Any] | None = None, *, step: int = 0) -> Batch:
+    """The packed batch, as NumPy arrays, that this run would train on after `step` updates.
+
+    Args:
+        config: A TOML file or a mapping, as `train` takes it.
+        overrides: Dotted keys on top of it.
+        step: From 0.
+
+    Returns:
+        This host's rows, with their targets and weights.
+
+    Examples:
+        >>> examples = [("my card", "card"), ("a refund", "refund")]
+        >>> int(bertjax.batch_at({"task": "classify", "model": folder, "data.train": examples}).weights["label"].sum())
+        2
+    """
+    if step < 0:
+        raise BertjaxError(f"step must be at least 0, not {step}")
+    run_config = read_run_config(config, overrides)
+    mesh = make_mesh(shards=run_config.train.shards)
+    return build_run(run_config, mesh, models=given_models(config, overrides)).batch_at(step)

@@ -15,7 +15,7 @@ from bertjax.data.prepared import Prepared
 from bertjax.data.sequences import Sequences
 from bertjax.training.build import Run
 from bertjax.training.datasets import HeldOut, read_held_out
-from bertjax.training.splitting import folded
+from bertjax.training.sources import folded
 
 
 def describe(run: Run, held_out: HeldOut, params: Params) -> dict[str, Any]:

@@ -1,16 +1,22 @@
 """Where a run's examples come from: files, prepared folders, or the two sides of a split."""
 
 import dataclasses
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from bertjax.base.errors import BertjaxError
 from bertjax.core import registry
 from bertjax.core.data_config import Inputs, Listed
 from bertjax.core.run_config import RunConfig
+from bertjax.core.task import Record
 from bertjax.data.example_shards import ExampleFolder
 from bertjax.tasks.base import Task
-from bertjax.training import splitting
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ def with_split(sources: Sources, task: Task, config: RunConfig) -> Sources:
         return sources
     by_source = [task.examples([source], config.data) for source in sources.train]
     if share:
-        by_source, held_out = splitting.hold_out(task, by_source, share, config.train.seed)
+        by_source, held_out = _hold_out(task, by_source, share, config.train.seed)
         sources = dataclasses.replace(
             sources, eval=(Listed(held_out, "the held-out share of data.train", is_read=True),)
         )
@@ -56,3 +62,70 @@ def with_split(sources: Sources, task: Task, config: RunConfig) -> Sources:
         Listed(records, str(source), is_read=True) for source, records in zip(sources.train, by_source, strict=True)
     ]
     return dataclasses.replace(sources, train=tuple(train))
+
+
+def _hold_out(
+    task: Task, by_source: list[list[Record]], share: float, seed: int
+) -> tuple[list[list[Record]], list[Record]]:
+    """Return each source's records that training keeps, and the share of them all that is held out."""
+    records = [record for source in by_source for record in source]
+    is_held_out = iter(_choose(task, records, share, seed))
+    kept: list[list[Record]] = []
+    held_out = []
+    for source in by_source:
+        kept.append([])
+        for record in source:
+            if next(is_held_out):
+                held_out.append(record)
+            else:
+                kept[-1].append(record)
+    if not held_out or len(held_out) == len(records):
+        side = "all" if held_out else "none"
+        raise BertjaxError(f"data.eval_share={share} holds out {side} of the {len(records)} examples; change it")
+    return kept, held_out
+
+
+def folded(texts: Sequence[str]) -> Hashable:
+    """Return what texts have in common that differ only in case or spacing."""
+    return tuple(" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts)
+
+
+def _choose(task: Task, records: Sequence[Record], share: float, seed: int) -> list[bool]:
+    """Go through the strata in turn, and hold a group out whenever that brings the count nearer to the share."""
+    by_key = defaultdict[Hashable, list[int]](list)
+    for index, record in enumerate(records):
+        by_key[folded(task.split_key(record))].append(index)
+    groups = list(by_key.values())
+    counts = Counter(name for record in records for name in _classes(record.label))
+    strata = [_stratum([records[index].label for index in group], counts) for group in groups]
+    shuffled = np.random.default_rng(seed).permutation(len(groups)).tolist()
+
+    is_held_out = [False] * len(records)
+    owed = 0.0
+    remaining = counts.copy()
+    for number in sorted(shuffled, key=strata.__getitem__):
+        group = groups[number]
+        in_group = Counter(name for index in group for name in _classes(records[index].label))
+        training_keeps_each_class = all(remaining[name] > in_group[name] for name in in_group)
+        owed += share * len(group)
+        if owed >= len(group) / 2 and training_keeps_each_class:
+            owed -= len(group)
+            remaining.subtract(in_group)
+            for index in group:
+                is_held_out[index] = True
+    return is_held_out
+
+
+def _stratum(labels: Sequence[Any], counts: Counter[str]) -> tuple[str, float]:
+    """Place a group by the rarest of its classes, or else by its score."""
+    classes = (name for label in labels for name in _classes(label))
+    rarest = min(classes, key=lambda name: (counts[name], name), default="")
+    is_score = isinstance(labels[0], int | float)
+    return rarest, float(labels[0] if is_score else bool(labels[0]))
+
+
+def _classes(label: Any) -> set[str]:
+    """Return the classes in one label, a set of labels, a sentence's tags, or its entities."""
+    parts = label if isinstance(label, tuple) else [label]
+    names = [getattr(part, "label", part) for part in parts]
+    return {name for name in names if isinstance(name, str)}

@@ -26,7 +26,7 @@ from bertjax.parallel.mesh import describe, make_mesh
 from bertjax.tasks.base import Finished
 from bertjax.tasks.reports.scores import can_report, report_on
 from bertjax.tasks.stored import restore_task
-from bertjax.training import overlap, provenance, resuming
+from bertjax.training import overlap, resuming
 from bertjax.training.best import Best
 from bertjax.training.build import Run, build_run
 from bertjax.training.callbacks import Callback, Callbacks
@@ -36,7 +36,7 @@ from bertjax.training.claiming import check_output, claim_output
 from bertjax.training.datasets import HeldOut, read_held_out
 from bertjax.training.loop import Loop
 from bertjax.training.optimizer import report_unused_keys
-from bertjax.training.outcome import Trained, save
+from bertjax.training.outcome import Trained, provenance_of, save
 from bertjax.training.output import holding
 from bertjax.training.rehearsal import Rehearsals
 from bertjax.training.reporting import FileReporter, Reporter
@@ -189,7 +189,7 @@ def _finish(
         rehearse=Rehearsals(run, optimizer, steps_taken=fit.figures.get("best_step", fit.figures["steps"])),
     )
     model = dataclasses.replace(start.model(params), task=task.finish(finished))
-    return save(model, provenance.describe(start, results), results, report, output)
+    return save(model, provenance_of(start, results), results, report, output)
 
 
 def _announce(run: Run) -> None:

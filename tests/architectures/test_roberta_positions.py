@@ -2,7 +2,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import bertjax
-from bertjax.data.sequences import Sequences
+from bertjax import Sequences
 from bertjax.nn.embeddings import Embeddings
 from bertjax.nn.inputs import as_batch
 from tests.support.helpers import REFERENCE

@@ -4,9 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bertjax import BertjaxError
+from bertjax import BertjaxError, ModelConfig
 from bertjax.base.settings import Typed
-from bertjax.core.model_config import ModelConfig
 from bertjax.core.run_config import ArchitectureOverrides, read_run_config
 from tests.support.helpers import ROOT
 

@@ -3,9 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from bertjax.core.task import Grid, Record
+from bertjax import Record, Sequences
+from bertjax.core.task import Grid
 from bertjax.data.packing import bucket_for, choose_buckets, pack
-from bertjax.data.sequences import Sequences
 from tests.support.helpers import featurizer, random_sequences
 
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from bertjax import Sequences
 from bertjax.core.task import Grid
-from bertjax.data.sequences import Sequences
 from bertjax.retrieval.faq.episodes import Episodes, EpisodeShape
 
 TPU = Grid(8, 128)

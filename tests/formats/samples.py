@@ -5,9 +5,9 @@ import pytest
 from tokenizers import Tokenizer as Pipeline
 from tokenizers import models, pre_tokenizers, trainers
 
+from bertjax import Head, ModelConfig
 from bertjax.core.checkpoint import Checkpoint
-from bertjax.core.model_config import ModelConfig
-from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head
+from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER
 from bertjax.formats.detect import read_checkpoint
 from bertjax.formats.tokenizer_files import read_tokenizer
 from tests.support.helpers import REFERENCE, ROOT, TOKENIZER, WORDS, random_params

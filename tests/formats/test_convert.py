@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import BertjaxError
+from bertjax import BertjaxError, Head, ModelConfig
 from bertjax.architectures import BertFamily, DistilBertFamily, ErnieFamily, MegatronBertFamily, RobertaFamily, remap
-from bertjax.core.model_config import ModelConfig, Pooling
-from bertjax.core.schema import Head, flatten
+from bertjax.core.model_config import Pooling
+from bertjax.core.schema import flatten
 from bertjax.formats import google, hf, keras_bert, megatron, paddle, targets
 from bertjax.formats.containers import safetensors
 from bertjax.formats.detect import read_checkpoint

@@ -6,10 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from bertjax import BertjaxError
+from bertjax import BertjaxError, Record
 from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.run_config import TokenizerConfig
-from bertjax.core.task import Record
 from bertjax.data.corpus.masking import WordEdges
 from bertjax.data.windows import tokenize
 from bertjax.formats import vocabularies

@@ -8,7 +8,8 @@ from pyarrow import parquet
 from scipy.special import expit, softmax
 
 import bertjax
-from bertjax.core.schema import POOLER, Head
+from bertjax import Head
+from bertjax.core.schema import POOLER
 from bertjax.inference import answer_files
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.multilabel import Multilabel

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import BertjaxError, Model
-from bertjax.core.schema import MASKED_LM, POOLER, Head
+from bertjax import BertjaxError, Head, Model
+from bertjax.core.schema import MASKED_LM, POOLER
 from tests.support.helpers import REFERENCE, TINY, TOKENIZER, random_params
 
 TEXTS = ["where is my card", ("my refund", "how do i reset my password"), "", "i can help"]

@@ -5,9 +5,9 @@ import pytest
 from scipy.special import expit, log_softmax, softmax
 
 import bertjax
-from bertjax.core.data_config import DataConfig, Listed
-from bertjax.core.schema import POOLER, Head
-from bertjax.core.task import Record
+from bertjax import DataConfig, Head, Record
+from bertjax.core.data_config import Listed
+from bertjax.core.schema import POOLER
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.multilabel import Multilabel

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import BertjaxError, Model
+from bertjax import BertjaxError, Head, Model
 from bertjax.core.initialize import fill_missing
 from bertjax.core.model_config import PRESETS, Pooling
 from bertjax.core.run_config import ComputeConfig
-from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, Head, flatten, schema
+from bertjax.core.schema import MASKED_LM, NEXT_SENTENCE, POOLER, flatten, schema
 from bertjax.core.task import Grid
 from bertjax.nn.bert import Bert
 from bertjax.nn.compute import Compute

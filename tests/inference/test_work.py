@@ -10,14 +10,13 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from bertjax import BertjaxError, Model
+from bertjax import BertjaxError, Head, Model, Record, Sequences
 from bertjax.base.prefetch import map_ahead
 from bertjax.core.run_config import ComputeConfig
-from bertjax.core.schema import MASKED_LM, POOLER, Head
-from bertjax.core.task import Grid, Record
+from bertjax.core.schema import MASKED_LM, POOLER
+from bertjax.core.task import Grid
 from bertjax.core.tokenizer import Tokenizer
 from bertjax.data.eval_batches import plan_eval_batches
-from bertjax.data.sequences import Sequences
 from bertjax.inference import calling, predictor, programs
 from bertjax.inference.predictor import Predictor
 from bertjax.nn.bert import Bert

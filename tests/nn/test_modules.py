@@ -10,7 +10,8 @@ import pytest
 from flax import linen as nn
 
 import bertjax
-from bertjax.core.schema import MASKED_LM, POOLER, Head, flatten
+from bertjax import Head
+from bertjax.core.schema import MASKED_LM, POOLER, flatten
 from bertjax.nn import Classifier, Compute, Encoder, Layer, MaskedLm, Pooler, encoder
 from bertjax.nn.dropout import dropout
 from tests.support.helpers import TINY, TOKENIZER, random_params

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bertjax.core.batch import Batch
+from bertjax import Batch
 from bertjax.nn.pooling import pool
 
 

@@ -8,8 +8,7 @@ import zipfile
 import openpyxl
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig
+from bertjax import BertjaxError, DataConfig
 from bertjax.readers.choice_records import read_choices
 from bertjax.readers.collection import read_corpus, read_judged, read_qrels, read_queries
 from bertjax.readers.multilabel_records import read_label_sets

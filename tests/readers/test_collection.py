@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig, Listed
+from bertjax import BertjaxError, DataConfig
+from bertjax.core.data_config import Listed
 from bertjax.readers.collection import check_judged, holds_pairs, read_corpus, read_judged, read_qrels, read_queries
 from bertjax.readers.records import read_matches
 

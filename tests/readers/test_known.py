@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig, Listed
+from bertjax import BertjaxError, DataConfig
+from bertjax.core.data_config import Listed
 from bertjax.readers.multilabel_records import read_label_sets
 from bertjax.readers.records import read_matches, read_records, read_scored
 from bertjax.readers.span_records import read_questions as read_spans

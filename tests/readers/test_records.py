@@ -7,8 +7,8 @@ import json
 import numpy as np
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig, Listed
+from bertjax import BertjaxError, DataConfig
+from bertjax.core.data_config import Listed
 from bertjax.core.run_config import read_run_config
 from bertjax.readers.multilabel_records import read_label_sets
 from bertjax.readers.records import read_matches, read_records, read_scored, records_from

@@ -4,9 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig
-from bertjax.core.task import Featurizer, Record
+from bertjax import BertjaxError, DataConfig, Featurizer, Record
 from bertjax.inference import predictor
 from bertjax.readers.choice_records import read_choices
 from bertjax.readers.records import read_matches, read_records, read_scored

@@ -12,8 +12,7 @@ import huggingface_hub
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig
+from bertjax import BertjaxError, DataConfig
 from bertjax.readers.decoding import RECORD_LIMIT
 from bertjax.readers.records import read_records, read_scored
 from bertjax.readers.span_records import read_questions

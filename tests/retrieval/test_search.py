@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import BertjaxError, SearchIndex
-from bertjax.core.data_config import DataConfig
+from bertjax import BertjaxError, DataConfig, SearchIndex
 from bertjax.readers.records import read_matches
 from bertjax.tasks import search_metrics as metrics
 from tests.retrieval.samples import (

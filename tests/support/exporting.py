@@ -4,8 +4,9 @@ import dataclasses
 import functools
 
 import bertjax
+from bertjax import Head
 from bertjax.core.model_config import Pooling
-from bertjax.core.schema import POOLER, Head
+from bertjax.core.schema import POOLER
 from bertjax.tasks.choice import Choice
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.pretrain import Pretrain

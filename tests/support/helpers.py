@@ -4,10 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bertjax.core.model_config import ModelConfig
+from bertjax import Featurizer, ModelConfig, Sequences
 from bertjax.core.schema import flatten, schema, unflatten
-from bertjax.core.task import Featurizer
-from bertjax.data.sequences import Sequences
 from bertjax.formats.tokenizer_files import read_tokenizer
 
 ROOT = Path(__file__).parents[2]

@@ -2,8 +2,9 @@
 
 import pytest
 
+from bertjax import DataConfig
 from bertjax.base.notices import one_call
-from bertjax.core.data_config import DataConfig, Listed
+from bertjax.core.data_config import Listed
 from bertjax.readers.records import read_records
 
 

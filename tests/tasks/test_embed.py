@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import BertjaxError
+from bertjax import BertjaxError, Featurizer, Head, Record
 from bertjax.core.model_config import Pooling
-from bertjax.core.schema import POOLER, Head
-from bertjax.core.task import Featurizer, Record
+from bertjax.core.schema import POOLER
 from bertjax.tasks.embed import Embed, _paraphrases
 from bertjax.tasks.regress import Regress
 from tests.support.examples import examples

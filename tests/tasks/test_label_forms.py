@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from bertjax import BertjaxError
+from bertjax import BertjaxError, Featurizer
 from bertjax.core.run_config import read_run_config
-from bertjax.core.task import Featurizer
 from bertjax.readers.choice_records import read_choices
 from bertjax.readers.multilabel_records import read_label_sets
 from bertjax.readers.records import read_records

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig, Listed
+from bertjax import BertjaxError, DataConfig, Record
+from bertjax.core.data_config import Listed
 from bertjax.core.run_config import read_run_config
-from bertjax.core.task import Record
 from bertjax.tasks.classify import Classify
 from bertjax.tasks.labels import choose_labels, given_labels, match_labels
 from bertjax.tasks.multilabel import Multilabel

@@ -3,8 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig
+from bertjax import BertjaxError, DataConfig
 from bertjax.readers.choice_records import Choices, read_choices
 from bertjax.readers.span_records import Answer, Question, read_questions
 from bertjax.readers.tag_records import Entity, Words, read_tagged

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig, Listed
+from bertjax import BertjaxError, DataConfig
+from bertjax.core.data_config import Listed
 from bertjax.core.run_config import read_run_config
 from bertjax.tasks.tag import Tag
 from tests.support.helpers import featurizer

@@ -5,10 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig, Listed
-from bertjax.core.run_config import RunConfig
-from bertjax.core.task import Featurizer
+from bertjax import BertjaxError, DataConfig, Featurizer, RunConfig
+from bertjax.core.data_config import Listed
 from bertjax.readers.tag_records import Entity
 from bertjax.tasks.span import Span
 from bertjax.tasks.tag import Tag

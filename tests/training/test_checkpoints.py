@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import BertjaxError
+from bertjax import BertjaxError, Sequences
 from bertjax.base import lease
 from bertjax.core.schema import flatten
-from bertjax.data.sequences import Sequences
 from bertjax.parallel.mesh import make_mesh
 from bertjax.training import stored_state
 from bertjax.training.checkpoint_folder import CheckpointFolder, complete_steps

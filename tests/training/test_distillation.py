@@ -7,12 +7,11 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 import bertjax
-from bertjax import Batch, Model, Outputs
+from bertjax import Batch, Distillation, Model, Outputs
 from bertjax.core.data_config import Listed
 from bertjax.core.run_config import DistillConfig, read_run_config
 from bertjax.retrieval.vectors import unit
 from bertjax.tasks.classify import Classify
-from bertjax.tasks.distill.base import Distillation
 from bertjax.tasks.embed import Embed
 from bertjax.tasks.rerank import Rerank
 from bertjax.tasks.tag import Tag

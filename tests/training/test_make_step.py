@@ -9,9 +9,8 @@ import optax
 import pytest
 
 import bertjax
-from bertjax import BertjaxError
+from bertjax import BertjaxError, all_rows
 from bertjax.core.schema import POOLER
-from bertjax.parallel.sharding import all_rows
 from tests.support.helpers import TINY, TOKENIZER, assert_trees_close, random_params
 
 RNG = np.random.default_rng(0)

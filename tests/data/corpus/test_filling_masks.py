@@ -2,8 +2,7 @@ import dataclasses
 
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.task import Record
+from bertjax import BertjaxError, Record
 from bertjax.tasks.pretrain import Pretrain
 from tests.support.helpers import TOKENIZER, featurizer
 

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from bertjax.core.data_config import DataConfig
+from bertjax import DataConfig
 from bertjax.core.run_config import read_run_config
 from bertjax.core.task import Grid
 from bertjax.core.tokenizer import Tokenizer

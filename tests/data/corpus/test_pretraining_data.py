@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from bertjax import BertjaxError
-from bertjax.core.data_config import DataConfig
+from bertjax import BertjaxError, DataConfig
 from bertjax.core.task import Grid
 from bertjax.data.corpus import prng
 from bertjax.data.corpus.cells import Line, read_lines, token_ids, tokenize

@@ -9,7 +9,7 @@ from bertjax import BertjaxError
 from bertjax.core.privacy import without_paths
 from bertjax.core.run_config import read_run_config
 from bertjax.formats import native
-from bertjax.training import provenance
+from bertjax.training.outcome import provenance_of
 from bertjax.training.start import read_start
 from tests.formats.samples import TARGETS
 from tests.support.adapters import as_if_trained
@@ -32,7 +32,7 @@ def trained(home, start):
     keys = {"model": start, "data.train": home / "train.csv", "data.labels": str(home / "labels.txt")}
     run = read_run_config({"task": "classify", "lora.rank": 2} | keys)
     setup = read_start(run)
-    described = provenance.describe(setup, {"train": {"steps": 1}, "eval": {}})
+    described = provenance_of(setup, {"train": {"steps": 1}, "eval": {}})
     return setup.model(as_if_trained(setup)).with_origin(described)
 
 

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax.core.task import Record
+from bertjax import Finished, Record
 from bertjax.retrieval.faq import rehearsals, selection
 from bertjax.retrieval.faq.episodes import Episodes, EpisodeShape
 from bertjax.retrieval.faq.held_out import HeldOut, digests
 from bertjax.retrieval.faq.ranking import METHODS, Examples
 from bertjax.retrieval.faq.selection import choose, choose_tuned
 from bertjax.retrieval.faq.task import Faq
-from bertjax.tasks.base import Finished
 from tests.retrieval.faq.samples import LABELS, TEXTS
 from tests.support.helpers import ROOT, random_sequences
 

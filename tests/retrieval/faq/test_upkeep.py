@@ -1,9 +1,9 @@
 import pytest
 
 import bertjax
+from bertjax import DataConfig, Record
 from bertjax.base import settings
-from bertjax.core.data_config import DataConfig, Listed
-from bertjax.core.task import Record
+from bertjax.core.data_config import Listed
 from bertjax.retrieval.faq.answering import answer
 from bertjax.retrieval.faq.support_sets import is_made_up
 from bertjax.retrieval.faq.task import Faq
