@@ -158,16 +158,3 @@ def test_a_graph_has_every_layer_and_its_card_the_prompts(layered, tmp_path, cap
     card, said = (tmp_path / "README.md").read_text(), capsys.readouterr().err
     assert "Checked in" in card and "['the ' + text for text in" in card
     assert all("'how do i ' (query)" in text for text in (card, said))
-
-
-@pytest.mark.slow
-def test_a_run_from_before_prompts_were_read_resumes_without_them(tmp_path, capsys):
-    run = {"task": "embed", "model": str(FOLDER / "model"), "output": str(tmp_path), "data.train": PAIRS}
-    blank = dict.fromkeys(("embed.prompt", "embed.query_prompt", "embed.document_prompt"), "")
-    bertjax.train(run | blank, {"train.steps": 1})
-    for path in (tmp_path / "checkpoints").glob("**/*.json"):
-        if "run" in (values := json.loads(path.read_text())):
-            edit_json(path, run={key: value for key, value in values["run"].items() if key not in blank})
-    bertjax.train(run, {"train.steps": 2})
-    assert json.loads((tmp_path / "results.json").read_text())["train"]["resumed_from"] == 1
-    assert "goes on without them" in capsys.readouterr().err

@@ -222,7 +222,7 @@ def test_a_student_learns_from_its_teacher_alone(cli, tmp_path):
     student = bertjax.load(tmp_path / "run/model")
     assert student.labels == teacher.labels and student.predict(["my refund"])[0]["label"] == "refund"
     assert "TextCNN" in cli("convert", tmp_path / "run/model", tmp_path / "hf", "--to", "hf").error
-    for keys, message in [({"task": "span"}, "works with the tasks"), ({"task": "regress"}, "cannot teach")]:
+    for keys, message in [({"task": "span"}, "cannot learn from distill"), ({"task": "regress"}, "cannot teach")]:
         with pytest.raises(bertjax.BertjaxError, match=message):
             bertjax.train(data | run | keys)
 
