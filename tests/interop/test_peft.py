@@ -30,7 +30,7 @@ def test_peft_reads_ours(torch, tmp_path, monkeypatch, family, task):
     setup = lora_setup(family, task, tmp_path, {"lora.targets": "query,value,mlp"} if task == "tag" else {})
     model, inputs = setup.model(as_if_trained(setup)), random_inputs(types=1, pad=1, choices=task == "choice")
     model.export(tmp_path / "peft", "peft")
-    class_name = family_for(setup.start).class_name + CLASSES[task]
+    class_name = family_for(setup.checkpoint).class_name + CLASSES[task]
     labels = len(model.labels) or 2
     folders = {"base": BASES[family], "folder": tmp_path / "peft"}
     theirs = torch("run_adapter", **folders, class_name=class_name, labels=labels, inputs=inputs)
@@ -41,7 +41,7 @@ def test_peft_reads_ours(torch, tmp_path, monkeypatch, family, task):
 def test_we_read_peft_s(torch, tmp_path, family):
     settings = {"task_type": "TOKEN_CLS", "target_modules": "all-linear", "r": 3, "use_rslora": True, "bias": "all"}
     settings["exclude_modules"] = ["classifier"]  # which PEFT saves whole
-    class_name = family_for(lora_setup(family, "tag", tmp_path).start).class_name + CLASSES["tag"]
+    class_name = family_for(lora_setup(family, "tag", tmp_path).checkpoint).class_name + CLASSES["tag"]
     inputs, folders = random_inputs(types=1, pad=1), {"base": BASES[family], "folder": tmp_path}
     theirs = torch("create_adapter", **folders, class_name=class_name, settings=settings, inputs=inputs)
     assert_same_outputs(bertjax.load(tmp_path), inputs, theirs)
