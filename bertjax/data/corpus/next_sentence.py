@@ -34,7 +34,7 @@ def check_corpus(counts: Counts, config: ModelConfig) -> None:
         )
     if counts.documents >= counts.lines:
         notice(
-            "every line is a document of its here, so next-sentence pairs are halves of one line; "
+            "every line is a document of its own, so next-sentence pairs are halves of one line; "
             "if blank lines do not end documents here, set pretrain.document_start"
         )
 
