@@ -9,6 +9,7 @@ from bertjax.core.checkpoint import Checkpoint
 from bertjax.core.keys import key
 from bertjax.core.model_config import Pooling
 from bertjax.core.prompts import text_of
+from bertjax.core.run_config import RunConfig
 from bertjax.core.schema import heads_in
 
 
@@ -107,3 +108,8 @@ class EmbedConfig:
         if widest > width:
             raise BertjaxError(f"embed.matryoshka has the width {widest}, but the model's vectors have only {width}")
         return pooling
+
+
+def pooling_for(config: RunConfig, checkpoint: Checkpoint) -> Pooling:
+    """Return the pooling that a run's model is saved with, whatever its task, since every model can embed."""
+    return config.embed.pooling_for(checkpoint)

@@ -18,6 +18,7 @@ from bertjax.formats.added_tokens import with_tokens
 from bertjax.formats.detect import read_checkpoint
 from bertjax.inference.model import Model
 from bertjax.tasks.base import Task
+from bertjax.tasks.config import pooling_for
 from bertjax.training.teacher import Teacher
 
 
@@ -41,7 +42,7 @@ def read_initial_checkpoint(
     checkpoint = kind.adapt_checkpoint(dataclasses.replace(checkpoint, unrun=()))
     if config.train.keep_layers:
         checkpoint = _with_layers(checkpoint, config.train.keep_layers)
-    return dataclasses.replace(checkpoint, pooling=config.embed.pooling_for(checkpoint))
+    return dataclasses.replace(checkpoint, pooling=pooling_for(config, checkpoint))
 
 
 def with_vocabulary(

@@ -155,4 +155,6 @@ def test_nothing_in_training_names_a_task():
                 found.append(f"{path.name} imports {node.module}")
             if isinstance(node, ast.Constant) and str(node.value).partition(".")[0] in registry.TASKS:
                 found.append(f"{path.name} has {node.value!r}")
+            if isinstance(node, ast.Attribute) and node.attr in registry.TASKS:
+                found.append(f"{path.name} reads the section {node.attr}")
     assert not found
