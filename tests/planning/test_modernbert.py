@@ -74,7 +74,8 @@ def test_no_array_grows_with_the_square_of_the_length(task):
     short, long = sizes(2048), sizes(8192)
     is_table_of_blocks = long <= (8192 // 128) ** 2
     # A square would grow 16 times. The seams between blocks go from 3 to 15.
-    assert (is_table_of_blocks | (long <= 5 * short)).all()
+    is_seams = 3 * long == 15 * short
+    assert (is_table_of_blocks | is_seams | (long <= 4.1 * short)).all()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
